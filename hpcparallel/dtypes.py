@@ -1,0 +1,59 @@
+"""Which dtypes can be moved, and how they are written in headers and files."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .errors import UnsupportedError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+
+def movable(dtype: DTypeLike | None) -> DType:
+    """Return `dtype` as a NumPy dtype, provided that its values are plain bytes of a fixed size."""
+    try:
+        result: DType = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise UnsupportedError(f"{dtype!r} is not a dtype. Use a name such as 'float32'.") from error
+    if result.hasobject or result.itemsize == 0 or result.subdtype:
+        raise UnsupportedError(
+            f"dtype {result} has no fixed-size values, and hpcparallel never pickles.\n"
+            "Convert the data to a numeric, fixed-width string or structured dtype."
+        )
+    return result
+
+
+def is_extended(dtype: DType) -> bool:
+    """Whether `dtype` comes from ml_dtypes, as bfloat16 and the float8 kinds do."""
+    return bool(dtype.type.__module__ == ml_dtypes.__name__)
+
+
+def to_json(dtype: DType) -> Any:
+    """Describe a dtype in JSON values, byte order and padding included."""
+    if dtype.subdtype:
+        return [to_json(dtype.subdtype[0]), list(dtype.subdtype[1])]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names]
+        return {
+            "names": list(dtype.names),
+            "formats": [to_json(field[0]) for field in fields],
+            "offsets": [field[1] for field in fields],
+            "itemsize": dtype.itemsize,
+        }
+    return dtype.name if is_extended(dtype) else dtype.str
+
+
+def from_json(description: Any) -> DType:
+    """The inverse of `to_json`."""
+    return movable(_specification(description))
+
+
+def _specification(description: Any) -> Any:
+    if isinstance(description, list):
+        return (_specification(description[0]), tuple(description[1]))
+    if isinstance(description, dict):
+        return {**description, "formats": [_specification(field) for field in description["formats"]]}
+    return description

@@ -1,0 +1,121 @@
+"""The errors of hpcparallel. Each derives from `Error` and from the fitting built-in."""
+
+import functools
+import importlib
+from types import ModuleType
+
+
+class Error(Exception):
+    """Base of every error that hpcparallel raises."""
+
+    def __str__(self) -> str:
+        # KeyError would quote the message, and OSError would rebuild it from errno.
+        return str(self.args[0]) if self.args else ""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or setting has a value that can't work."""
+
+
+class LayoutError(Error, ValueError):
+    """A mesh or layout is malformed, or doesn't fit the shape or the group."""
+
+
+class IndexingError(Error, IndexError, ValueError):
+    """An index or axis is out of range."""
+
+
+class UnsupportedError(Error, TypeError):
+    """A type or operation that hpcparallel doesn't handle."""
+
+
+class MismatchError(Error, ValueError, RuntimeError):
+    """Ranks disagree about a collective call, or a message doesn't fit its buffers."""
+
+
+class RankLeftError(Error, RuntimeError):
+    """A rank ended while this one still needed it."""
+
+
+class WaitTimeoutError(Error, TimeoutError):
+    """A wait ran past its time limit."""
+
+
+class MessageError(Error, ValueError):
+    """A message is damaged or past a limit."""
+
+
+class RemoteError(Error, RuntimeError):
+    """A callback or handler raised. Where it can be, this is also of the type that was raised."""
+
+
+class UnknownNameError(Error, KeyError):
+    """There is no dataset, group or RPC method of that name."""
+
+
+class LaunchError(Error, RuntimeError):
+    """MPI is missing, or doesn't match its launcher."""
+
+
+class StorageError(Error, OSError):
+    """A file can't be read or written. Where it applies, this is also e.g. a FileNotFoundError."""
+
+
+class CorruptionError(StorageError, ValueError):
+    """A file's contents are damaged."""
+
+
+class PipelineError(Error, ValueError, RuntimeError):
+    """A pipeline can't run in its work directory, or can't store its state."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is absent, or one of its calls failed."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
+class Stopped(Error, SystemExit):
+    """A pipeline was told to stop and has checkpointed. Left uncaught, it exits with status 75."""
+
+    STATUS = 75  # EX_TEMPFAIL: try again
+
+    def __init__(self, message: str = "stopped") -> None:
+        super().__init__(message)
+        self.code = self.STATUS
+
+
+def also_a(ours: type[Error], theirs: type[BaseException], message: str) -> Error:
+    """Make an error of ours that `except theirs` catches too."""
+    kind = _joined(ours, theirs)  # type: ignore[arg-type]
+    # Skip __init__: the other class may want arguments that only its author knows.
+    error = kind.__new__(kind)
+    error.args = (message,)
+    return error
+
+
+@functools.lru_cache(maxsize=256)
+def _joined(ours: type[Error], theirs: type[BaseException]) -> type[Error]:
+    if issubclass(theirs, Error):
+        return theirs
+    if issubclass(ours, theirs):
+        return ours
+    try:
+        kind = type(ours.__name__, (ours, theirs), {"__module__": __name__})
+        kind.__new__(kind)  # type: ignore[call-overload]
+    except TypeError:  # the class can't be extended, or made without arguments
+        return ours
+    return kind
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module}, which can't be imported ({error}).\n"
+            f"Install the {extra} extra: in the hpcparallel checkout, pip install '.[{extra}]'"
+        ) from error

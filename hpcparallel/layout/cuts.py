@@ -1,0 +1,291 @@
+"""Ways to cut one dimension into pieces."""
+
+import bisect
+import itertools
+import json
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+from ..errors import LayoutError
+from .mesh import Value
+from .runs import Run, Runs, interval, size_of, strided
+from .shapes import Shape, digits_of, whole_number
+
+Axes: TypeAlias = str | Sequence[str]
+
+
+class Pieces(ABC):
+    """A cut applied to a dimension of known extent. Pieces are numbered row-major over its axes."""
+
+    count: int
+
+    @abstractmethod
+    def runs(self, piece: int) -> Runs:
+        """The indices of one piece."""
+
+    @abstractmethod
+    def touching(self, run: Run) -> Iterator[range]:
+        """Pieces that may share indices with `run`, found without looking at the others."""
+
+    def largest(self) -> int:
+        return size_of(self.runs(0))
+
+
+class Cut(Value, ABC):
+    """How mesh axes divide one dimension."""
+
+    axes: tuple[str, ...]
+
+    @abstractmethod
+    def apply(self, shape: Shape, dim: int, parts: tuple[int, ...]) -> Pieces:
+        """Cut dimension `dim` of `shape` over axes of sizes `parts`."""
+
+    @abstractmethod
+    def options(self) -> dict[str, Any]:
+        """The arguments, beside the axes, that make this cut."""
+
+    def check_parts(self, count: int) -> None:
+        """Raise if the cut can't make `count` pieces."""
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self, Blocks) and not self.options()
+
+    def __repr__(self) -> str:
+        axes = json.dumps(self.axes[0] if len(self.axes) == 1 else self.axes, ensure_ascii=False)
+        options = "".join(f", {name}={value}" for name, value in self.options().items())
+        return f"{type(self).__name__}({axes}{options})"
+
+    def _check_total(self, sizes: Sequence[int], shape: Shape, dim: int, otherwise: str = "") -> None:
+        if sum(sizes) != shape[dim]:
+            raise LayoutError(
+                f"{self!r} covers {sum(sizes)} indices, but dimension {dim} of shape {shape} has "
+                f"{shape[dim]}.\nMake the sizes add up to {shape[dim]}{otherwise}."
+            )
+
+
+class Blocks(Cut):
+    """One contiguous block for each position on `axis`. Needs no MPI.
+
+    By default the blocks are those of `numpy.array_split`. `sizes` gives each block's extent, and
+    `weights` its share. With `align`, every border between blocks is a multiple of it.
+    """
+
+    sizes: tuple[int, ...] | None
+    weights: tuple[float, ...] | None
+    align: int
+
+    def __init__(
+        self,
+        axis: Axes,
+        *,
+        sizes: Iterable[int] | None = None,
+        weights: Iterable[float] | None = None,
+        align: int = 1,
+    ) -> None:
+        self._freeze(
+            axes=axis_names(axis),
+            sizes=None if sizes is None else _sizes(sizes),
+            weights=None if weights is None else _weights(weights),
+            align=whole_number(align, "align", 1),
+        )
+        if sizes is not None and (weights is not None or align != 1):
+            raise LayoutError(f"{self!r} gives sizes, which leave nothing for weights or align to decide.")
+
+    def options(self) -> dict[str, Any]:
+        lists = {"sizes": self.sizes, "weights": self.weights}
+        given: dict[str, Any] = {name: list(value) for name, value in lists.items() if value is not None}
+        return given | ({"align": self.align} if self.align != 1 else {})
+
+    def check_parts(self, count: int) -> None:
+        for name, listed in (("sizes", self.sizes), ("weights", self.weights)):
+            if listed is not None and len(listed) != count:
+                raise LayoutError(
+                    f"{self!r} has {len(listed)} {name}, but the mesh has {count} positions there.\n"
+                    f"Give {count} {name}, one for each position."
+                )
+
+    def apply(self, shape: Shape, dim: int, parts: tuple[int, ...]) -> Pieces:
+        if self.sizes is not None:
+            self._check_total(self.sizes, shape, dim, ", or give weights= instead")
+            return _Listed(shape[dim], self.sizes)
+        if self.weights is not None:
+            units = _apportion(-(-shape[dim] // self.align), self.weights)
+            return _Listed(shape[dim], [count * self.align for count in units])
+        return _Even(shape[dim], parts, self.align)
+
+
+class Cyclic(Cut):
+    """Blocks of `block` indices, dealt in turn to the positions on `axis`. Needs no MPI."""
+
+    block: int
+
+    def __init__(self, axis: Axes, *, block: int = 1) -> None:
+        self._freeze(axes=axis_names(axis), block=whole_number(block, "block", 1))
+
+    def options(self) -> dict[str, Any]:
+        return {"block": self.block}
+
+    def apply(self, shape: Shape, dim: int, parts: tuple[int, ...]) -> Pieces:
+        return _Dealt(shape[dim], math.prod(parts), self.block)
+
+
+class Segments(Cut):
+    """Consecutive segments of the given sizes, each cut on its own, as a fused QKV is. Needs no MPI.
+
+    With `align`, every border within a segment is a multiple of it from that segment's start.
+    """
+
+    sizes: tuple[int, ...]
+    align: int
+
+    def __init__(self, axis: Axes, sizes: Iterable[int], *, align: int = 1) -> None:
+        self._freeze(axes=axis_names(axis), sizes=_sizes(sizes), align=whole_number(align, "align", 1))
+
+    def options(self) -> dict[str, Any]:
+        return {"sizes": list(self.sizes)} | ({"align": self.align} if self.align != 1 else {})
+
+    def apply(self, shape: Shape, dim: int, parts: tuple[int, ...]) -> Pieces:
+        self._check_total(self.sizes, shape, dim)
+        return _Segmented(self.sizes, parts, self.align)
+
+
+def axis_names(axis: Any) -> tuple[str, ...]:
+    names = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise LayoutError(f'A mesh axis is a name such as "x", or a tuple of names, not {axis!r}.')
+    return names
+
+
+def whole_dimension(extent: int) -> Pieces:
+    return _Even(extent, (), 1)
+
+
+def _sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    if not isinstance(sizes, Iterable):
+        raise LayoutError(f"sizes must be a list of integers, not {sizes!r}.")
+    return tuple(whole_number(size, "Each of the sizes") for size in sizes)
+
+
+def _weights(weights: Iterable[Any]) -> tuple[float, ...]:
+    listed = list(weights) if isinstance(weights, Iterable) else []
+    if not all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in listed) or not any(listed):
+        raise LayoutError(f"weights must be finite numbers, none negative and not all 0, not {weights!r}.")
+    return tuple(int(weight) if int(weight) == weight else float(weight) for weight in listed)
+
+
+def _apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Largest remainders, earlier first: equal weights then give the blocks of `array_split`."""
+    unit = total / sum(map(Fraction, weights), Fraction())
+    shares = [Fraction(weight) * unit for weight in weights]
+    counts = [math.floor(share) for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda piece: counts[piece] - shares[piece])
+    for piece in by_remainder[: total - sum(counts)]:
+        counts[piece] += 1
+    return counts
+
+
+class _Contiguous(Pieces):
+    extent: int
+
+    @abstractmethod
+    def owner(self, index: int) -> int: ...
+
+    def touching(self, run: Run) -> Iterator[range]:
+        spanned = self.between(run.start, run.stop)
+        if run.repeats == 1 or run.repeats >= len(spanned):
+            yield spanned
+        else:
+            yield from (self.between(start, start + run.length) for start in run.starts())
+
+    def between(self, start: int, stop: int) -> range:
+        start, stop = max(start, 0), min(stop, self.extent)
+        return range(self.owner(start), self.owner(stop - 1) + 1) if start < stop else range(0)
+
+
+class _Even(_Contiguous):
+    """`array_split` over each axis in turn, in units of `align`."""
+
+    def __init__(self, extent: int, parts: tuple[int, ...], align: int) -> None:
+        self.extent, self.parts, self.align = extent, parts, align
+        self.units = -(-extent // align)
+        self.count = math.prod(parts)
+
+    def runs(self, piece: int) -> Runs:
+        start, units = 0, self.units
+        for digit, part in zip(digits_of(piece, self.parts), self.parts, strict=True):
+            small, larger = divmod(units, part)
+            start += digit * small + min(digit, larger)
+            units = small + (digit < larger)
+        return interval(start * self.align, min((start + units) * self.align, self.extent))
+
+    def owner(self, index: int) -> int:
+        piece, unit, units = 0, index // self.align, self.units
+        for part in self.parts:
+            small, larger = divmod(units, part)
+            digit = unit // (small + 1) if unit < larger * (small + 1) else (unit - larger) // small
+            unit -= digit * small + min(digit, larger)
+            units = small + (digit < larger)
+            piece = piece * part + digit
+        return piece
+
+
+class _Listed(_Contiguous):
+    def __init__(self, extent: int, sizes: Sequence[int]) -> None:
+        self.extent, self.count = extent, len(sizes)
+        self.borders = [min(border, extent) for border in itertools.accumulate(sizes, initial=0)]
+
+    def runs(self, piece: int) -> Runs:
+        return interval(self.borders[piece], self.borders[piece + 1])
+
+    def owner(self, index: int) -> int:
+        return bisect.bisect_right(self.borders, index) - 1
+
+    def largest(self) -> int:
+        return max(stop - start for start, stop in itertools.pairwise(self.borders))
+
+
+class _Dealt(Pieces):
+    def __init__(self, extent: int, count: int, block: int) -> None:
+        self.extent, self.count, self.block = extent, count, block
+
+    def runs(self, piece: int) -> Runs:
+        start, period = piece * self.block, self.count * self.block
+        whole = max(0, (self.extent - start - self.block) // period + 1)
+        return strided(start, self.block, period, whole) + interval(start + whole * period, self.extent)
+
+    def touching(self, run: Run) -> Iterator[range]:
+        period = self.count * self.block
+        phases = run.starts()[: period // math.gcd(period, run.stride)]
+        if len(phases) >= self.count:
+            yield range(self.count)
+            return
+        for start in phases:
+            first = start // self.block % self.count
+            stop = first + min(self.count, (start + run.length - 1) // self.block - start // self.block + 1)
+            yield range(first, min(stop, self.count))
+            yield range(max(0, stop - self.count))
+
+
+class _Segmented(Pieces):
+    def __init__(self, sizes: Sequence[int], parts: tuple[int, ...], align: int) -> None:
+        starts = itertools.accumulate(sizes, initial=0)
+        self.segments = [
+            (start, _Even(size, parts, align)) for start, size in zip(starts, sizes, strict=False)
+        ]
+        self.count = math.prod(parts)
+
+    def runs(self, piece: int) -> Runs:
+        return tuple(
+            run._replace(start=start + run.start)
+            for start, pieces in self.segments
+            for run in pieces.runs(piece)
+        )
+
+    def touching(self, run: Run) -> Iterator[range]:
+        for start, pieces in self.segments:
+            yield from pieces.touching(run._replace(start=run.start - start))

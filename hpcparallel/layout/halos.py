@@ -1,0 +1,101 @@
+"""Halos as a move: from shards to the same shards grown by ghost cells."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from .cuts import Pieces
+from .mapping import Stretch, Stretches
+from .moves import Move
+from .placement import Boxes, Grid, Placement
+from .runs import Run, Runs, interval
+from .transfer import Transfer, transfer_of
+
+Widths: TypeAlias = tuple[tuple[int, int], ...]
+"""Ghost cells before and after, for each dimension."""
+
+BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "constant")} | {
+    "grid-mirror": "reflect",
+    "grid-wrap": "wrap",
+    "grid-constant": "constant",
+}
+
+
+class HaloMove(Move):
+    """Fills the ghost cells of padded shards, corners included, and leaves their interiors alone.
+
+    Each dimension with a halo must be cut into contiguous pieces. Constant boundaries are not filled.
+    """
+
+    def __init__(self, source: Placement, widths: Widths, boundaries: Sequence[str]) -> None:
+        self.widths = widths
+        dims = zip(source.shape, widths, boundaries, strict=True)
+        mapping = Stretches([list(_extension(extent, *width, mode)) for extent, width, mode in dims])
+        super().__init__(source, _grown(source, widths), mapping)
+
+    def keeps(self, rank: int) -> Transfer:
+        ghosts = [
+            tuple((span,) for span in spans)
+            for spans in super().keeps(rank).blocks()
+            if any(
+                span.target.start != span.source.start + before
+                for span, (before, _) in zip(spans, self.widths, strict=True)
+            )
+        ]
+        return transfer_of(rank, *ghosts)
+
+
+def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[Stretch]:
+    """Map the extended dimension, whose index 0 is the first ghost cell, onto the real one."""
+    if not extent:
+        return
+    yield Stretch(extent, 0, before)
+    if mode == "constant":
+        return
+    for start, stop in ((-before, 0), (extent, extent + after)):
+        while start < stop:
+            source, step, room = _continuation(start, extent, mode)
+            length = min(room or stop - start, stop - start)
+            yield Stretch(length, source, start + before, step)
+            start += length
+
+
+def _continuation(index: int, extent: int, mode: str) -> tuple[int, int, int | None]:
+    """The real index behind an outside one, the direction in which it goes on, and for how long."""
+    if mode == "nearest" or extent == 1:
+        return (0 if index < 0 else extent - 1), 0, None
+    period = {"wrap": extent, "reflect": 2 * extent, "mirror": 2 * extent - 2}[mode]
+    phase = index % period
+    if phase < extent:
+        return phase, 1, extent - phase
+    return period - phase - (mode == "reflect"), -1, period - phase
+
+
+class _GrownPieces(Pieces):
+    def __init__(self, inner: Pieces, width: int) -> None:
+        self.inner, self.width, self.count = inner, width, inner.count
+
+    def runs(self, piece: int) -> Runs:
+        runs = self.inner.runs(piece)
+        return interval(runs[0].start, runs[-1].stop + self.width) if runs else ()
+
+    def touching(self, run: Run) -> Iterator[range]:
+        return itertools.chain(*map(self.inner.touching, interval(max(run.start - self.width, 0), run.stop)))
+
+    def largest(self) -> int:
+        return self.inner.largest() + self.width
+
+
+def _grown(placement: Placement, widths: Widths) -> Placement:
+    extra = [before + after for before, after in widths]
+    shape = tuple(extent + width for extent, width in zip(placement.shape, extra, strict=True))
+    if isinstance(placement, Grid):
+        pieces = [_GrownPieces(cut, n) if n else cut for cut, n in zip(placement.pieces, extra, strict=True)]
+        return Grid(shape, placement.mesh, placement.dim_axes, pieces)
+    assert isinstance(placement, Boxes)
+    boxes = {
+        rank: tuple((start, stop + n * (stop > start)) for (start, stop), n in zip(box, extra, strict=True))
+        for box, ranks in zip(placement.boxes, placement.holders, strict=True)
+        for rank in ranks
+    }
+    return Boxes(shape, boxes)

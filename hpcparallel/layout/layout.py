@@ -1,0 +1,189 @@
+"""Layout: which global indices each rank holds."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..errors import LayoutError
+from .cuts import Axes, Blocks, Cut, Cyclic, Segments, axis_names, whole_dimension
+from .mesh import Mesh, Value, line_of
+from .placement import Grid, Placement
+from .runs import indices_of, slice_of
+from .shapes import Shape, ShapeLike, as_shape, whole_number
+from .tiling import OpenBox, read_box, show_box, tile
+
+Entry: TypeAlias = Axes | Cut | None
+
+_CUTS: dict[str, Any] = {"blocks": Blocks, "cyclic": Cyclic, "segments": Segments}
+
+
+class Layout(Value):
+    """Says which global indices each rank of `mesh` holds. Needs no MPI.
+
+    Give one entry for each dimension: a mesh axis, a tuple of axes (first outermost), `Blocks`, `Cyclic`,
+    `Segments`, or None for a whole dimension. Dimensions left off are whole, and unused axes replicate.
+    `partial` names the axes over which a sum is pending.
+    """
+
+    mesh: Mesh
+    cuts: tuple[Cut | None, ...]
+    partial: tuple[str, ...]
+    boxes: tuple[OpenBox, ...] | None
+    _entries: int
+
+    def __init__(self, mesh: Mesh, *entries: Entry, partial: Axes | None = None) -> None:
+        if not isinstance(mesh, Mesh):
+            raise LayoutError(
+                f'A layout starts with a mesh, as in Layout(Mesh({{"x": 4}}), "x"), not {mesh!r}.'
+            )
+        cuts = [entry if entry is None or isinstance(entry, Cut) else Blocks(entry) for entry in entries]
+        while cuts and cuts[-1] is None:
+            cuts.pop()
+        pending = axis_names(partial) if partial else ()
+        _check_axes(mesh, [axis for cut in cuts if cut for axis in cut.axes] + list(pending))
+        for cut in filter(None, cuts):
+            cut.check_parts(math.prod(mesh.axes[axis] for axis in cut.axes))
+        pending = tuple(name for name in mesh.names if name in pending)
+        self._freeze(mesh=mesh, cuts=tuple(cuts), partial=pending, boxes=None)
+        self.__dict__["_entries"] = len(entries)
+
+    @classmethod
+    def from_boxes(cls, boxes: Mapping[int, slice | Sequence[slice]]) -> "Layout":
+        """A code's own decomposition, such as `{0: np.s_[:4, :], 1: np.s_[4:, :]}`. Needs no MPI.
+
+        The boxes must cover the tensor without overlapping. Equal boxes are replicas.
+        """
+        if not isinstance(boxes, Mapping) or not boxes:
+            raise LayoutError(f"from_boxes takes a dict from ranks to their boxes, not {boxes!r}.")
+        ranks = sorted(whole_number(rank, "A rank") for rank in boxes)
+        read = tuple(read_box(rank, boxes[rank]) for rank in ranks)
+        layout = cls.__new__(cls)
+        layout._freeze(mesh=line_of(ranks), cuts=(), partial=(), boxes=read)
+        layout.__dict__["_entries"] = max(map(len, read))
+        return layout
+
+    def index(self, shape: ShapeLike, rank: int) -> tuple[Any, ...]:
+        """`whole[layout.index(whole.shape, rank)]` is that rank's shard: slices, or else `np.ix_` arrays."""
+        placement = self.place(as_shape(shape))
+        region = placement.region_of(whole_number(rank, "A rank"))
+        if region is None:
+            return (slice(0, 0),) * len(placement.shape) or (None, slice(0, 0))
+        slices = tuple(slice_of(runs) for runs in region)
+        return np.ix_(*map(indices_of, region)) if None in slices else slices
+
+    def local_shape(self, shape: ShapeLike, rank: int) -> Shape:
+        """The shape of that rank's shard, which has no elements outside the mesh."""
+        return self.place(as_shape(shape)).local_shape(whole_number(rank, "A rank"))
+
+    def cut(self, dim: int) -> Cut | None:
+        """How dimension `dim` is cut, or None if it is whole or the layout is made of boxes."""
+        return self.cuts[dim] if dim < len(self.cuts) else None
+
+    def place(self, shape: Shape) -> Placement:
+        """Apply the layout to a shape, and raise if it doesn't fit."""
+        if self._entries > len(shape):
+            raise LayoutError(
+                f"{self!r} describes {self._entries} dimensions, but shape {shape} has {len(shape)}.\n"
+                "Give at most one entry for each dimension."
+            )
+        return _place(self, shape)
+
+    def resolved(self) -> "Layout":
+        """The same layout once its pending sum is taken: those axes then replicate."""
+        return Layout(self.mesh, *self.cuts) if self.partial else self
+
+    def on_ranks(self, ranks: Iterable[int]) -> "Layout":
+        """The same layout, with these ranks in place of the mesh's."""
+        if self.boxes is not None:
+            boxes = zip(ranks, self.boxes, strict=True)
+            return Layout.from_boxes({rank: [slice(*ends) for ends in box] for rank, box in boxes})
+        return Layout(Mesh(self.mesh.axes, ranks=ranks), *self.cuts, partial=self.partial)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        if self.boxes is not None:
+            boxes = zip(self.mesh.ranks, self.boxes, strict=True)
+            return (
+                f"Layout.from_boxes({{{', '.join(f'{rank}: np.s_{show_box(box)}' for rank, box in boxes)}}})"
+            )
+        entries = [_short(cut.axes) if cut and cut.is_plain else repr(cut) for cut in self.cuts]
+        pending = [f"partial={_short(self.partial)}"] if self.partial else []
+        return f"Layout({', '.join([repr(self.mesh), *entries, *pending])})"
+
+
+def to_json(layout: Layout) -> dict[str, Any]:
+    """Describe a layout in JSON values. Checkpoints store this form."""
+    ranks = layout.mesh.ranks
+    listed = {"range": [ranks.start, ranks.stop, ranks.step]} if isinstance(ranks, range) else list(ranks)
+    if layout.boxes is not None:
+        return {"ranks": listed, "boxes": [[list(ends) for ends in box] for box in layout.boxes]}
+    cuts = [
+        cut and {"kind": type(cut).__name__.lower(), "axes": list(cut.axes), **cut.options()}
+        for cut in layout.cuts
+    ]
+    mesh = [list(axis) for axis in layout.mesh.axes.items()]
+    return {"ranks": listed, "mesh": mesh, "cuts": cuts, "partial": list(layout.partial)}
+
+
+def from_json(description: Mapping[str, Any]) -> Layout:
+    """The inverse of `to_json`."""
+    listed = description["ranks"]
+    ranks = range(*listed["range"]) if isinstance(listed, dict) else listed
+    if "boxes" in description:
+        boxes = zip(ranks, description["boxes"], strict=True)
+        return Layout.from_boxes({rank: [slice(*ends) for ends in box] for rank, box in boxes})
+
+    def read_cut(kind: str, axes: list[str], **options: Any) -> Any:
+        return _CUTS[kind](axes, **options)
+
+    cuts = [cut and read_cut(**cut) for cut in description["cuts"]]
+    return Layout(Mesh(dict(description["mesh"]), ranks=ranks), *cuts, partial=description["partial"])
+
+
+def as_layout(layout: Any) -> Layout:
+    if not isinstance(layout, Layout):
+        raise LayoutError(f'Expected a layout, such as hp.Layout(mesh, "x"), not {layout!r}.')
+    return layout
+
+
+def slabs(ranks: Sequence[int], ndim: int) -> Layout:
+    """Even blocks of dimension 0 over `ranks`. A 0-d tensor is replicated."""
+    return Layout(line_of(ranks), "x") if ndim else Layout(line_of(ranks))
+
+
+@functools.lru_cache(maxsize=256)
+def _place(layout: Layout, shape: Shape) -> Placement:
+    mesh = layout.mesh
+    if layout.boxes is not None:
+        return tile(shape, dict(zip(mesh.ranks, layout.boxes, strict=True)))
+    dim_axes, pieces = [], []
+    for dim, extent in enumerate(shape):
+        cut = layout.cut(dim)
+        named = [mesh.names.index(name) for name in cut.axes] if cut else []
+        axes = tuple(axis for axis in named if mesh.shape[axis] > 1)
+        applied = cut and cut.apply(shape, dim, tuple(mesh.shape[axis] for axis in axes))
+        dim_axes.append(axes)
+        pieces.append(applied if applied and axes else whole_dimension(extent))
+    return Grid(shape, mesh, dim_axes, pieces)
+
+
+def _check_axes(mesh: Mesh, used: list[str]) -> None:
+    for name, times in Counter(used).items():
+        if name not in mesh.names:
+            raise LayoutError(f'{mesh!r} has no axis "{name}".\nUse one of {list(mesh.names)}, or None.')
+        if times > 1:
+            raise LayoutError(
+                f'Axis "{name}" of {mesh!r} is used {times} times.\n'
+                "An axis can cut one dimension or carry a pending sum, once: add another axis to the mesh."
+            )
+
+
+def _short(axes: tuple[str, ...]) -> str:
+    return repr(axes[0] if len(axes) == 1 else axes)

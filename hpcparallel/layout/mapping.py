@@ -1,0 +1,153 @@
+"""Which source index each target index takes its value from."""
+
+import bisect
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .runs import Region, Run, Runs, interval, overlap, strided
+from .shapes import Shape
+from .transfer import Product, Span, Walk
+
+
+class Mapping(ABC):
+    """Relates the indices of a source tensor to those of a target."""
+
+    @abstractmethod
+    def match(self, source: Region, target: Region) -> Product:
+        """What the target region takes from the source region."""
+
+    @abstractmethod
+    def sources_of(self, target: Region) -> Region:
+        """Source indices that include all that `target` takes. The runs come in any order."""
+
+    @abstractmethod
+    def targets_of(self, source: Region) -> Region:
+        """Target indices that include all that take from `source`. The runs come in any order."""
+
+    def source_shape(self, local_shape: Shape) -> Shape:
+        """The shape in which transfers address a source shard."""
+        return local_shape
+
+    def target_shape(self, local_shape: Shape) -> Shape:
+        """The shape in which transfers address a target shard."""
+        return local_shape
+
+
+class Stretch(NamedTuple):
+    """For t below `length`, target index `target + t * target_step` takes `source + t * source_step`."""
+
+    length: int
+    source: int
+    target: int
+    source_step: int = 1
+    target_step: int = 1
+
+
+class Identity(Mapping):
+    def match(self, source: Region, target: Region) -> Product:
+        return tuple(tuple(_spans(_tracks(a), _tracks(b))) for a, b in zip(source, target, strict=True))
+
+    def sources_of(self, target: Region) -> Region:
+        return target
+
+    def targets_of(self, source: Region) -> Region:
+        return source
+
+
+class Stretches(Mapping):
+    """Maps each dimension piece by piece: slices, shifts, reversals and repeats.
+
+    A target index that no stretch names is left as it is.
+    """
+
+    def __init__(self, dims: Sequence[Sequence[Stretch]]) -> None:
+        self.dims = dims
+
+    def match(self, source: Region, target: Region) -> Product:
+        return tuple(
+            tuple(
+                span
+                for part in stretches
+                for span in _spans(
+                    _along(held, part.source, part.source_step, part.length),
+                    _along(wanted, part.target, part.target_step, part.length),
+                )
+            )
+            for stretches, held, wanted in zip(self.dims, source, target, strict=True)
+        )
+
+    def sources_of(self, target: Region) -> Region:
+        turned = [[Stretch(n, t, s, dt, ds) for n, s, t, ds, dt in dim] for dim in self.dims]
+        return Stretches(turned).targets_of(target)
+
+    def targets_of(self, source: Region) -> Region:
+        return tuple(
+            tuple(
+                run
+                for part in stretches
+                for track in _along(held, part.source, part.source_step, part.length)
+                for run in _image(track.run, part.target, part.target_step)
+            )
+            for stretches, held in zip(self.dims, source, strict=True)
+        )
+
+
+class _Track(NamedTuple):
+    """A run, and where its indices lie in a shard."""
+
+    run: Run
+    walk: Walk
+
+    def local(self, index: int) -> int:
+        repeat, within = divmod(index - self.run.start, self.run.stride)
+        return self.walk.start + repeat * self.walk.jump + within * self.walk.step
+
+    def follow(self, part: Run) -> Walk:
+        start = self.local(part.start)
+        jump = self.local(part.start + part.stride) - start if part.repeats > 1 else 0
+        return Walk(start, jump, self.walk.step)
+
+
+def _tracks(runs: Runs) -> list[_Track]:
+    starts = itertools.accumulate((run.size for run in runs), initial=0)
+    return [_Track(run, Walk(start, run.length, 1)) for run, start in zip(runs, starts, strict=False)]
+
+
+def _spans(sources: list[_Track], targets: list[_Track]) -> Iterator[Span]:
+    """Intersect two lists of tracks, each sorted by its starts."""
+    reach = list(itertools.accumulate((track.run.stop for track in targets), max))
+    for source in sources:
+        for position in range(bisect.bisect_right(reach, source.run.start), len(targets)):
+            target = targets[position]
+            if target.run.start >= source.run.stop:
+                break
+            for part in overlap(source.run, target.run):
+                yield Span(part.repeats, part.length, source.follow(part), target.follow(part))
+
+
+def _along(runs: Runs, start: int, step: int, length: int) -> list[_Track]:
+    """The values of t below `length` for which index `start + t * step` is in `runs`."""
+    if length <= 0:
+        return []
+    if step == 0:
+        held = [track for track in _tracks(runs) if any(overlap(track.run, Run(start, 1, 1, 1)))]
+        return [_Track(Run(0, length, length, 1), Walk(track.local(start), 0, 0)) for track in held]
+    (visited,) = strided(min(start, start + (length - 1) * step), 1, abs(step), length)
+    sign = 1 if step > 0 else -1
+    found = []
+    for track in _tracks(runs):
+        for part in overlap(track.run, visited):
+            first = part.start if step > 0 else part.stop - 1
+            at, jump = track.local(first), sign * track.follow(part).jump
+            (run,) = strided((first - start) // step, part.length, part.stride // abs(step), part.repeats)
+            # Single indices that come at consecutive t have merged into one interval.
+            found.append(_Track(run, Walk(at, jump, jump if run.repeats < part.repeats else sign)))
+    return sorted(found)
+
+
+def _image(run: Run, start: int, step: int) -> Runs:
+    """Indices that include `start + t * step` for each t in `run`."""
+    low, high = sorted((start + run.start * step, start + (run.stop - 1) * step))
+    return (run._replace(start=low),) if abs(step) == 1 else interval(low, high + 1)

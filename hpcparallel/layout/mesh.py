@@ -1,0 +1,125 @@
+"""A grid of ranks with named axes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from ..errors import LayoutError
+from .shapes import digits_of, flat_index, whole_number
+
+
+class Value:
+    """Base of immutable values that are looked up in caches on every call, and so keep their hash."""
+
+    _key: tuple[Any, ...]
+    _hash: int
+
+    def _freeze(self, **fields: Any) -> None:
+        key = tuple(fields.values())
+        self.__dict__.update(fields, _key=key, _hash=hash(key))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"A {type(self).__name__} can't be changed. Make a new one.")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Value) and type(other) is type(self) and self._key == other._key
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Strings hash differently in each process.
+        self.__dict__.update(state, _hash=hash(state["_key"]))
+
+
+class Mesh(Value):
+    """A grid of ranks with named axes, such as `Mesh({"x": 2, "y": 4})`. Needs no MPI.
+
+    `ranks` fill it row-major. They are any distinct ranks of the group, by default the first ones.
+    """
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    ranks: Sequence[int]
+
+    def __init__(self, axes: Mapping[str, int], *, ranks: Iterable[int] | None = None) -> None:
+        if not isinstance(axes, Mapping) or not all(isinstance(name, str) and name for name in axes):
+            raise LayoutError(f'A mesh maps axis names to sizes, as in {{"x": 2, "y": 4}}, not {axes!r}.')
+        shape = tuple(whole_number(size, f'The size of mesh axis "{name}"', 1) for name, size in axes.items())
+        size = math.prod(shape)
+        members = range(size) if ranks is None else distinct_ranks(ranks)
+        if len(members) != size:
+            raise LayoutError(
+                f"Mesh {dict(axes)} has {size} positions, but {len(members)} ranks are listed.\n"
+                f"List exactly {size} ranks, or change the axis sizes."
+            )
+        self._freeze(names=tuple(axes), shape=shape, ranks=members)
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The size of each axis, by name."""
+        return dict(zip(self.names, self.shape, strict=True))
+
+    @property
+    def size(self) -> int:
+        """How many ranks the mesh has."""
+        return len(self.ranks)
+
+    def coords(self, rank: int) -> tuple[int, ...] | None:
+        """Where `rank` sits on each axis, or None if it is outside the mesh."""
+        position = self.position(rank)
+        return None if position is None else digits_of(position, self.shape)
+
+    def position(self, rank: int) -> int | None:
+        """Where `rank` stands in `ranks`, or None if it is outside the mesh."""
+        if isinstance(self.ranks, range):
+            return self.ranks.index(rank) if rank in self.ranks else None
+        return self._positions.get(rank)
+
+    def rank_at(self, coords: Iterable[int]) -> int:
+        """The rank with these coordinates."""
+        return self.ranks[flat_index(coords, self.shape)]
+
+    @cached_property
+    def highest_rank(self) -> int:
+        return max(self.ranks[0], self.ranks[-1]) if isinstance(self.ranks, range) else max(self.ranks)
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return {rank: position for position, rank in enumerate(self.ranks)}
+
+    def __repr__(self) -> str:
+        if self.ranks == range(self.size):
+            return f"Mesh({self.axes})"
+        listed = self.ranks if isinstance(self.ranks, range) and self.size > 8 else list(self.ranks)
+        return f"Mesh({self.axes}, ranks={listed})"
+
+
+def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
+    """Check a list of ranks. Evenly spaced ones become a range, which costs nothing at any size."""
+    if isinstance(ranks, range) and len(ranks) > 1 and min(ranks[0], ranks[-1]) >= 0:
+        return range(ranks[0], ranks[-1] + ranks.step, ranks.step)
+    if not isinstance(ranks, Iterable):
+        raise LayoutError(f"Give ranks as a list, such as [0, 2], not {ranks!r}.")
+    listed = tuple(whole_number(rank, "A rank") for rank in ranks)
+    if repeated := sorted(rank for rank, times in Counter(listed).items() if times > 1):
+        raise LayoutError(f"Ranks {repeated} are repeated in {list(listed)}. List each rank once.")
+    if not listed:
+        return listed
+    step = listed[1] - listed[0] if len(listed) > 1 else 1
+    spaced = range(listed[0], listed[0] + step * len(listed), step)
+    return spaced if tuple(spaced) == listed else listed
+
+
+def line_of(ranks: Sequence[int]) -> Mesh:
+    """A mesh with the one axis "x"."""
+    return Mesh({"x": len(ranks)}, ranks=ranks)
+
+
+def same_members(a: Mesh, b: Mesh) -> bool:
+    """Whether two meshes have the same ranks, in any order."""
+    return a.ranks == b.ranks or (a.size == b.size and all(b.position(rank) is not None for rank in a.ranks))

@@ -1,0 +1,149 @@
+"""The planner: a move is the intersection of two placements."""
+
+import enum
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .mapping import Identity, Mapping
+from .mesh import Mesh
+from .pairing import pair
+from .placement import Placement
+from .shapes import digits_of, flat_index
+from .transfer import Transfer, transfer_of
+
+DEFAULT_MAX_BUFFER = 32 << 20
+
+# Above this, overlapping pairwise messages with their packing beats one MPI call.
+LARGEST_ALLTOALL_SHARD = 256 << 10
+
+
+class Call(enum.Enum):
+    """The MPI collectives that a move may be. Each value names the non-blocking call that is made."""
+
+    Bcast = "Ibcast"
+    Allgather = "Iallgatherv"
+    Alltoall = "Ialltoallv"
+    Reduce_scatter = "Ireduce_scatter"
+    Allreduce = "Iallreduce"
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A mesh divided into the groups of ranks that differ only on `axes`."""
+
+    mesh: Mesh
+    axes: tuple[int, ...]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def through(self, rank: int) -> list[int]:
+        """The ranks in line with `rank`, in order. There are none for a rank outside the mesh."""
+        coords = self.mesh.coords(rank)
+        if coords is None:
+            return []
+        sizes = [self.mesh.shape[axis] for axis in self.axes]
+        line = []
+        for position in range(self.length):
+            varied = dict(zip(self.axes, digits_of(position, sizes), strict=True))
+            line.append(self.mesh.rank_at(varied.get(axis, at) for axis, at in enumerate(coords)))
+        return line
+
+    def position(self, rank: int) -> int:
+        coords = self.mesh.coords(rank) or ()
+        return flat_index((coords[axis] for axis in self.axes), (self.mesh.shape[axis] for axis in self.axes))
+
+
+class Collective(NamedTuple):
+    """A move that is exactly `call` within each of `lines`. A Bcast comes from the source's one rank."""
+
+    call: Call
+    lines: Lines
+
+
+class Move:
+    """Gives each rank of `target` its elements from `source`, each from one holder.
+
+    A rank works out only its own transfers, in time that grows with its peers and runs.
+    """
+
+    def __init__(
+        self,
+        source: Placement,
+        target: Placement,
+        mapping: Mapping | None = None,
+        collective: Collective | None = None,
+    ) -> None:
+        self.source, self.target, self.collective = source, target, collective
+        self.mapping = mapping or Identity()
+        self._pairing = pair(source, target, self.mapping)
+
+    def between(self, sender: int, receiver: int, peer: int) -> Transfer:
+        """All that `receiver` needs of what `sender` holds, whoever is to send it."""
+        held, wanted = self.source.region_of(sender), self.target.region_of(receiver)
+        if held is None or wanted is None:
+            return Transfer(peer, 0)
+        return transfer_of(peer, self.mapping.match(held, wanted))
+
+    def keeps(self, rank: int) -> Transfer:
+        """What `rank` copies from its own source shard."""
+        return self.between(rank, rank, rank)
+
+    def receives(self, rank: int) -> Iterator[Transfer]:
+        wanted = self.target.region_of(rank)
+        if wanted is None or not all(wanted):
+            return
+        own = self.source.cell(rank)
+        for cell in self.source.cells_touching(self.mapping.sources_of(wanted)):
+            if cell != own and all(product := self.mapping.match(self.source.region(cell), wanted)):
+                yield transfer_of(self._pairing.sender(cell, rank), product)
+
+    def sends(self, rank: int) -> Iterator[Transfer]:
+        cell = self.source.cell(rank)
+        if cell is None or not all(held := self.source.region(cell)):
+            return
+        for wanted, receiver in self._pairing.receivers(rank, cell):
+            if all(product := self.mapping.match(held, self.target.region(wanted))):
+                yield transfer_of(receiver, product)
+
+    def call(self, itemsize: int, max_buffer: int) -> Call | None:
+        """The MPI collective that runs this move, or None for messages. All ranks get the same answer."""
+        if self.collective is None:
+            return None
+        call, lines = self.collective
+        if call is Call.Alltoall:
+            shard = max(self.source.largest(), self.target.largest()) * itemsize
+            return call if shard <= min(LARGEST_ALLTOALL_SHARD, max_buffer // 2) else None
+        if call is Call.Allgather and max_buffer < (lines.length + 1) * itemsize:
+            return None
+        return call
+
+
+class Summation(Move):
+    """Adds up the addends within each line: a Reduce_scatter, or an Allreduce."""
+
+    collective: Collective
+
+    def _share(self, rank: int, peer: int) -> int:
+        """An Allreduce counts as a reduce-scatter and an allgather of even parts."""
+        lines = self.collective.lines
+        small, larger = divmod(self.keeps(rank).size, lines.length)
+        return sum(small + (lines.position(member) < larger) for member in (rank, peer))
+
+    def _with_line(self, rank: int, incoming: bool) -> Iterator[Transfer]:
+        for peer in self.collective.lines.through(rank):
+            if self.collective.call is Call.Allreduce:
+                transfer = Transfer(peer, self._share(rank, peer))
+            else:
+                transfer = self.between(peer, rank, peer) if incoming else self.between(rank, peer, peer)
+            if peer != rank and transfer.size:
+                yield transfer
+
+    def receives(self, rank: int) -> Iterator[Transfer]:
+        return self._with_line(rank, incoming=True)
+
+    def sends(self, rank: int) -> Iterator[Transfer]:
+        return self._with_line(rank, incoming=False)

@@ -1,0 +1,122 @@
+"""Which replica sends to which rank. Both ends work it out alone, and reach the same answer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from .mapping import Identity, Mapping
+from .placement import Cell, Grid, Placement
+
+
+class Pairing(ABC):
+    @abstractmethod
+    def sender(self, cell: Cell, receiver: int) -> int:
+        """The holder of source `cell` that serves `receiver`, which doesn't hold it."""
+
+    @abstractmethod
+    def receivers(self, sender: int, cell: Cell) -> Iterator[tuple[Cell, int]]:
+        """The ranks that `sender` would serve, with their target cells. Some may need nothing."""
+
+
+def pair(source: Placement, target: Placement, mapping: Mapping) -> Pairing:
+    if isinstance(source, Grid) and isinstance(target, Grid) and share_mesh(source, target):
+        return _Nearest(source, target, mapping)
+    return _InTurn(source, target, mapping)
+
+
+def share_mesh(a: Placement, b: Placement) -> bool:
+    return a.mesh.shape == b.mesh.shape and a.mesh.ranks == b.mesh.ranks
+
+
+class _InTurn(Pairing):
+    """The ranks that need a cell are numbered, and its holders take them in turn."""
+
+    def __init__(self, source: Placement, target: Placement, mapping: Mapping) -> None:
+        self.source, self.target, self.mapping = source, target, mapping
+
+    def _first_turn(self, cell: Cell, wanted: Cell) -> int:
+        if self.source.copies(cell) == 1:
+            return 0
+        needed = self.mapping.targets_of(self.source.region(cell))
+        return self.target.ordinal(wanted, needed) * self.target.copies(wanted)
+
+    def sender(self, cell: Cell, receiver: int) -> int:
+        turn = self._first_turn(cell, self.target.cell(receiver) or ()) + self.target.copy_of(receiver)
+        return self.source.holder(cell, turn % self.source.copies(cell))
+
+    def receivers(self, sender: int, cell: Cell) -> Iterator[tuple[Cell, int]]:
+        source, target = self.source, self.target
+        if source.cell_count == 1 and source.mesh.ranks == target.mesh.ranks:
+            return
+        copies, mine = source.copies(cell), source.copy_of(sender)
+        for wanted in target.cells_touching(self.mapping.targets_of(source.region(cell))):
+            for copy in range(
+                (mine - self._first_turn(cell, wanted)) % copies, target.copies(wanted), copies
+            ):
+                receiver = target.holder(wanted, copy)
+                if source.cell(receiver) != cell:
+                    yield wanted, receiver
+
+
+class _Nearest(Pairing):
+    """On one mesh, a rank is served by the replica that shares its coordinates on the replicating axes.
+
+    From Layout("x") to Layout("y"), that would leave all the sending to the diagonal. So where a
+    replicating axis decides which cells a rank needs, it rotates: the next rank along is served by the
+    nearest replica, the one after by the replica beside that, and so on.
+    """
+
+    def __init__(self, source: Grid, target: Grid, mapping: Mapping) -> None:
+        self.source, self.target, self.mapping = source, target, mapping
+        self.rotating = _rotating_axes(source, target, mapping)
+        self.cut_in_both = sorted(source.cut_axes & target.cut_axes)
+        self.cut_in_source = sorted(source.cut_axes - target.cut_axes)
+
+    def _ahead(self, axes: list[int], of: list[int], coords: list[int]) -> int:
+        grid = self.source
+        return (grid.index_on(axes, coords) - grid.index_on(axes, of)) % self._count(axes)
+
+    def _count(self, axes: list[int]) -> int:
+        return math.prod(self.source.sizes(axes))
+
+    def sender(self, cell: Cell, receiver: int) -> int:
+        grid = self.source
+        theirs = list(grid.mesh.coords(receiver) or ())
+        coords = list(theirs)
+        grid.move_to_cell(cell, coords)
+        if self.rotating:
+            distance = self._ahead(self.cut_in_both, coords, theirs) * self._count(self.cut_in_source)
+            distance += self._ahead(self.cut_in_source, coords, theirs)
+            replica = grid.index_on(self.rotating, theirs) + distance - 1
+            grid.set_index(self.rotating, replica % self._count(self.rotating), coords)
+        return grid.mesh.rank_at(coords)
+
+    def receivers(self, sender: int, cell: Cell) -> Iterator[tuple[Cell, int]]:
+        grid = self.source
+        mine = list(grid.mesh.coords(sender) or ())
+        pinned = {axis: mine[axis] for axis in grid.spare_axes if axis not in self.rotating}
+        free, replicas = self._count(self.cut_in_source), self._count(self.rotating)
+        origin = grid.index_on(self.cut_in_source, mine)
+        for wanted in self.target.cells_touching(self.mapping.targets_of(grid.region(cell)), pinned):
+            theirs = list(mine)
+            self.target.move_to_cell(wanted, theirs)
+            base = self._ahead(self.cut_in_both, mine, theirs) * free
+            first = (self._ahead(self.rotating, theirs, mine) + 1 - base) % replicas
+            for ahead in range(first, free, replicas):
+                if base + ahead:  # at distance 0, the rank holds the cell itself
+                    grid.set_index(self.cut_in_source, (origin + ahead) % free, theirs)
+                    yield wanted, grid.mesh.rank_at(theirs)
+
+
+def _rotating_axes(source: Grid, target: Grid, mapping: Mapping) -> list[int]:
+    if not source.cut_axes:
+        return []
+    if not isinstance(mapping, Identity):
+        return sorted(target.cut_axes - source.cut_axes)
+    return [
+        axis
+        for before, after in zip(source.dim_axes, target.dim_axes, strict=True)
+        if after[: len(before)] != before
+        for axis in after
+        if axis not in source.cut_axes
+    ]

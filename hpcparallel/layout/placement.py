@@ -1,0 +1,199 @@
+"""A layout applied to a shape: who holds which region, answered from either end."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from .cuts import Pieces
+from .mesh import Mesh, line_of
+from .runs import Region, Runs, interval, size_of
+from .shapes import Shape, digits_of, flat_index
+
+Cell: TypeAlias = tuple[int, ...]
+"""Names one distinct shard. Its replicas are its holders."""
+
+Box: TypeAlias = tuple[tuple[int, int], ...]
+"""A start and a stop for each dimension."""
+
+
+class Placement(ABC):
+    shape: Shape
+    mesh: Mesh
+    cell_count: int
+
+    @abstractmethod
+    def cell(self, rank: int) -> Cell | None:
+        """The shard that `rank` holds, if any."""
+
+    @abstractmethod
+    def region(self, cell: Cell) -> Region: ...
+
+    @abstractmethod
+    def cells_touching(self, region: Region) -> Iterable[Cell]:
+        """Every cell that shares an index with `region`, and perhaps a few more."""
+
+    @abstractmethod
+    def copies(self, cell: Cell) -> int:
+        """How many ranks hold `cell`."""
+
+    @abstractmethod
+    def holder(self, cell: Cell, copy: int) -> int: ...
+
+    @abstractmethod
+    def copy_of(self, rank: int) -> int:
+        """Which of its cell's holders `rank` is."""
+
+    @abstractmethod
+    def ordinal(self, cell: Cell, region: Region) -> int:
+        """Numbers the cells that touch `region` consecutively, as far as arithmetic can."""
+
+    @abstractmethod
+    def largest(self) -> int:
+        """The most elements that a rank holds."""
+
+    def region_of(self, rank: int) -> Region | None:
+        cell = self.cell(rank)
+        return None if cell is None else self.region(cell)
+
+    def local_shape(self, rank: int) -> Shape:
+        region = self.region_of(rank)
+        if region is None:
+            return (0,) * max(1, len(self.shape))  # a 0-d array can't be empty
+        return tuple(size_of(runs) for runs in region)
+
+
+class Grid(Placement):
+    """Each dimension is cut on its own, over the mesh axes in `dim_axes`."""
+
+    def __init__(
+        self, shape: Shape, mesh: Mesh, dim_axes: Sequence[tuple[int, ...]], pieces: Sequence[Pieces]
+    ) -> None:
+        self.shape, self.mesh, self.dim_axes, self.pieces = shape, mesh, dim_axes, pieces
+        self.cut_axes = {axis for axes in dim_axes for axis in axes}
+        self.spare_axes = tuple(axis for axis in range(len(mesh.shape)) if axis not in self.cut_axes)
+        self.cell_count = math.prod(cut.count for cut in pieces)
+
+    def sizes(self, axes: Iterable[int]) -> list[int]:
+        return [self.mesh.shape[axis] for axis in axes]
+
+    def index_on(self, axes: Sequence[int], coords: Sequence[int]) -> int:
+        """Position in the sub-grid of `axes`."""
+        return flat_index((coords[axis] for axis in axes), self.sizes(axes))
+
+    def set_index(self, axes: Sequence[int], index: int, coords: list[int]) -> None:
+        for axis, digit in zip(axes, digits_of(index, self.sizes(axes)), strict=True):
+            coords[axis] = digit
+
+    def move_to_cell(self, cell: Cell, coords: list[int]) -> None:
+        for axes, piece in zip(self.dim_axes, cell, strict=True):
+            if axes:
+                self.set_index(axes, piece, coords)
+
+    def cell(self, rank: int) -> Cell | None:
+        coords = self.mesh.coords(rank)
+        return None if coords is None else tuple(self.index_on(axes, coords) for axes in self.dim_axes)
+
+    def region(self, cell: Cell) -> Region:
+        return tuple(cut.runs(piece) for cut, piece in zip(self.pieces, cell, strict=True))
+
+    def cells_touching(self, region: Region, pinned: Mapping[int, int] | None = None) -> Iterable[Cell]:
+        """`pinned` keeps only the cells with these coordinates on these mesh axes."""
+        choices = []
+        for cut, axes, runs in zip(self.pieces, self.dim_axes, region, strict=True):
+            digits = [(self.mesh.shape[axis], (pinned or {}).get(axis)) for axis in axes]
+            choices.append([piece for span in _touched(cut, runs) for piece in _matching(span, digits)])
+        return itertools.product(*choices)
+
+    def copies(self, cell: Cell) -> int:
+        return self.mesh.size // self.cell_count
+
+    def holder(self, cell: Cell, copy: int) -> int:
+        coords = [0] * len(self.mesh.shape)
+        self.move_to_cell(cell, coords)
+        self.set_index(self.spare_axes, copy, coords)
+        return self.mesh.rank_at(coords)
+
+    def copy_of(self, rank: int) -> int:
+        return self.index_on(self.spare_axes, self.mesh.coords(rank) or ())
+
+    def ordinal(self, cell: Cell, region: Region) -> int:
+        touched = [sum(map(len, _touched(cut, runs))) for cut, runs in zip(self.pieces, region, strict=True)]
+        return flat_index(cell, touched)
+
+    def largest(self) -> int:
+        return math.prod(cut.largest() for cut in self.pieces)
+
+
+class Boxes(Placement):
+    """Each rank holds a box. As the target of a move, boxes may overlap and leave gaps."""
+
+    def __init__(self, shape: Shape, boxes: Mapping[int, Box]) -> None:
+        self.shape, self.mesh = shape, line_of(list(boxes))
+        holders: dict[Box, list[int]] = {}
+        for rank, box in boxes.items():
+            holders.setdefault(box, []).append(rank)
+        self.boxes, self.holders = list(holders), list(holders.values())
+        self.cell_count = len(self.boxes)
+        self._places = {
+            rank: (cell, copy) for cell, ranks in enumerate(self.holders) for copy, rank in enumerate(ranks)
+        }
+        self._bounds = np.array(self.boxes, np.int64).reshape(self.cell_count, len(shape), 2)
+
+    def cell(self, rank: int) -> Cell | None:
+        return self._places[rank][:1] if rank in self._places else None
+
+    def region(self, cell: Cell) -> Region:
+        return tuple(interval(start, stop) for start, stop in self.boxes[cell[0]])
+
+    def cells_touching(self, region: Region) -> Iterable[Cell]:
+        if not all(region):
+            return []
+        starts = [min(run.start for run in runs) for runs in region]
+        stops = [max(run.stop for run in runs) for runs in region]
+        meets = np.maximum(self._bounds[..., 0], starts) < np.minimum(self._bounds[..., 1], stops)
+        return [(int(cell),) for cell in np.flatnonzero(meets.all(axis=1))]
+
+    def copies(self, cell: Cell) -> int:
+        return len(self.holders[cell[0]])
+
+    def holder(self, cell: Cell, copy: int) -> int:
+        return self.holders[cell[0]][copy]
+
+    def copy_of(self, rank: int) -> int:
+        return self._places[rank][1]
+
+    def ordinal(self, cell: Cell, region: Region) -> int:
+        return cell[0]
+
+    def largest(self) -> int:
+        return max(math.prod(stop - start for start, stop in box) for box in self.boxes)
+
+
+def _touched(cut: Pieces, runs: Runs) -> list[range]:
+    """The pieces that may touch `runs`, as ascending ranges without repeats."""
+    merged: list[range] = []
+    for span in sorted((span for run in runs for span in cut.touching(run) if span), key=lambda s: s.start):
+        if merged and span.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
+        else:
+            merged.append(span)
+    return merged
+
+
+def _matching(span: range, digits: Sequence[tuple[int, int | None]]) -> Iterator[int]:
+    """The numbers in `span` that have the pinned digits, each digit given as (radix, value or None)."""
+    if all(value is None for _, value in digits):
+        yield from span
+        return
+    inner = math.prod(radix for radix, _ in digits[1:])
+    leading = range(span.start // inner, (span.stop - 1) // inner + 1)
+    if (value := digits[0][1]) is not None:
+        leading = range(value, value + (value in leading))
+    for digit in leading:
+        base = digit * inner
+        rest = range(max(span.start - base, 0), min(span.stop - base, inner))
+        yield from (base + number for number in _matching(rest, digits[1:]))

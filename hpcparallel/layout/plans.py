@@ -1,0 +1,73 @@
+"""Plan: everything that moves between two layouts."""
+
+import functools
+from collections.abc import Iterable
+
+from numpy.typing import DTypeLike
+
+from ..dtypes import movable
+from .costs import Costs, check_max_buffer, costs_of
+from .layout import Layout, as_layout
+from .mesh import Value
+from .moves import Move
+from .shapes import Shape, ShapeLike, as_shape, reshaped, whole_number
+from .steps import steps_between
+from .transfer import Transfer
+
+
+class Plan(Value):
+    """How a tensor gets from one layout to another. Made by `plan`; needs no MPI."""
+
+    shape: Shape
+    src: Layout
+    dst: Layout
+    new_shape: Shape
+    steps: tuple[Move, ...]
+
+    def __init__(self, shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> None:
+        self._freeze(shape=shape, src=src, dst=dst, new_shape=new_shape)
+        self.__dict__["steps"] = steps_between(shape, src, dst, new_shape)
+
+    def receives(self, rank: int) -> list[Transfer]:
+        """What `rank` gets from other ranks: transfers, each with `.peer` and `.size` in elements."""
+        rank = whole_number(rank, "A rank")
+        return [transfer for step in self.steps for transfer in _by_peer(step.receives(rank))]
+
+    def sends(self, rank: int) -> list[Transfer]:
+        """What `rank` gives to other ranks: transfers, each with `.peer` and `.size` in elements."""
+        rank = whole_number(rank, "A rank")
+        return [transfer for step in self.steps for transfer in _by_peer(step.sends(rank))]
+
+    def costs(self, dtype: DTypeLike, *, max_buffer: int | None = None) -> Costs:
+        """The figures behind `explain`."""
+        itemsize = movable(dtype).itemsize
+        return costs_of(
+            self.steps, self.dst.place(self.new_shape), itemsize, check_max_buffer(max_buffer, itemsize)
+        )
+
+    def explain(self, dtype: DTypeLike = "float32", *, max_buffer: int | None = None) -> str:
+        """Describe the traffic, messages, peak memory of a rank and MPI calls."""
+        becomes = "" if self.shape == self.new_shape else f", as shape {self.new_shape}"
+        heading = (
+            f"{movable(dtype)} tensor of shape {self.shape}\nfrom  {self.src!r}\nto    {self.dst!r}{becomes}"
+        )
+        return f"{heading}\n\n{self.costs(dtype, max_buffer=max_buffer)}"
+
+    def __repr__(self) -> str:
+        return f"plan({self.shape}, {self.src!r}, {self.dst!r}, new_shape={self.new_shape})"
+
+
+def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | None = None) -> Plan:
+    """Plan the movement of a tensor from `src` to `dst`, reshaped if `new_shape` is given. Needs no MPI."""
+    shape = as_shape(shape)
+    new_shape = shape if new_shape is None else reshaped(shape, new_shape)
+    as_layout(src).place(shape)
+    as_layout(dst).place(new_shape)
+    return _cached_plan(shape, src, dst, new_shape)
+
+
+_cached_plan = functools.lru_cache(maxsize=256)(Plan)
+
+
+def _by_peer(transfers: Iterable[Transfer]) -> list[Transfer]:
+    return sorted(transfers, key=lambda transfer: transfer.peer)

@@ -1,0 +1,120 @@
+"""Sets of indices along one dimension, kept as arithmetic."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..dtypes import Array
+
+
+class Run(NamedTuple):
+    """`repeats` intervals of `length` indices, `stride` apart. Intervals never touch."""
+
+    start: int
+    length: int
+    stride: int
+    repeats: int
+
+    @property
+    def size(self) -> int:
+        return self.length * self.repeats
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.repeats - 1) * self.stride + self.length
+
+    def starts(self) -> range:
+        return range(self.start, self.stop, self.stride)
+
+
+Runs: TypeAlias = tuple[Run, ...]
+"""Runs in ascending order, each ending before the next starts."""
+
+Region: TypeAlias = tuple[Runs, ...]
+"""A product of index sets, one for each dimension."""
+
+
+def strided(start: int, length: int, stride: int, repeats: int) -> Runs:
+    """Make a run in its simplest form: none if it is empty, one interval if it has no gaps."""
+    if length <= 0 or repeats <= 0:
+        return ()
+    if repeats == 1 or stride == length:
+        return (Run(start, length * repeats, length * repeats, 1),)
+    return (Run(start, length, stride, repeats),)
+
+
+def interval(start: int, stop: int) -> Runs:
+    return (Run(start, stop - start, stop - start, 1),) if stop > start else ()
+
+
+def size_of(runs: Runs) -> int:
+    return sum(run.length * run.repeats for run in runs)
+
+
+def indices_of(runs: Runs) -> Array:
+    """Spell the indices out. Planning never does this."""
+    parts = [
+        (run.start + run.stride * np.arange(run.repeats)[:, None] + np.arange(run.length)).ravel()
+        for run in runs
+    ]
+    return np.concatenate(parts) if parts else np.empty(0, np.intp)
+
+
+def slice_of(runs: Runs) -> slice | None:
+    """The same indices as a slice, where one can express them."""
+    if not runs:
+        return slice(0, 0)
+    if size_of(runs) == runs[-1].stop - runs[0].start:
+        return slice(runs[0].start, runs[-1].stop)
+    if len(runs) == 1 and runs[0].length == 1:
+        return slice(runs[0].start, runs[0].stop, runs[0].stride)
+    return None
+
+
+def clip(run: Run, low: int, high: int) -> Runs:
+    """The part of `run` in [low, high): a cut interval at each end, and the whole ones between."""
+    start, length, stride, repeats = run
+    if repeats == 1:
+        return interval(max(start, low), min(start + length, high))
+    first = max(0, (low - start - length) // stride + 1)
+    last = min(repeats - 1, (high - 1 - start) // stride)
+    if first > last or low >= high:
+        return ()
+    head: Runs = ()
+    tail: Runs = ()
+    if (at := start + first * stride) < low:
+        head = interval(low, min(at + length, high))
+        first += 1
+    if first <= last and (at := start + last * stride) + length > high:
+        tail = interval(at, high)
+        last -= 1
+    return head + strided(start + first * stride, length, stride, last - first + 1) + tail
+
+
+def overlap(a: Run, b: Run) -> Iterator[Run]:
+    """The indices in both runs, as runs that step evenly through each of them. They may interleave."""
+    if a.repeats == 1 or b.repeats == 1:
+        solid, other = (a, b) if a.repeats == 1 else (b, a)
+        yield from clip(other, solid.start, solid.stop)
+        return
+    coarse, fine = (a, b) if a.stride >= b.stride else (b, a)
+    for part in clip(coarse, fine.start, fine.stop):
+        yield from _overlap_within(part, fine)
+
+
+def _overlap_within(coarse: Run, fine: Run) -> Iterator[Run]:
+    """The pattern repeats with the strides' common multiple, so one period describes them all."""
+    period = math.lcm(coarse.stride, fine.stride)
+    per_period = period // coarse.stride
+    periods = coarse.repeats // per_period
+    starts = coarse.starts()
+    if periods > 1 + coarse.length // fine.stride:
+        for start in starts[:per_period]:
+            for part in clip(fine, start, start + coarse.length):
+                for at in part.starts():
+                    yield Run(at, part.length, period, periods)
+        starts = starts[periods * per_period :]
+    for start in starts:
+        yield from clip(fine, start, start + coarse.length)

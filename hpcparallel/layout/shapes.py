@@ -1,0 +1,74 @@
+"""Checks on the integers, shapes and axes that users pass."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from ..errors import IndexingError, LayoutError
+
+Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = int | Sequence[int]
+
+
+def whole_number(value: Any, what: str, least: int | None = 0) -> int:
+    """Return `value` as an int, if it is an integer of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise LayoutError(f"{what} must be an integer, not {value!r}.")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise LayoutError(f"{what} must be at least {least}, not {number}.")
+    return number
+
+
+def as_shape(shape: ShapeLike, least: int = 0) -> Shape:
+    """Return a shape as a tuple of ints. A lone integer is a 1-D shape."""
+    extents = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    what = f"Each extent of shape {extents}"
+    return tuple(whole_number(extent, what, least) for extent in extents)
+
+
+def reshaped(shape: Shape, new_shape: ShapeLike) -> Shape:
+    """Return `new_shape` with its -1 worked out, if it has as many elements as `shape`."""
+    asked = as_shape(new_shape, least=-1)
+    size, known = math.prod(shape), math.prod(extent for extent in asked if extent != -1)
+    if asked.count(-1) > 1 or (-1 in asked and known == 0):
+        raise LayoutError(f"The -1 in shape {asked} is ambiguous. Give the extents in full.")
+    result = tuple(size // known if extent == -1 else extent for extent in asked)
+    if math.prod(result) != size:
+        has = f"a multiple of {known}" if -1 in asked else known
+        raise LayoutError(
+            f"Shape {shape} has {size} elements, but shape {asked} has {has}.\n"
+            "A reshape keeps every element: give a shape of the same size."
+        )
+    return result
+
+
+def as_dimension(axis: Any, ndim: int) -> int:
+    """Return `axis` counted from the front."""
+    number = whole_number(axis, "An axis", least=None)
+    if not -ndim <= number < ndim:
+        raise IndexingError(f"Axis {number} is out of range for {ndim} dimensions.")
+    return number % ndim
+
+
+def flat_index(digits: Iterable[int], extents: Iterable[int]) -> int:
+    """Row-major position of `digits`. Unlike NumPy's version, it can't overflow."""
+    index = 0
+    for digit, extent in zip(digits, extents, strict=True):
+        index = index * extent + digit
+    return index
+
+
+def digits_of(index: int, extents: Sequence[int]) -> tuple[int, ...]:
+    """The inverse of `flat_index`."""
+    digits = []
+    for extent in reversed(extents):
+        index, digit = divmod(index, extent)
+        digits.append(digit)
+    return tuple(reversed(digits))
+
+
+def c_strides(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
+    """Strides of a row-major array."""
+    return tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

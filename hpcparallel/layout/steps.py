@@ -1,0 +1,119 @@
+"""Turns two layouts into moves, and recognises the moves that are MPI collectives."""
+
+import math
+
+from .cuts import Blocks
+from .layout import Entry, Layout
+from .mesh import Mesh, line_of, same_members
+from .moves import Call, Collective, Lines, Move, Summation
+from .pairing import share_mesh
+from .placement import Grid
+from .reshaping import Reshaping
+from .shapes import Shape
+
+
+def steps_between(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> tuple[Move, ...]:
+    """At most a summation, then a move."""
+    source = src.place(shape)
+    if (src, shape) == (dst, new_shape):
+        return (Move(source, source),)
+    dst = _at_origin(dst)
+    pending = _pending_axes(src)
+    if not pending:
+        return (_move(shape, src, dst, new_shape),)
+    lines = Lines(src.mesh, pending)
+    if shape == new_shape and (change := _axes_changed(shape, src, dst)) in (((), ()), ((), pending)):
+        call = Call.Reduce_scatter if change[1] else Call.Allreduce
+        return (Summation(source, dst.place(shape), collective=Collective(call, lines)),)
+    if (
+        shape == new_shape
+        and source.cell_count == dst.place(shape).cell_count == 1
+        and same_members(src.mesh, dst.mesh)
+    ):
+        return (Summation(source, dst.place(shape), collective=Collective(Call.Allreduce, lines)),)
+    summed = _scattered(shape, src, dst)
+    call = Call.Allreduce if summed == src.resolved() else Call.Reduce_scatter
+    summation = Summation(source, summed.place(shape), collective=Collective(call, lines))
+    return summation, _move(shape, summed, dst, new_shape)
+
+
+def _move(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> Move:
+    if shape != new_shape:
+        return Move(src.place(shape), dst.place(new_shape), Reshaping(shape, new_shape))
+    collective = _collective(shape, src, dst) if math.prod(shape) else None
+    return Move(src.place(shape), dst.place(shape), collective=collective)
+
+
+def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
+    source, target = src.place(shape), dst.place(shape)
+    if change := _axes_changed(shape, src, dst):
+        dropped, added = change
+        if dropped and added in ((), dropped):
+            return Collective(Call.Alltoall if added else Call.Allgather, Lines(src.mesh, dropped))
+    everyone = Lines(dst.mesh, tuple(range(len(dst.mesh.shape))))
+    if dst.mesh.size == 1 or source.cell_count < src.mesh.size:
+        return None
+    if target.cell_count == 1 and src.mesh.size == 1:
+        root = src.mesh.ranks[0]
+        outside = dst.mesh.position(root) is None
+        return Collective(Call.Bcast, Lines(line_of([root, *dst.mesh.ranks]), (0,)) if outside else everyone)
+    if not same_members(src.mesh, dst.mesh):
+        return None
+    if target.cell_count == 1:
+        return Collective(Call.Allgather, everyone)
+    if isinstance(source, Grid) and isinstance(target, Grid) and target.cell_count == dst.mesh.size:
+        crossed = not any(a and b for a, b in zip(source.dim_axes, target.dim_axes, strict=True))
+        return Collective(Call.Alltoall, everyone) if crossed else None
+    return None
+
+
+def _axes_changed(shape: Shape, src: Layout, dst: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The axes that stop and start cutting, if each dimension only merges its pieces or only divides them."""
+    source, target = src.place(shape), dst.place(shape)
+    if not (isinstance(source, Grid) and isinstance(target, Grid) and share_mesh(source, target)):
+        return None
+    dropped: list[int] = []
+    added: list[int] = []
+    for dim, (before, after) in enumerate(zip(source.dim_axes, target.dim_axes, strict=True)):
+        kept = min(len(before), len(after))
+        old, new = src.cut(dim), dst.cut(dim)
+        if kept and old and new:
+            alike = type(old) is type(new) and old.options() == new.options()
+            if not (alike and before[:kept] == after[:kept] and (before == after or old.is_plain)):
+                return None
+        dropped += before[kept:]
+        added += after[kept:]
+    return tuple(sorted(dropped)), tuple(sorted(added))
+
+
+def _pending_axes(layout: Layout) -> tuple[int, ...]:
+    mesh = layout.mesh
+    return tuple(
+        axis for axis, name in enumerate(mesh.names) if name in layout.partial and mesh.shape[axis] > 1
+    )
+
+
+def _at_origin(layout: Layout) -> Layout:
+    """As a target, a pending sum is its value at coordinate 0 of the pending axes."""
+    pending = _pending_axes(layout)
+    if not pending:
+        return layout.resolved()
+    mesh = layout.mesh
+    others = tuple(axis for axis in range(len(mesh.shape)) if axis not in pending)
+    axes = {mesh.names[axis]: mesh.shape[axis] for axis in others}
+    axes |= {name: 1 for name in mesh.names if name not in axes}
+    return Layout(Mesh(axes, ranks=Lines(mesh, others).through(mesh.ranks[0])), *layout.cuts)
+
+
+def _scattered(shape: Shape, src: Layout, dst: Layout) -> Layout:
+    """Let the pending axes cut the dimension that has most to spare, by preference one that `dst` cuts."""
+    parts = math.prod(src.mesh.axes[name] for name in src.partial)
+    local = src.local_shape(shape, src.mesh.ranks[0])
+    dims = [dim for dim in range(len(shape)) if (cut := src.cut(dim)) is None or cut.is_plain]
+    if not dims:
+        return src.resolved()
+    dim = max(dims, key=lambda dim: (min(local[dim], parts), dst.cut(dim) is not None))
+    entries: list[Entry] = [src.cut(other) for other in range(len(shape))]
+    cut = src.cut(dim)
+    entries[dim] = Blocks((cut.axes if cut else ()) + src.partial)
+    return Layout(src.mesh, *entries)

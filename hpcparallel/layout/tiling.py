@@ -1,0 +1,74 @@
+"""The boxes of `Layout.from_boxes`: reading them, and checking that they tile a shape."""
+
+import itertools
+import math
+from collections import Counter
+from typing import Any, TypeAlias
+
+from ..errors import LayoutError
+from .placement import Box, Boxes
+from .runs import interval
+from .shapes import Shape, whole_number
+
+OpenBox: TypeAlias = tuple[tuple[int | None, int | None], ...]
+"""A box as the user wrote it: an end may be left open, or count from the back."""
+
+
+def read_box(rank: int, box: Any) -> OpenBox:
+    slices = box if isinstance(box, tuple | list) else (box,)
+    if not all(isinstance(part, slice) and part.step in (None, 1) for part in slices):
+        raise LayoutError(
+            f"The box of rank {rank} must be slices without steps, such as np.s_[:4, 2:], not {box!r}."
+        )
+
+    def end(value: Any) -> int | None:
+        return None if value is None else whole_number(value, f"An end of rank {rank}'s box", least=None)
+
+    return tuple((end(part.start), end(part.stop)) for part in slices)
+
+
+def show_box(box: OpenBox) -> str:
+    return "[" + ", ".join(":".join("" if end is None else str(end) for end in ends) for ends in box) + "]"
+
+
+def tile(shape: Shape, boxes: dict[int, OpenBox]) -> Boxes:
+    """Place boxes on a shape. They must cover it once, except that equal boxes are replicas."""
+    placed = Boxes(shape, {rank: _close(rank, box, shape) for rank, box in boxes.items()})
+    # Boxes tile a shape exactly when their signed corners cancel the shape's own.
+    balance: Counter[tuple[int, ...]] = Counter()
+    for box, weight in [*((box, 1) for box in placed.boxes), (tuple((0, n) for n in shape), -1)]:
+        varying = [
+            ((start, 1),) if stop == n > start else ((start, 1), (stop, -1))
+            for (start, stop), n in zip(box, shape, strict=True)
+        ]
+        for corner in itertools.product(*varying):
+            balance[tuple(at for at, _ in corner)] += weight * math.prod(sign for _, sign in corner)
+    if faults := [corner for corner, count in balance.items() if count]:
+        raise _fault_at(min(faults), placed)
+    return placed
+
+
+def _close(rank: int, box: OpenBox, shape: Shape) -> Box:
+    closed = []
+    for (start, stop), extent in zip(box + ((None, None),) * (len(shape) - len(box)), shape, strict=True):
+        if any(end is not None and abs(end) > extent for end in (start, stop)):
+            raise LayoutError(f"The box {show_box(box)} of rank {rank} reaches outside shape {shape}.")
+        low, high, _ = slice(start, stop).indices(extent)
+        closed.append((low, max(low, high)))
+    return tuple(closed)
+
+
+def _fault_at(index: tuple[int, ...], placed: Boxes) -> LayoutError:
+    cells = [cell[0] for cell in placed.cells_touching(tuple(interval(at, at + 1) for at in index))]
+    if not cells:
+        return LayoutError(
+            f"The boxes leave a gap in shape {placed.shape}: no rank holds index {index}.\n"
+            "Make the boxes cover every index."
+        )
+    first, second = (
+        f"{show_box(placed.boxes[cell])} of rank {placed.holders[cell][0]}" for cell in cells[:2]
+    )
+    return LayoutError(
+        f"The boxes {first} and {second} partly overlap, at index {index}.\n"
+        "Make them disjoint, or equal if they are replicas."
+    )

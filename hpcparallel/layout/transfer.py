@@ -1,0 +1,115 @@
+"""What one rank passes to another, and how that is walked in memory."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from .shapes import Shape
+
+
+class Walk(NamedTuple):
+    """Local index `start + k * jump + j * step` for element j of interval k."""
+
+    start: int
+    jump: int
+    step: int
+
+
+class Span(NamedTuple):
+    """Indices along one dimension, as they lie in the source shard and in the target shard."""
+
+    repeats: int
+    length: int
+    source: Walk
+    target: Walk
+
+
+Product: TypeAlias = tuple[tuple[Span, ...], ...]
+
+
+class View(NamedTuple):
+    """A strided part of a shard, in the units of the strides that it was made from."""
+
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+
+
+class Transfer(NamedTuple):
+    """The `size` elements that pass between a rank and `peer`. Both ends walk them in the same order."""
+
+    peer: int
+    size: int
+    products: tuple[Product, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Transfer(peer={self.peer}, size={self.size})"
+
+    def source_views(self, strides: Sequence[int]) -> Iterator[View]:
+        """Where the elements lie in a source shard with these strides."""
+        for spans in self.blocks():
+            yield _view(spans, [span.source for span in spans], strides)
+
+    def target_views(self, strides: Sequence[int]) -> Iterator[View]:
+        """Where they go in a target shard with these strides."""
+        for spans in self.blocks():
+            yield _view(spans, [span.target for span in spans], strides)
+
+    def blocks(self) -> Iterator[tuple[Span, ...]]:
+        """The transfer as strided blocks, each with one span for each dimension."""
+        for product in self.products:
+            yield from itertools.product(*product)
+
+
+def transfer_of(peer: int, *products: Product) -> Transfer:
+    sizes = (math.prod(sum(s.repeats * s.length for s in spans) for spans in product) for product in products)
+    return Transfer(peer, sum(sizes), products)
+
+
+def whole_transfer(peer: int, shape: Shape) -> Transfer:
+    """All of an array, to the same places in another."""
+    straight = Walk(0, 0, 1)
+    return transfer_of(peer, tuple((Span(1, n, straight, straight),) if n else () for n in shape))
+
+
+def chunked(views: Iterable[View], limit: int) -> Iterator[list[View]]:
+    """Group and split views into chunks of at most `limit` elements.
+
+    The cuts depend on the views' shapes alone, so the two ends of a transfer make the same ones.
+    """
+    chunk: list[View] = []
+    room = limit
+    for view in views:
+        for part in _split(view, limit):
+            size = math.prod(part.shape)
+            if size > room:
+                yield chunk
+                chunk, room = [], limit
+            chunk.append(part)
+            room -= size
+    if chunk:
+        yield chunk
+
+
+def _split(view: View, limit: int) -> Iterator[View]:
+    offset, shape, strides = view
+    if math.prod(shape) <= limit:
+        yield view
+    elif rows := limit // math.prod(shape[1:]):
+        for row in range(0, shape[0], rows):
+            yield View(offset + row * strides[0], (min(rows, shape[0] - row), *shape[1:]), strides)
+    else:
+        for row in range(shape[0]):
+            yield from _split(View(offset + row * strides[0], shape[1:], strides[1:]), limit)
+
+
+def _view(spans: Sequence[Span], walks: Sequence[Walk], strides: Sequence[int]) -> View:
+    offset, shape, steps = 0, [], []
+    for span, walk, stride in zip(spans, walks, strides, strict=True):
+        offset += walk.start * stride
+        for extent, step in ((span.repeats, walk.jump), (span.length, walk.step)):
+            if extent != 1:
+                shape.append(extent)
+                steps.append(step * stride)
+    return View(offset, tuple(shape), tuple(steps))

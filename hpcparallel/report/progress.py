@@ -1,0 +1,51 @@
+"""A progress bar on a terminal, and plain lines in a batch job's log. Both go to standard error."""
+
+import sys
+import time
+from typing import Self
+
+import rich.console
+import rich.progress
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def log(message: str) -> None:
+    print(f"[{time.strftime('%H:%M:%S')}] {message}", file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Counts towards `total` inside a `with` block. Pass `show=False` on all ranks but one."""
+
+    def __init__(self, title: str, total: int, *, done: int = 0, show: bool = True) -> None:
+        self.title, self.total, self.done, self.show = title, total, done, show
+        self._bar: rich.progress.Progress | None = None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self.show and (console := rich.console.Console(stderr=True)).is_terminal:
+            self._bar = rich.progress.Progress(
+                rich.progress.TextColumn("{task.description}", markup=False),
+                rich.progress.BarColumn(),
+                rich.progress.TaskProgressColumn(),
+                rich.progress.TimeRemainingColumn(),
+                console=console,
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task(self.title, total=self.total, completed=self.done)
+            self._bar.start()
+        return self
+
+    def advance(self, amount: int = 1) -> None:
+        self.done += amount
+        if self._bar:
+            self._bar.update(self._task, completed=self.done)
+        elif self.show and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log(f"{self.title}: {self.done:,} of {self.total:,} ({self.done / max(self.total, 1):.0%})")
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            self._bar.stop()
