@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from ..errors import LayoutError
 from .mesh import Value
 from .runs import Run, Runs, interval, size_of, strided
-from .shapes import Shape, digits_of, whole_number
+from .shapes import Shape, digits_of, is_list, whole_number
 
 Axes: TypeAlias = str | Sequence[str]
 
@@ -166,14 +166,15 @@ def whole_dimension(extent: int) -> Pieces:
 
 
 def _sizes(sizes: Iterable[int]) -> tuple[int, ...]:
-    if not isinstance(sizes, Iterable):
+    if not is_list(sizes):
         raise LayoutError(f"sizes must be a list of integers, not {sizes!r}.")
     return tuple(whole_number(size, "Each of the sizes") for size in sizes)
 
 
 def _weights(weights: Iterable[Any]) -> tuple[float, ...]:
-    listed = list(weights) if isinstance(weights, Iterable) else []
-    if not all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in listed) or not any(listed):
+    listed = list(weights) if is_list(weights) else []
+    numeric = all(isinstance(weight, numbers.Real) and not isinstance(weight, bool) for weight in listed)
+    if not (numeric and all(0 <= weight < math.inf for weight in listed) and any(listed)):
         raise LayoutError(f"weights must be finite numbers, none negative and not all 0, not {weights!r}.")
     return tuple(int(weight) if int(weight) == weight else float(weight) for weight in listed)
 

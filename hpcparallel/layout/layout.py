@@ -43,7 +43,8 @@ class Layout(Value):
         cuts = [entry if entry is None or isinstance(entry, Cut) else Blocks(entry) for entry in entries]
         while cuts and cuts[-1] is None:
             cuts.pop()
-        pending = axis_names(partial) if partial else ()
+        none_pending = partial is None or (isinstance(partial, tuple | list) and not partial)
+        pending = () if none_pending else axis_names(partial)
         _check_axes(mesh, [axis for cut in cuts if cut for axis in cut.axes] + list(pending))
         for cut in filter(None, cuts):
             cut.check_parts(math.prod(mesh.axes[axis] for axis in cut.axes))
@@ -71,7 +72,7 @@ class Layout(Value):
         placement = self.place(as_shape(shape))
         region = placement.region_of(whole_number(rank, "A rank"))
         if region is None:
-            return (slice(0, 0),) * len(placement.shape) or (None, slice(0, 0))
+            return (slice(0, 0),) * len(placement.shape) or (False,)  # a 0-d array has no slices
         slices = tuple(slice_of(runs) for runs in region)
         return np.ix_(*map(indices_of, region)) if None in slices else slices
 

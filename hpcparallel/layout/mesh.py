@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import LayoutError
-from .shapes import digits_of, flat_index, whole_number
+from .shapes import digits_of, flat_index, is_list, whole_number
 
 
 class Value:
@@ -77,6 +77,7 @@ class Mesh(Value):
     def position(self, rank: int) -> int | None:
         """Where `rank` stands in `ranks`, or None if it is outside the mesh."""
         if isinstance(self.ranks, range):
+            rank = int(rank)  # a range looks for a NumPy integer one item at a time
             return self.ranks.index(rank) if rank in self.ranks else None
         return self._positions.get(rank)
 
@@ -103,7 +104,7 @@ def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
     """Check a list of ranks. Evenly spaced ones become a range, which costs nothing at any size."""
     if isinstance(ranks, range) and len(ranks) > 1 and min(ranks[0], ranks[-1]) >= 0:
         return range(ranks[0], ranks[-1] + ranks.step, ranks.step)
-    if not isinstance(ranks, Iterable):
+    if not is_list(ranks):
         raise LayoutError(f"Give ranks as a list, such as [0, 2], not {ranks!r}.")
     listed = tuple(whole_number(rank, "A rank") for rank in ranks)
     if repeated := sorted(rank for rank, times in Counter(listed).items() if times > 1):
@@ -122,4 +123,6 @@ def line_of(ranks: Sequence[int]) -> Mesh:
 
 def same_members(a: Mesh, b: Mesh) -> bool:
     """Whether two meshes have the same ranks, in any order."""
+    if isinstance(a.ranks, range) and isinstance(b.ranks, range):
+        return a.ranks in (b.ranks, b.ranks[::-1])
     return a.ranks == b.ranks or (a.size == b.size and all(b.position(rank) is not None for rank in a.ranks))

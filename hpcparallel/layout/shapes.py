@@ -3,7 +3,9 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
 
 from ..errors import IndexingError, LayoutError
 
@@ -13,17 +15,28 @@ ShapeLike: TypeAlias = int | Sequence[int]
 
 def whole_number(value: Any, what: str, least: int | None = 0) -> int:
     """Return `value` as an int, if it is an integer of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool | np.bool_) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise LayoutError(f"{what} must be an integer, not {value!r}.")
-    number = operator.index(value)
     if least is not None and number < least:
         raise LayoutError(f"{what} must be at least {least}, not {number}.")
     return number
 
 
+def is_list(value: object) -> TypeGuard[Iterable[Any]]:
+    """Whether `value` holds items in an order of the caller's choosing."""
+    unsuitable = isinstance(value, str | bytes | set | frozenset | dict)
+    return not unsuitable and bool(np.iterable(value))
+
+
 def as_shape(shape: ShapeLike, least: int = 0) -> Shape:
     """Return a shape as a tuple of ints. A lone integer is a 1-D shape."""
-    extents = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    extents: tuple[Any, ...] = tuple(shape) if is_list(shape) else (shape,)
+    if all(type(extent) is int and extent >= least for extent in extents):
+        return extents
     what = f"Each extent of shape {extents}"
     return tuple(whole_number(extent, what, least) for extent in extents)
 

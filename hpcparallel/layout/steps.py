@@ -1,6 +1,7 @@
 """Turns two layouts into moves, and recognises the moves that are MPI collectives."""
 
 import math
+from collections.abc import Sequence
 
 from .cuts import Blocks
 from .layout import Entry, Layout
@@ -102,7 +103,16 @@ def _at_origin(layout: Layout) -> Layout:
     others = tuple(axis for axis in range(len(mesh.shape)) if axis not in pending)
     axes = {mesh.names[axis]: mesh.shape[axis] for axis in others}
     axes |= {name: 1 for name in mesh.names if name not in axes}
-    return Layout(Mesh(axes, ranks=Lines(mesh, others).through(mesh.ranks[0])), *layout.cuts)
+    return Layout(Mesh(axes, ranks=_first_line(mesh, others)), *layout.cuts)
+
+
+def _first_line(mesh: Mesh, axes: tuple[int, ...]) -> Sequence[int]:
+    """The ranks at coordinate 0 of all other axes. Where `axes` are neighbours, that is a slice."""
+    lines = Lines(mesh, axes)
+    if axes and axes[-1] - axes[0] == len(axes) - 1:
+        step = math.prod(mesh.shape[axes[-1] + 1 :])
+        return mesh.ranks[: lines.length * step : step]
+    return lines.through(mesh.ranks[0])
 
 
 def _scattered(shape: Shape, src: Layout, dst: Layout) -> Layout:

@@ -16,7 +16,7 @@ OpenBox: TypeAlias = tuple[tuple[int | None, int | None], ...]
 
 def read_box(rank: int, box: Any) -> OpenBox:
     slices = box if isinstance(box, tuple | list) else (box,)
-    if not all(isinstance(part, slice) and part.step in (None, 1) for part in slices):
+    if not all(isinstance(part, slice) and _has_no_step(part) for part in slices):
         raise LayoutError(
             f"The box of rank {rank} must be slices without steps, such as np.s_[:4, 2:], not {box!r}."
         )
@@ -27,8 +27,13 @@ def read_box(rank: int, box: Any) -> OpenBox:
     return tuple((end(part.start), end(part.stop)) for part in slices)
 
 
+def _has_no_step(part: slice) -> bool:
+    return part.step is None or whole_number(part.step, "A box's step", least=None) == 1
+
+
 def show_box(box: OpenBox) -> str:
-    return "[" + ", ".join(":".join("" if end is None else str(end) for end in ends) for ends in box) + "]"
+    slices = (":".join("" if end is None else str(end) for end in ends) for ends in box)
+    return f"[{', '.join(slices) or '()'}]"
 
 
 def tile(shape: Shape, boxes: dict[int, OpenBox]) -> Boxes:
