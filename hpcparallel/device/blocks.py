@@ -10,58 +10,107 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..dtypes import Array, DType
-from ..errors import DeviceError
 from ..layout.shapes import Shape
+from . import ascend, copies, cuda
+from .addresses import bounds
+from .devices import open_device
+from .devices import set_place_on_node as set_place_on_node
 from .host import HostMemory
-from .memory import Memory
+from .memory import Memory, Strided
+from .tensor import DeviceTensor
 
 Block: TypeAlias = Any
 
-_place_on_node = 0
-
-
-def set_place_on_node(place: int) -> None:
-    """Say which of its node's ranks this process is. A device named without a number goes by it."""
-    global _place_on_node
-    _place_on_node = place
+# NumPy's scalars pass for blocks of no dimensions, since its operations return them.
+_HOST = (np.ndarray, np.generic)
 
 
 def resolve(device: str) -> str:
     """The full name of a device that is present, such as "cuda:1" for "cuda"."""
-    if device != "cpu":
-        raise DeviceError(f"There is no device {device!r}.")
-    return device
+    return "cpu" if device == "cpu" else open_device(device).name
 
 
 def is_block(value: Any) -> bool:
-    return isinstance(value, np.ndarray)
+    """Whether `value` is an array on some device, which `as_block` takes without a copy."""
+    return isinstance(value, (np.ndarray, DeviceTensor)) or hasattr(value, "__cuda_array_interface__")
 
 
 def as_block(value: Any) -> Block:
     """`value` as a block on the device where it already is, without copying if that can be."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, DeviceTensor):
+        value.synchronize()
+        return value if value.device.startswith("ascend") else value.as_array()
+    if hasattr(value, "__cuda_array_interface__"):
+        return cuda.as_array(value)
     return np.asarray(value)
 
 
 def device_of(block: Block) -> str:
-    return "cpu"
+    if isinstance(block, _HOST):
+        return "cpu"
+    return block.device if isinstance(block, DeviceTensor) else f"cuda:{block.device.id}"
 
 
 def memory_of(block: Block) -> Memory:
-    return HostMemory(block)
+    if isinstance(block, np.ndarray):
+        return HostMemory(block)
+    if isinstance(block, DeviceTensor):
+        return block.memory()
+    return open_device(device_of(block)).backend.memory(cuda.region_of(block), None)
 
 
 def empty(shape: Shape, dtype: DType, device: str) -> Block:
     """A new row-major block."""
-    return np.empty(shape, dtype)
+    if device == "cpu":
+        return np.empty(shape, dtype)
+    opened = open_device(device)
+    if opened.kind != "cuda":
+        return DeviceTensor.empty(shape, dtype, device)
+    try:
+        return cuda.empty(shape, np.dtype(dtype), opened.index)
+    except MemoryError:
+        opened.pool.empty_cache()  # CuPy has emptied its own cache, but doesn't know of ours
+    return cuda.empty(shape, np.dtype(dtype), opened.index)
 
 
 def staging(nbytes: int, device: str) -> Array:
     """Host bytes that `device` copies to and from at full speed. They last as long as any view of them."""
-    return np.empty(nbytes, np.uint8)
+    return np.empty(nbytes, np.uint8) if device == "cpu" else open_device(device).staging(nbytes)
 
 
 def fill(block: Block, value: Any) -> None:
-    block[...] = value
+    """Set every element to a scalar, or to a host array that broadcasts to the block."""
+    if isinstance(block, np.ndarray):
+        block[...] = value
+        return
+    # A tuple may be one structured value.
+    seed = np.empty(() if isinstance(value, tuple) and block.dtype.names else np.shape(value), block.dtype)
+    seed[...] = value
+    strides = np.broadcast_to(seed, block.shape).strides
+    if block.size:
+        source = memory_of(copy_to(seed, device_of(block)))
+        source.strides = strides
+        copies.copy_within(memory_of(block), source, block.shape, seed.itemsize)
+
+
+def assign(target: Block, source: Block) -> None:
+    """Copy between two blocks of one shape and dtype that don't overlap, on any devices."""
+    assert (target.shape, target.dtype) == (source.shape, source.dtype)
+    to, origin, itemsize = device_of(target), device_of(source), target.dtype.itemsize
+    if to == origin == "cpu":
+        target[...] = source
+    elif origin == "cpu":
+        copies.upload(memory_of(target), np.asarray(source), open_device(to))
+    elif to == "cpu":
+        copies.download(target, memory_of(source), open_device(origin))
+    elif to == origin:
+        copies.copy_within(memory_of(target), memory_of(source), target.shape, itemsize)
+    else:
+        # CUDA copies from any host memory, but Ascend queues copies only from memory that it pinned.
+        via = open_device(to if to.startswith("ascend") else origin)
+        copies.copy_across(memory_of(target), memory_of(source), target.shape, itemsize, via)
 
 
 def view(block: Block, index: tuple[slice, ...]) -> Block:
@@ -71,27 +120,64 @@ def view(block: Block, index: tuple[slice, ...]) -> Block:
 
 def is_contiguous(block: Block) -> bool:
     """Whether the block is row-major without gaps."""
+    if type(block) is not np.ndarray and isinstance(block, DeviceTensor):
+        return block.is_contiguous
     return bool(block.flags.c_contiguous)
 
 
 def is_writable(block: Block) -> bool:
-    return bool(block.flags.writeable)
+    if isinstance(block, _HOST):
+        return bool(block.flags.writeable)
+    return block.writable if isinstance(block, DeviceTensor) else True  # CuPy has no read-only arrays
 
 
 def may_overlap(a: Block, b: Block) -> bool:
-    return bool(np.may_share_memory(a, b))
+    if isinstance(a, _HOST) and isinstance(b, _HOST):
+        return bool(np.may_share_memory(a, b))
+    if device_of(a) != device_of(b) or a.size == 0 or b.size == 0:
+        return False
+    (a_low, a_high), (b_low, b_high) = _address_range(a), _address_range(b)
+    return a_low < b_high and b_low < a_high
 
 
 def copy_to(block: Block, device: str) -> Block:
     """A new row-major copy, on any device."""
-    return np.array(block, order="C")
+    if device == "cpu" and isinstance(block, _HOST):
+        return np.array(block, order="C")
+    source = as_block(block)
+    copy = empty(source.shape, source.dtype, device)
+    assign(copy, source)
+    return copy
 
 
 def on_host(block: Block) -> Array:
     """The block itself if it is a NumPy array, else a copy that is one."""
-    return np.asarray(block)
+    if isinstance(block, _HOST) or not is_block(block):
+        return np.asarray(block)
+    copy: Array = copy_to(block, "cpu")
+    return copy
 
 
 def namespace(device: str) -> ModuleType:
-    """The module that computes on a device's blocks: NumPy or CuPy. Raises where there is none."""
-    return np
+    """The module that computes on a device's blocks: NumPy or CuPy. Raises where there is none.
+
+    CuPy is left with that GPU as its current device, so that results land beside their operands.
+    """
+    if device == "cpu":
+        return np
+    opened = open_device(device)
+    if opened.kind != "cuda":
+        raise ascend.cannot_compute(opened.name)
+    cuda.make_current(opened.index)
+    return cuda.library()
+
+
+def synchronize(device: str) -> None:
+    """Wait for what `namespace(device)` has queued."""
+    if device != "cpu":
+        open_device(device).synchronize()
+
+
+def _address_range(block: Block) -> tuple[int, int]:
+    address = block.address if isinstance(block, DeviceTensor) else cuda.region_of(block).address
+    return bounds(Strided(address, block.shape, block.strides, block.dtype.itemsize))

@@ -1,0 +1,65 @@
+"""The host as a device, built on NumPy. It queues nothing, so its streams are only names."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import Array
+from .addresses import address_of, bounds, host_bytes
+from .backend import Backend, Region
+from .host import HostMemory
+from .memory import Memory, Strided
+
+
+def device_count() -> int:
+    return 1
+
+
+def open_backend(index: int) -> Backend:
+    return CpuBackend()
+
+
+class CpuBackend(Backend):
+    alignment = 64
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, Array] = {}
+        self._handles = itertools.count(1)
+
+    def allocate(self, nbytes: int, *, pinned: bool) -> int:
+        try:
+            array = np.empty(nbytes + self.alignment, np.uint8)
+        except (MemoryError, ValueError):
+            raise MemoryError("the system has no room for them") from None
+        address = address_of(array) + -address_of(array) % self.alignment
+        self._arrays[address] = array
+        return address
+
+    def free(self, address: int, *, pinned: bool) -> None:
+        del self._arrays[address]
+
+    def create_stream(self) -> int:
+        return next(self._handles)
+
+    def destroy_stream(self, stream: int) -> None:
+        pass
+
+    def handle_of(self, stream: Any) -> int | None:
+        return stream if type(stream) is int else None
+
+    def synchronize(self, stream: Any = None) -> None:
+        pass
+
+    def memory(self, region: Region, stream: Any) -> Memory:
+        return HostMemory(self.array(region))
+
+    def array(self, region: Region) -> Array:
+        address, shape, dtype, strides, owner = region
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        low, high = bounds(Strided(0, shape, strides, dtype.itemsize))
+        return np.ndarray(shape, dtype, host_bytes(address + low, high - low, owner), -low, strides)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,206 @@
+"""Device names, the devices that this process has opened, and their streams."""
+
+import atexit
+import contextlib
+import re
+import sys
+import threading
+import weakref
+from typing import Any, Protocol, Self
+
+from ..dtypes import Array
+from ..errors import ArgumentError, DeviceError, also_a
+from . import ascend, cpu, cuda
+from .addresses import host_bytes
+from .backend import Backend
+from .pools import Pool
+
+_KINDS = {"cpu": cpu, "cuda": cuda, "ascend": ascend}
+_NAME = re.compile(r"cpu|(cuda|ascend)(?::([0-9]{1,9}))?")
+
+_opened: dict[str, "Device"] = {}
+_opening = threading.Lock()
+_place_on_node = 0
+
+
+class _Releasable(Protocol):
+    def release(self) -> None: ...
+
+
+class Device:
+    """An open device, with its pools and its default stream."""
+
+    def __init__(self, kind: str, index: int, backend: Backend) -> None:
+        self.kind, self.index, self.backend = kind, index, backend
+        self.name = _full_name(kind, index)
+        self.pool = Pool(backend, self.name)
+        self.pinned = Pool(backend, self.name, pinned=True)
+        self.tensors: weakref.WeakSet[_Releasable] = weakref.WeakSet()
+        self.streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self.stream = Stream(self)
+
+    def synchronize(self) -> None:
+        self.backend.synchronize()
+
+    def staging(self, nbytes: int) -> Array:
+        """Pinned host bytes, which go back to their pool with the last view of them."""
+        buffer = self.pinned.allocate(max(nbytes, 1), self)
+        return host_bytes(buffer.address, nbytes, buffer)
+
+    def close(self) -> bool:
+        """Release all that is on the device, in the vendor's order. Returns whether that could be done."""
+        with contextlib.ExitStack() as releases:
+            for tensor in list(self.tensors):
+                releases.callback(tensor.release)
+        self.pool.empty_cache()
+        self.pinned.empty_cache()
+        if self.pool.in_use or self.pinned.in_use:
+            return False  # an array still views the memory, and MPI may be reading it
+        for stream in list(self.streams):
+            stream.close()
+        self.backend.close()
+        return True
+
+
+class Stream:
+    """A queue of work on one device. Work on one stream runs in order. Nothing here is collective.
+
+    `Stream("cuda:0")` makes one. With `native=` it borrows a CuPy stream or a pyACL stream handle, which
+    it never destroys.
+    """
+
+    _native: Any = None
+
+    def __init__(self, device: "str | Device", *, native: Any = None) -> None:
+        self._device = device if isinstance(device, Device) else open_device(device)
+        self._owned = native is None
+        if native is not None and self._device.backend.handle_of(native) is None:
+            raise ArgumentError(
+                f"{native!r} is not a stream of {self.device}.\n"
+                f"Make one with hpcparallel.device.Stream({self.device!r})."
+            )
+        self._native = self._device.backend.create_stream() if native is None else native
+        self._device.streams.add(self)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.device!r}, {'closed' if self._native is None else hex(self.handle)})"
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    @property
+    def native(self) -> Any:
+        """The vendor's own object: a CuPy stream, or pyACL's handle."""
+        if self._native is None:
+            raise DeviceError(
+                f"This stream of {self.device} was closed. Close it after its tensors' last use."
+            )
+        return self._native
+
+    @property
+    def handle(self) -> int:
+        """The integer that a vendor kernel takes as its stream."""
+        return self._device.backend.handle_of(self.native) or 0
+
+    def synchronize(self) -> None:
+        """Wait for all work that is queued."""
+        if self._native is not None:
+            self._device.backend.synchronize(self._native)
+
+    def close(self) -> None:
+        """Wait for the stream and destroy it. Safe to call twice; `with` and garbage collection call it."""
+        self.synchronize()
+        native, self._native = self._native, None
+        if native is not None and self._owned:
+            self._device.backend.destroy_stream(native)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()
+
+
+def set_place_on_node(place: int) -> None:
+    """Say which of its node's ranks this process is. A device named without a number goes by it."""
+    global _place_on_node
+    _place_on_node = place
+
+
+def open_device(name: str) -> Device:
+    """The device of that name, opened on first use."""
+    if isinstance(name, str) and name in _opened:
+        return _opened[name]
+    kind, number = _parse(name)
+    count = _KINDS[kind].device_count()
+    index = _place_on_node % count if number is None else number
+    if index >= count:
+        raise DeviceError(
+            f"There is no device {name!r}: this process sees {count}, numbered from 0.\n"
+            f"Write {kind!r} without a number to share them out among the ranks of a node."
+        )
+    if kind == "cuda" and number is None:
+        cuda.make_current(index)  # the caller doesn't know the number, so couldn't do it
+    with _opening:
+        if (full_name := _full_name(kind, index)) not in _opened:
+            _opened[full_name] = _open(kind, index)
+        return _opened[full_name]
+
+
+def stream_on(device: Device, stream: Any) -> Stream:
+    """What a user passed as `stream=`, as a stream of `device`."""
+    if stream is None:
+        return device.stream
+    if not isinstance(stream, Stream):
+        return Stream(device, native=stream)
+    if stream.device != device.name:
+        raise ArgumentError(
+            f"A tensor on {device.name} can't use a stream of {stream.device}.\n"
+            f"Make one with hpcparallel.device.Stream({device.name!r})."
+        )
+    return stream
+
+
+def pool_of(device: str, *, pinned: bool = False) -> Pool:
+    """A device's pool, or the pool of its pinned staging buffers. Not collective."""
+    opened = open_device(device)
+    return opened.pinned if pinned else opened.pool
+
+
+@atexit.register
+def close_ascend() -> None:
+    """Shut pyACL down in the order that it demands. The other kinds clean up after themselves."""
+    names = [name for name, device in _opened.items() if device.kind == "ascend"]
+    closed = [name for name in names if _opened[name].close()]
+    for name in closed:
+        del _opened[name]
+    if closed == names:
+        ascend.finalize()
+
+
+def _open(kind: str, index: int) -> Device:
+    backend = _KINDS[kind].open_backend(index)
+    try:
+        return Device(kind, index, backend)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _parse(name: object) -> tuple[str, int | None]:
+    if not isinstance(name, str) or not (match := _NAME.fullmatch(name)):
+        raise also_a(
+            DeviceError,
+            ValueError,
+            f"There is no device {name!r}. Devices are 'cpu', 'cuda', 'cuda:N', 'ascend' and 'ascend:N'.",
+        )
+    return match[1] or "cpu", int(match[2]) if match[2] else None
+
+
+def _full_name(kind: str, index: int) -> str:
+    return kind if kind == "cpu" else f"{kind}:{index}"
