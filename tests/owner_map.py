@@ -72,7 +72,7 @@ def random_reshape(rng, shape):
     if math.prod(shape) == 1 and rng.random() < 0.5:
         return ()
     kept = rng.randrange(len(shape)) if shape and rng.random() < 0.4 else 0
-    return shape[:kept] + _factored(rng, math.prod(shape[kept:]), rng.randint(1, 3))
+    return shape[:kept] + factored(rng, math.prod(shape[kept:]), rng.randint(1, 3))
 
 
 def random_layout(rng, shape, ranks, partial=False, *, like=None, contiguous=False):
@@ -90,7 +90,7 @@ def random_layout(rng, shape, ranks, partial=False, *, like=None, contiguous=Fal
         rng.shuffle(members)
     if not partial and rng.random() < 0.15:
         return _random_boxes(rng, shape, members)
-    axes = dict(zip("xyzw", _factored(rng, len(members), rng.choice((1, 2, 2, 3, 4))), strict=False))
+    axes = dict(zip("xyzw", factored(rng, len(members), rng.choice((1, 2, 2, 3, 4))), strict=False))
     return _random_grid(rng, shape, axes, members, partial, contiguous)
 
 
@@ -101,7 +101,7 @@ def random_pair(rng, shape, ranks, *, new_shape=None, partial=(False, False)):
     return src, random_layout(rng, shape if new_shape is None else new_shape, ranks, partial[1], like=like)
 
 
-def _factored(rng, number, count):
+def factored(rng, number, count):
     factors, prime = [1] * count, 2
     while number > 1:
         if number % prime:

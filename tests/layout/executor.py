@@ -8,6 +8,7 @@ from hpcparallel.layout.shapes import c_strides
 
 RANDOMS = st.randoms(use_true_random=True)
 RANK_COUNTS = st.sampled_from([1, 2, 3, 4, 4, 6, 6, 7, 8, 8, 12, 16, 24, 64])
+FEW_RANKS = RANK_COUNTS.filter(lambda ranks: ranks < 64)
 UNSET = -(10**9)
 
 
