@@ -4,14 +4,20 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from ..errors import ArgumentError
+from .mapping import Identity
 from .moves import DEFAULT_MAX_BUFFER, Move, Summation
-from .placement import Placement
+from .placement import Grid, Placement
+from .runs import Runs
 from .shapes import whole_number
 
-# Totals visit ranks until this many transfers have been worked out, then scale up.
-_WORK_LIMIT = 150_000
+# Totals visit ranks until this much work is done, then scale up. Looking at a rank counts as 2.
+_WORK_LIMIT = 250_000
+
+_Measure: TypeAlias = Callable[[int], tuple[list[int], int]]
+"""Gives a rank's figures, and the work that they took."""
 
 
 @dataclass(frozen=True)
@@ -70,25 +76,48 @@ def _addends(step: Move) -> int:
 
 
 def _count(step: Move) -> tuple[int, int, bool]:
-    def measure(rank: int) -> tuple[list[int], int]:
+    def by_transfers(rank: int) -> tuple[list[int], int]:
         sizes = [transfer.size for transfer in step.receives(rank)]
-        return [sum(sizes), len(sizes)], 2 + len(sizes)
+        return [sum(sizes), len(sizes)], 2 + 3 * len(sizes)
 
+    measure: _Measure = by_transfers
+    if type(step) is Move and isinstance(step.source, Grid) and isinstance(step.mapping, Identity):
+        measure = _by_dimensions(step.source, step.target)
     (elements, transfers), exact = _total(step.target.mesh.ranks, measure)
     return elements, transfers, exact
 
 
-def _total(ranks: Sequence[int], measure: Callable[[int], tuple[list[int], int]]) -> tuple[list[int], bool]:
-    """Add up figures over ranks. `measure` gives a rank's figures, and the work that they took."""
+def _by_dimensions(source: Grid, target: Placement) -> _Measure:
+    """A rank's senders are a product of pieces, so they can be counted without being listed."""
+    known: dict[tuple[int, Runs], dict[int, int]] = {}
+
+    def measure(rank: int) -> tuple[list[int], int]:
+        dims, effort = [], 2
+        for dim, runs in enumerate(target.region_of(rank) or ()):
+            if (dim, runs) not in known:
+                known[dim, runs] = source.shares(dim, runs)
+                effort += len(known[dim, runs]) // 2
+            dims.append(known[dim, runs])
+        own = source.cell(rank)
+        kept = (
+            0 if own is None else math.prod(dim.get(piece, 0) for dim, piece in zip(dims, own, strict=True))
+        )
+        wanted = math.prod(target.local_shape(rank))
+        return [wanted - kept, math.prod(map(len, dims)) - (kept > 0)], effort
+
+    return measure
+
+
+def _total(ranks: Sequence[int], measure: _Measure) -> tuple[list[int], bool]:
+    """Add up figures over ranks, or over a sample of them if that is too much work."""
     rows, work = [], 0
-    for rank in random.Random(0).sample(ranks, min(len(ranks), _WORK_LIMIT)):
+    for rank in random.Random(0).sample(ranks, min(len(ranks), _WORK_LIMIT // 2)):
         figures, effort = measure(rank)
         rows.append(figures)
         if (work := work + effort) > _WORK_LIMIT:
             break
-    return [sum(column) * len(ranks) // len(rows) for column in zip(*rows, strict=True)], len(rows) == len(
-        ranks
-    )
+    totals = [sum(column) * len(ranks) // len(rows) for column in zip(*rows, strict=True)]
+    return totals, len(rows) == len(ranks)
 
 
 def check_max_buffer(max_buffer: int | None, itemsize: int) -> int:

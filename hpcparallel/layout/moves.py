@@ -10,7 +10,7 @@ from .mapping import Identity, Mapping
 from .mesh import Mesh
 from .pairing import pair
 from .placement import Placement
-from .shapes import digits_of, flat_index
+from .shapes import c_strides, flat_index
 from .transfer import Transfer, transfer_of
 
 DEFAULT_MAX_BUFFER = 32 << 20
@@ -45,12 +45,12 @@ class Lines:
         coords = self.mesh.coords(rank)
         if coords is None:
             return []
-        sizes = [self.mesh.shape[axis] for axis in self.axes]
-        line = []
-        for position in range(self.length):
-            varied = dict(zip(self.axes, digits_of(position, sizes), strict=True))
-            line.append(self.mesh.rank_at(varied.get(axis, at) for axis, at in enumerate(coords)))
-        return line
+        shape, strides = self.mesh.shape, c_strides(self.mesh.shape)
+        places = [flat_index(coords, shape)]
+        for axis in self.axes:
+            shifts = [(at - coords[axis]) * strides[axis] for at in range(shape[axis])]
+            places = [place + shift for place in places for shift in shifts]
+        return [self.mesh.ranks[place] for place in places]
 
     def position(self, rank: int) -> int:
         coords = self.mesh.coords(rank) or ()
@@ -127,20 +127,21 @@ class Summation(Move):
 
     collective: Collective
 
-    def _share(self, rank: int, peer: int) -> int:
+    def _even_shares(self, rank: int, line: list[int]) -> Iterator[Transfer]:
         """An Allreduce counts as a reduce-scatter and an allgather of even parts."""
-        lines = self.collective.lines
-        small, larger = divmod(self.keeps(rank).size, lines.length)
-        return sum(small + (lines.position(member) < larger) for member in (rank, peer))
+        small, larger = divmod(self.keeps(rank).size, len(line))
+        own = small + (line.index(rank) < larger)
+        return (Transfer(peer, own + small + (position < larger)) for position, peer in enumerate(line))
 
     def _with_line(self, rank: int, incoming: bool) -> Iterator[Transfer]:
-        for peer in self.collective.lines.through(rank):
-            if self.collective.call is Call.Allreduce:
-                transfer = Transfer(peer, self._share(rank, peer))
-            else:
-                transfer = self.between(peer, rank, peer) if incoming else self.between(rank, peer, peer)
-            if peer != rank and transfer.size:
-                yield transfer
+        line = self.collective.lines.through(rank)
+        if line and self.collective.call is Call.Allreduce:
+            transfers = self._even_shares(rank, line)
+        elif incoming:
+            transfers = (self.between(peer, rank, peer) for peer in line)
+        else:
+            transfers = (self.between(rank, peer, peer) for peer in line)
+        return (transfer for transfer in transfers if transfer.peer != rank and transfer.size)
 
     def receives(self, rank: int) -> Iterator[Transfer]:
         return self._with_line(rank, incoming=True)

@@ -184,3 +184,15 @@ def test_costs_of_rows_to_columns():
     assert (costs.traffic, costs.messages, costs.exact) == (size * 3 // 4, 12, True)
     assert costs.peak_memory == size // 2 + (1 << 20)
     assert (costs.gathered_traffic, costs.gathered_peak_memory) == (3 * size, size + size // 2)
+
+
+def test_an_allreduce_counts_as_a_reduce_scatter_and_an_allgather():
+    assert traffic(hp.plan(1001, line(64, partial="x"), line(64)), 64).sum() == 2 * 63 * 1001
+
+
+def test_costs_of_a_large_job_are_counted_or_marked_as_estimates(monkeypatch):
+    plan = hp.plan((64, 64, 64), grid("x", "y", x=32, y=32), grid("x", None, "y", x=32, y=32))
+    counted = plan.costs("u1")
+    assert (counted.traffic, counted.messages, counted.exact) == (64**3 * 31 // 32, 1024 * 31, True)
+    monkeypatch.setattr("hpcparallel.layout.costs._WORK_LIMIT", 500)
+    assert "messages     about 31,744" in plan.explain("u1")

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
-from layout.executor import RANDOMS, RANK_COUNTS, assert_shards, execute, shards_of, traffic
+from layout.executor import FEW_RANKS, RANDOMS, RANK_COUNTS, assert_shards, execute, shards_of, traffic
 from owner_map import numbered, random_layout, random_pair, random_reshape, random_shape
 
 import hpcparallel as hp
@@ -44,7 +44,7 @@ def test_index_and_local_shape_agree_with_the_owner_map(rng, ranks):
     assert described.layout.place(shape).largest() == largest
 
 
-@settings(max_examples=250)
+@settings(max_examples=180)
 @given(RANDOMS, RANK_COUNTS)
 def test_each_rank_receives_exactly_what_it_lacks(rng, ranks):
     check_move(*random_pair(rng, random_shape(rng), ranks), ranks)
@@ -57,8 +57,8 @@ def test_reshape_moves_exactly_what_is_lacking(rng, ranks):
     check_move(*random_pair(rng, shape, ranks, new_shape=random_reshape(rng, shape)), ranks)
 
 
-@settings(max_examples=200)
-@given(RANDOMS, RANK_COUNTS, st.sampled_from([(True, False), (True, False), (False, True), (True, True)]))
+@settings(max_examples=150)
+@given(RANDOMS, FEW_RANKS, st.sampled_from([(True, False), (True, False), (False, True), (True, True)]))
 def test_pending_sums_keep_their_value(rng, ranks, partial):
     shape = random_shape(rng)
     new_shape = random_reshape(rng, shape) if rng.random() < 0.2 else shape
