@@ -1,8 +1,10 @@
 """A Python runtime on MPI for tensors too large for one process. Importing it starts no MPI."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .comm import ANY, Channel, Group, group, world
+from .device import DeviceTensor
 from .errors import (
     ArgumentError,
     CorruptionError,
@@ -24,14 +26,15 @@ from .errors import (
     WaitTimeoutError,
 )
 from .layout import Blocks, Cyclic, Layout, Mesh, Plan, Segments, plan
+from .tensor import HaloTensor, ShardedTensor, distribute, empty, from_local, fromfunction, full, zeros
+
+if TYPE_CHECKING:
+    from .layout import mindspore
 
 __version__ = "0.1.0"
 
-# Thousands of ranks import from one shared file system at once, so each part loads on first use.
+# Thousands of ranks import from one shared file system at once, so the heavy parts load on first use.
 _HOMES = {
-    "device": ["DeviceTensor"],
-    "comm": ["ANY", "Channel", "Group", "group", "world"],
-    "tensor": ["ShardedTensor", "distribute", "empty", "from_local", "fromfunction", "full", "zeros"],
     "storage": ["create", "info", "load", "save"],
     "storage.resharding": ["reshard"],
     "split": ["SplitModel"],
@@ -40,12 +43,17 @@ _HOMES = {
 _MODULES = {"fft": "tensor.fft", "mindspore": "layout.mindspore"}
 
 __all__ = [
+    "ANY",
     "ArgumentError",
     "Blocks",
+    "Channel",
     "CorruptionError",
     "Cyclic",
     "DeviceError",
+    "DeviceTensor",
     "Error",
+    "Group",
+    "HaloTensor",
     "IndexingError",
     "LaunchError",
     "Layout",
@@ -59,12 +67,22 @@ __all__ = [
     "RankLeftError",
     "RemoteError",
     "Segments",
+    "ShardedTensor",
     "Stopped",
     "StorageError",
     "UnknownNameError",
     "UnsupportedError",
     "WaitTimeoutError",
+    "distribute",
+    "empty",
+    "from_local",
+    "fromfunction",
+    "full",
+    "group",
+    "mindspore",
     "plan",
+    "world",
+    "zeros",
 ]
 
 

@@ -61,8 +61,13 @@ def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | N
     """Plan the movement of a tensor from `src` to `dst`, reshaped if `new_shape` is given. Needs no MPI."""
     shape = as_shape(shape)
     new_shape = shape if new_shape is None else reshaped(shape, new_shape)
-    as_layout(src).place(shape)
-    as_layout(dst).place(new_shape)
+    return checked_plan(shape, as_layout(src), as_layout(dst), new_shape)
+
+
+def checked_plan(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> Plan:
+    # Layouts that differ only in trailing whole dimensions are equal, so the cache can't check them.
+    src.place(shape)
+    dst.place(new_shape)
     return _cached_plan(shape, src, dst, new_shape)
 
 

@@ -1,0 +1,39 @@
+"""An exception as plain values, and back, so that another rank can raise it without unpickling."""
+
+import sys
+import traceback
+from typing import Any
+
+from .. import errors
+from ..errors import Error, RemoteError, also_a
+
+_LONGEST_TEXT = 20_000
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    kinds = type(error).__mro__
+    ours = [kind.__name__ for kind in kinds if getattr(errors, kind.__name__, None) is kind]
+    return {
+        "ours": ours[0] if ours else None,
+        "theirs": [[kind.__module__, kind.__qualname__] for kind in kinds if not issubclass(kind, Error)],
+        "text": (str(error) if ours else f"{type(error).__name__}: {error}")[:_LONGEST_TEXT],
+        "traceback": "".join(traceback.format_exception(error))[-_LONGEST_TEXT:],
+        "errno": error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None,
+    }
+
+
+def rebuild(description: dict[str, Any], message: str, ours: type[Error] | None = None) -> Error:
+    """An error of ours that is also of the nearest class of the original that this process has loaded."""
+    named = getattr(errors, description["ours"] or "", None)
+    known = (_loaded_class(*name) for name in description["theirs"])
+    error = also_a(ours or named or RemoteError, next(filter(None, known), Exception), message)
+    if isinstance(error, OSError):
+        error.errno = description["errno"]
+    return error
+
+
+def _loaded_class(module: str, name: str) -> type[Exception] | None:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) and issubclass(found, Exception) else None

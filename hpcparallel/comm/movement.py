@@ -1,0 +1,121 @@
+"""Running moves and plans on blocks. The callers validate and agree first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+from ..device import blocks
+from ..device.blocks import Block
+from ..device.memory import Memory
+from ..layout import Plan, Shape
+from ..layout.moves import DEFAULT_MAX_BUFFER, Move, Summation
+from ..layout.shapes import c_strides
+from ..layout.transfer import whole_transfer
+from .exchange import SMALLEST_RING_PARCEL, Exchange, Route
+from .link import STREAM_TAGS, Link
+from .mpi_calls import CollectiveRun
+from .parcels import Round, Strides, parcels_of, rounds_of
+from .reductions import reduction
+from .ring import SLOT_BYTES, SLOTS, ring_of
+from .schedules import ALL_AT_ONCE, Schedule, message_rounds
+from .waiting import Steps, drive
+
+# The parcels of halos and messages, which have no ring to fit.
+LARGEST_PARCEL = 8 << 20
+
+
+def run_plan(
+    link: Link,
+    plan: Plan,
+    source: Block,
+    target: Block,
+    max_buffer: int = DEFAULT_MAX_BUFFER,
+    op: str = "sum",
+) -> None:
+    """Collective. `op` combines the addends of a pending sum. The blocks must not overlap."""
+    if plan.dst.partial and plan.steps[-1].target.cell(link.rank) is None:
+        blocks.fill(target, 0)
+    for move in plan.steps[:-1]:
+        summed = blocks.empty(move.target.local_shape(link.rank), source.dtype, blocks.device_of(source))
+        run_move(link, move, source, summed, max_buffer, op)
+        source = summed
+    run_move(link, plan.steps[-1], source, target, max_buffer, op)
+
+
+def run_move(
+    link: Link,
+    move: Move,
+    source: Block,
+    target: Block,
+    max_buffer: int = DEFAULT_MAX_BUFFER,
+    op: str = "sum",
+) -> None:
+    """Collective. Fills what `move` says of `target`, and leaves the rest of it alone.
+
+    Both blocks have one dtype and device, and any strides, except that a reshape needs them row-major.
+    """
+    itemsize, device = source.dtype.itemsize, blocks.device_of(target)
+    held, wanted = (
+        _addressed(source, move.mapping.source_shape),
+        _addressed(target, move.mapping.target_shape),
+    )
+    if call := move.call(itemsize, max_buffer):
+        how = reduction(op, source.dtype) if isinstance(move, Summation) else None
+        CollectiveRun(link, move, held, wanted, device).run(call, itemsize, max_buffer, how)
+        return
+    # Two slots each way, and the ring's beside them.
+    capacity = min(SLOT_BYTES, max_buffer // (3 * SLOTS))
+    worth_a_ring = min(capacity, move.source.largest() * itemsize) >= SMALLEST_RING_PARCEL
+    ring = ring_of(link) if worth_a_ring and link.shares_memory and itemsize <= capacity else None
+    limit = max(1, capacity // itemsize)
+    rounds = message_rounds(
+        move, link.rank, link.size, held.strides, wanted.strides, itemsize, limit, capacity
+    )
+    drive(
+        Exchange(Route(link, link.comm, 0, ring), held, wanted, device).steps(rounds),
+        "a shard's data",
+        link.comm,
+    )
+
+
+def stream_steps(link: Link, stream: int, move: Move, source: Block, target: Block, snapshot: bool) -> Steps:
+    """A move that involves only the ranks with transfers, and is posted whole by its first step.
+
+    It stages all that it can't use in place. `stream` comes from `Link.new_stream`.
+    """
+    itemsize = source.dtype.itemsize
+    held, wanted = blocks.memory_of(source), blocks.memory_of(target)
+    limit = max(1, LARGEST_PARCEL // itemsize)
+    rounds = message_rounds(
+        move, link.rank, link.size, held.strides, wanted.strides, itemsize, limit, ALL_AT_ONCE
+    )
+    route = Route(link, link.post, STREAM_TAGS[stream % len(STREAM_TAGS)], None, snapshot)
+    return Exchange(route, held, wanted, blocks.device_of(target)).steps(rounds)
+
+
+def block_steps(link: Link, tag: int, peer: int, block: Block, sending: bool) -> Steps:
+    """Send or receive a whole block."""
+    memory, device, itemsize = blocks.memory_of(block), blocks.device_of(block), block.dtype.itemsize
+    capacity = ALL_AT_ONCE if device == "cpu" and blocks.is_contiguous(block) else LARGEST_PARCEL
+    limit = max(1, LARGEST_PARCEL // itemsize)
+    rounds = _block_rounds(peer, block.shape, memory.strides, itemsize, limit, capacity, sending)
+    return Exchange(Route(link, link.post, tag), memory, memory, device).steps(rounds)
+
+
+@functools.lru_cache(maxsize=64)
+def _block_rounds(
+    peer: int, shape: Shape, strides: Strides, itemsize: int, limit: int, capacity: float, sending: bool
+) -> Iterable[Round]:
+    def make() -> Iterator[Round]:
+        parcels = [(0, parcels_of(peer, whole_transfer(peer, shape).source_views(strides), itemsize, limit))]
+        return rounds_of(parcels if sending else [], [] if sending else parcels, iter(()), capacity)
+
+    return Schedule(make, lambda round_: len(round_.sends) + len(round_.receives))
+
+
+def _addressed(block: Block, addressed_shape: Callable[[Shape], Shape]) -> Memory:
+    memory = blocks.memory_of(block)
+    if (shape := addressed_shape(block.shape)) != block.shape:
+        memory.strides = c_strides(shape, block.dtype.itemsize)
+    return memory

@@ -1,0 +1,46 @@
+"""mpi4py's `MPI` module, loaded on first use so that importing hpcparallel starts no MPI."""
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ..errors import LaunchError
+
+__all__ = ["MPI", "library_version", "load"]
+
+
+@functools.cache
+def load() -> Any:
+    """Load the MPI library without starting it."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        # The wrong launcher can crash MPI_Init, so we look at the library first and start it ourselves.
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    try:
+        import mpi4py.MPI
+    except (ImportError, RuntimeError) as error:
+        raise LaunchError(
+            f"mpi4py can't load an MPI library ({str(error).splitlines()[0]}).\n"
+            "Load your site's MPI module or, in the hpcparallel checkout, pip install '.[mpich]'"
+        ) from error
+    return mpi4py.MPI
+
+
+def library_version() -> str:
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+else:
+
+    class _OnFirstUse:
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("__"):  # tools that inspect modules must not load a library
+                raise AttributeError(name)
+            self.__dict__[name] = value = getattr(load(), name)
+            return value
+
+    MPI = _OnFirstUse()

@@ -1,0 +1,61 @@
+"""Finding out that a particular rank has ended.
+
+A rank that has waited a while for another asks it, once. The question lies unread until that rank ends
+and answers it, so a healthy job pays nothing, and no rank ever writes to all the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from .mpi import MPI
+
+_QUESTION, _ANSWER = 0, 1
+
+
+class RollCall:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        self._asked: set[int] = set()
+        self._gone: set[int] = set()
+        self._unanswered: list[int] = []
+        self._sends: list[MPI.Request] = []
+
+    def all_gone(self, comm: MPI.Comm, peers: Collection[int]) -> bool:
+        """Whether all these ranks of `comm` are known to have ended."""
+        ranks = set(translate(peers, comm, self.comm)) - {self.comm.rank}
+        for rank in ranks - self._asked - {MPI.UNDEFINED}:
+            self._asked.add(rank)
+            self._sends.append(self.comm.Issend(b"", rank, _QUESTION))
+        self.listen()
+        return bool(ranks) and ranks <= self._gone
+
+    def listen(self) -> None:
+        status = MPI.Status()
+        while message := self.comm.Improbe(status=status):
+            message.Recv(bytearray())
+            if status.tag == _ANSWER:
+                self._gone.add(status.source)
+            else:
+                self._unanswered.append(status.source)
+
+    def answer(self) -> None:
+        """Tell those who asked that this rank has ended."""
+        self.listen()
+        while self._unanswered:
+            self._sends.append(self.comm.Issend(b"", self._unanswered.pop(), _ANSWER))
+
+    def is_settled(self) -> bool:
+        """Whether all that this rank sent has been read."""
+        self.listen()
+        return MPI.Request.Testall(self._sends)
+
+
+def translate(ranks: Collection[int], source: MPI.Comm, target: MPI.Comm) -> list[int]:
+    """The numbers in `target` of ranks of `source`, with MPI.UNDEFINED for those that it lacks."""
+    theirs, ours = source.Get_group(), target.Get_group()
+    try:
+        return theirs.Translate_ranks(list(ranks), ours)
+    finally:
+        theirs.Free()
+        ours.Free()

@@ -1,0 +1,85 @@
+"""Remote calls over messages. Each call's reply has a tag of its own, so a late one meets no other call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..errors import ArgumentError, RemoteError, UnknownNameError
+from . import failures, wire
+from .messages import Mailbox, Receiving
+from .tags import REQUEST_TAG, reply_tag
+
+# In a request, the ticket numbers the call. In a reply, it says how the call went.
+_GOODBYE = 0
+_RETURNED, _RAISED, _UNKNOWN = range(3)
+
+_tickets = itertools.count(1)
+
+
+class Future:
+    """The result of a remote call that may still be running."""
+
+    def __init__(self, reply: Receiving, method: str) -> None:
+        self._reply, self._method = reply, method
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once. Not collective."""
+        return self._reply.test()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """What the handler returned, or its exception. Not collective. After a timeout, you may ask again."""
+        value = self._reply.wait(timeout=timeout)
+        outcome, server = self._reply.ticket, self._reply.source
+        if outcome == _RETURNED:
+            return value
+        if outcome == _UNKNOWN:
+            raise UnknownNameError(f"rank {server} serves no method {self._method!r}. It has {value}.")
+        heading = f"{self._method!r} failed on rank {server} with {value['text']}"
+        raise failures.rebuild(value, f"{heading}\n\nOn rank {server}: {value['traceback']}", RemoteError)
+
+    test, wait = done, result
+
+
+def start_call(mailbox: Mailbox, server: int, method: str, values: tuple[Any, ...], snapshot: bool) -> Future:
+    if not isinstance(method, str):
+        raise ArgumentError(f"A method is named by a string, not {method!r}.")
+    if server == mailbox.link.rank:
+        raise ArgumentError(f"rank {server} can't call itself, because it can't serve while it waits.")
+    ticket = next(_tickets)
+    mailbox.send(wire.pack((method, *values)), server, REQUEST_TAG, ticket, snapshot=snapshot)
+    return Future(mailbox.receive((server,), reply_tag(ticket), f"the reply to {method!r}"), method)
+
+
+def disconnect(mailbox: Mailbox, server: int) -> None:
+    mailbox.send(wire.pack(None), server, REQUEST_TAG, _GOODBYE)
+
+
+def serve(mailbox: Mailbox, handlers: Mapping[str, Callable[..., Any]], callers: Iterable[int]) -> None:
+    if not isinstance(handlers, Mapping) or not all(
+        isinstance(k, str) and callable(v) for k, v in handlers.items()
+    ):
+        raise ArgumentError(
+            f'serve takes a dict from names to functions, such as {{"pull": pull}}, not {handlers!r}.'
+        )
+    connected = {mailbox.link.member(caller, "A caller") for caller in callers} - {mailbox.link.rank}
+    while connected:
+        request = mailbox.receive(connected, REQUEST_TAG, "a call or a disconnect")
+        value = request.wait_or_withdraw(None)
+        assert request.source is not None
+        if request.ticket == _GOODBYE:
+            connected.remove(request.source)
+            continue
+        outcome, reply = _handle(handlers, *value)
+        # With a snapshot the next handler may change what this one returned, and no caller can hold us up.
+        mailbox.send(reply, request.source, reply_tag(request.ticket), outcome, snapshot=True)
+
+
+def _handle(handlers: Mapping[str, Callable[..., Any]], method: str, *values: Any) -> tuple[int, wire.Packet]:
+    if method not in handlers:
+        return _UNKNOWN, wire.pack(sorted(handlers))
+    try:
+        return _RETURNED, wire.pack(handlers[method](*values))
+    except Exception as error:
+        return _RAISED, wire.pack(failures.describe(error))

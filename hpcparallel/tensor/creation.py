@@ -1,0 +1,206 @@
+"""Ways to make a ShardedTensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import dtypes
+from ..comm.groups import Group, as_group
+from ..comm.movement import run_plan
+from ..comm.wire import as_plain_block
+from ..device import blocks
+from ..device.blocks import Block
+from ..errors import LayoutError, MismatchError
+from ..layout import Layout, Shape, plan
+from ..layout.inference import fitted_to_shards
+from ..layout.mesh import line_of
+from ..layout.shapes import ShapeLike, as_shape
+from .mapping import from_callback
+from .sharded import ShardedTensor
+
+
+def distribute(
+    array: Any, layout: Layout, root: int | None = None, *, group: Group | None = None
+) -> ShardedTensor:
+    """Cut an array into shards. Collective.
+
+    Without `root`, every rank passes the same array and no data moves. With it, only the root's is read.
+    """
+    group = as_group(group)
+    link = group.link
+    with link.agreeing("distribute") as facts:
+        facts.update(layout=link.fitting(layout), root=root if root is None else link.member(root, "root"))
+        block = as_plain_block(array if root in (None, link.rank) else ())
+        if root in (None, link.rank):
+            layout.place(block.shape)
+        if root is None:
+            facts.update(shape=block.shape, dtype=block.dtype)
+    shape, dtype, device = block.shape, block.dtype, blocks.device_of(block)
+    if root is not None:
+        extents, described, kind = link.broadcast_json(
+            [shape, dtypes.to_json(dtype), device.partition(":")[0]], root
+        )
+        shape, dtype, device = (
+            tuple(extents),
+            dtypes.from_json(described),
+            device if link.rank == root else kind,
+        )
+    result = empty(shape, layout, dtype, group=group, device=device)
+    source = block if root in (None, link.rank) else result.local
+    run_plan(
+        link,
+        plan(shape, Layout(line_of(range(link.size) if root is None else (root,))), layout),
+        source,
+        result.local,
+    )
+    return result
+
+
+def from_local(
+    block: Any, layout: Layout, *, shape: ShapeLike | None = None, group: Group | None = None
+) -> ShardedTensor:
+    """Wrap each rank's block as its shard, without copying. Collective.
+
+    Without `shape`, the blocks' sizes set the cuts. A rank outside the mesh passes None or an empty block.
+    If the layout has a pending sum, each block is that rank's addend. Replicas are trusted to be equal.
+    """
+    group = as_group(group)
+    link = group.link
+    with link.agreeing("from_local") as facts:
+        is_member = link.fitting(layout).mesh.position(link.rank) is not None
+        if block is None and is_member:
+            raise LayoutError(
+                f"rank {link.rank} is in the mesh of {layout!r}, so it must pass a block, not None."
+            )
+        block = as_plain_block(() if block is None else block)
+        facts.update(layout=layout, shape=None if shape is None else as_shape(shape))
+    if (shape := facts["shape"]) is None:
+        layout, shape = fitted_to_shards(layout, [tuple(each) for each in link.allgather_json(block.shape)])
+    first = layout.mesh.ranks[0]
+    described, kind = link.broadcast_json(
+        [dtypes.to_json(block.dtype), blocks.device_of(block).partition(":")[0]], first
+    )
+    with link.agreeing("from_local"):
+        dtype, expected = dtypes.from_json(described), layout.local_shape(shape, link.rank)
+        if not is_member:
+            block = blocks.empty(expected, dtype, blocks.resolve(kind))
+        _check_block(block, expected, dtype, layout, shape, link.rank)
+    return ShardedTensor(block, shape, layout, group)
+
+
+def _check_block(
+    block: Block, expected: Shape, dtype: dtypes.DType, layout: Layout, shape: Shape, rank: int
+) -> None:
+    if block.shape != expected:
+        raise LayoutError(
+            f"rank {rank} passed a block of shape {block.shape}, but {layout!r} gives it {expected} of "
+            f"shape {shape}.\nSize each block with layout.local_shape(shape, rank)."
+        )
+    if block.dtype != dtype:
+        raise MismatchError(
+            f"rank {rank} passed a block of dtype {block.dtype}, but rank {layout.mesh.ranks[0]} passed "
+            f"{dtype}.\nGive all blocks one dtype."
+        )
+
+
+def empty(
+    shape: ShapeLike,
+    layout: Layout,
+    dtype: DTypeLike = float,
+    *,
+    group: Group | None = None,
+    device: str = "cpu",
+) -> ShardedTensor:
+    """A tensor whose values are not set. Collective."""
+    return _new("empty", shape, layout, dtype, group, device, lambda tensor: None)
+
+
+def zeros(
+    shape: ShapeLike,
+    layout: Layout,
+    dtype: DTypeLike = float,
+    *,
+    group: Group | None = None,
+    device: str = "cpu",
+) -> ShardedTensor:
+    """A tensor of zeros. Collective."""
+    return _new(
+        "zeros", shape, layout, dtype, group, device, lambda t: blocks.fill(t.local, np.zeros((), t.dtype))
+    )
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: Any,
+    layout: Layout,
+    dtype: DTypeLike | None = None,
+    *,
+    group: Group | None = None,
+    device: str = "cpu",
+) -> ShardedTensor:
+    """A tensor with one value everywhere. Collective. The value may come before or after the layout."""
+    if isinstance(fill_value, Layout):
+        fill_value, layout = layout, fill_value
+
+    def fill(tensor: ShardedTensor) -> None:
+        blocks.fill(tensor.local, np.full((), fill_value, tensor.dtype))
+        if not _takes_the_value(tensor):
+            blocks.fill(tensor.local, 0)
+
+    return _new(
+        "full", shape, layout, np.asarray(fill_value).dtype if dtype is None else dtype, group, device, fill
+    )
+
+
+def fromfunction(
+    fn: Callable[..., Any],
+    shape: ShapeLike,
+    layout: Layout,
+    dtype: DTypeLike | None = None,
+    *,
+    group: Group | None = None,
+    device: str = "cpu",
+) -> ShardedTensor:
+    """The tensor whose element (i, j, ...) is `fn(i, j, ...)`. Collective.
+
+    `fn` gets this rank's global indices as integer arrays that broadcast against each other, as those of
+    `np.ix_` do. Its result is converted to `dtype`, if one is given.
+    """
+    frame = empty(shape, layout, np.uint8, group=group)  # never touched, so it takes no memory
+
+    def compute() -> Block:
+        values = np.asarray(fn(*np.ix_(*map(frame.coords, range(frame.ndim)))), dtype)
+        block = np.array(np.broadcast_to(values, frame.local.shape), order="C")
+        return block if _takes_the_value(frame) else np.zeros_like(block)
+
+    result = from_callback("fromfunction", frame, compute, np.dtype(float if dtype is None else dtype))
+    return result if device == "cpu" else result.to(device)
+
+
+def _takes_the_value(tensor: ShardedTensor) -> bool:
+    """Of the addends of a new pending sum, that at coordinate 0 has the value."""
+    mesh = tensor.layout.mesh
+    coords = dict(zip(mesh.names, mesh.coords(tensor.group.rank) or (), strict=False))
+    return not any(coords.get(axis) for axis in tensor.layout.partial)
+
+
+def _new(
+    call: str,
+    shape: ShapeLike,
+    layout: Layout,
+    dtype: DTypeLike,
+    group: Group | None,
+    device: str,
+    prepare: Callable[[ShardedTensor], None],
+) -> ShardedTensor:
+    group = as_group(group)
+    with group.link.agreeing(call) as facts:
+        shape, dtype = as_shape(shape), dtypes.movable(dtype)
+        block = blocks.empty(
+            group.link.fitting(layout).local_shape(shape, group.rank), dtype, blocks.resolve(device)
+        )
+        prepare(tensor := ShardedTensor(block, shape, layout, group))
+        facts.update(shape=shape, dtype=dtype, layout=layout)
+    return tensor

@@ -1,0 +1,138 @@
+"""Tensors whose shards have ghost cells."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..comm.messages import Sending
+from ..comm.movement import stream_steps
+from ..comm.waiting import Task, drive
+from ..device import blocks
+from ..device.blocks import Block
+from ..errors import ArgumentError, LayoutError
+from ..layout import Blocks, Layout, Shape
+from ..layout.halos import BOUNDARIES, HaloMove, Widths
+from ..layout.shapes import whole_number
+from .sharded import ShardedTensor, resolved
+
+Halo: TypeAlias = int | Sequence[int | Sequence[int]]
+Boundary: TypeAlias = str | Sequence[str]
+
+_halo_move = functools.lru_cache(maxsize=64)(HaloMove)
+
+
+class HaloTensor(ShardedTensor):
+    """A ShardedTensor whose `.local` is the interior of `.padded`. Made by `with_halo`."""
+
+    def __init__(self, like: ShardedTensor, halo: Widths, boundary: tuple[str, ...], cval: Any) -> None:
+        self.halo, self.boundary = halo, boundary
+        self._cval = np.full((), cval, like.dtype) if "constant" in boundary else None
+        self._move = _halo_move(like.layout.place(like.shape), halo, boundary)
+        self._padded = blocks.empty(self._move.target.local_shape(like.group.rank), like.dtype, like.device)
+        super().__init__(
+            blocks.view(self._padded, interior(halo, like.local.shape)), like.shape, like.layout, like.group
+        )
+        self._constant_ghosts = [blocks.view(self._padded, index) for index in self._beyond_constant_edges()]
+        self._update: Task | None = None
+        self._stream = 0
+
+    @property
+    def padded(self) -> Block:
+        """This rank's shard with its ghost cells, not a copy."""
+        return self._padded
+
+    def update_halo(self, *, wait: bool = True) -> Sending:
+        """Fill the ghost cells again, corners included. Collective, but a rank talks only to its neighbours.
+
+        With `wait=False` it copies what the neighbours need and returns, so you may compute on the interior
+        or change it. Read the ghost cells only after `.wait()` on the result.
+        """
+        link = self.group.link
+        link.require_usable()
+        if self._update:
+            self._update.wait()
+        for ghosts in self._constant_ghosts:
+            blocks.fill(ghosts, self._cval)
+        steps = stream_steps(link, self._stream, self._move, self._block, self._padded, snapshot=not wait)
+        if wait:
+            drive(steps, "a neighbour in update_halo", link.post)
+        self._update = None if wait else Task(steps, "a neighbour in update_halo", link.post)
+        return Sending(self._update)
+
+    def _beyond_constant_edges(self) -> Iterator[tuple[slice, ...]]:
+        region = self.layout.place(self.shape).region_of(self.group.rank)
+        if not region or not all(region):
+            return
+        for dim, (runs, (before, after), mode) in enumerate(
+            zip(region, self.halo, self.boundary, strict=True)
+        ):
+            whole = (slice(None),) * dim
+            if mode == "constant" and (outside := before - runs[0].start) > 0:
+                yield (*whole, slice(outside))
+            if mode == "constant" and (outside := runs[-1].stop + after - self.shape[dim]) > 0:
+                yield (*whole, slice(-outside, None))
+
+
+def with_halo(tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any) -> HaloTensor:
+    tensor, link = resolved(tensor), tensor.group.link
+    with link.agreeing("with_halo") as facts:
+        widths, modes = halo_widths(halo, tensor.ndim), boundary_modes(boundary, tensor.ndim)
+        if (suitable := contiguous_where_padded(tensor.layout, widths)) != tensor.layout:
+            raise LayoutError(
+                f"Ghost cells need each padded dimension in contiguous blocks, unlike {tensor.layout!r}.\n"
+                f"Redistribute to {suitable!r}, or use map, which does that itself."
+            )
+        result = HaloTensor(tensor, widths, modes, cval)
+        blocks.assign(result.local, tensor.local)
+        facts.update(
+            shape=tensor.shape, dtype=tensor.dtype, layout=tensor.layout, halo=widths, boundary=modes
+        )
+    result._stream = link.new_stream()
+    result.update_halo()
+    return result
+
+
+def interior(widths: Widths, local_shape: Shape) -> tuple[slice, ...]:
+    return tuple(
+        slice(before, before + extent) for (before, _), extent in zip(widths, local_shape, strict=False)
+    )
+
+
+def contiguous_where_padded(layout: Layout, widths: Widths) -> Layout:
+    cuts = [
+        Blocks(cut.axes) if cut and any(width) and not isinstance(cut, Blocks) else cut
+        for cut, width in zip(layout.cuts, widths, strict=False)
+    ]
+    return layout if tuple(cuts) == layout.cuts else Layout(layout.mesh, *cuts, partial=layout.partial)
+
+
+def halo_widths(halo: Any, ndim: int) -> Widths:
+    widths = []
+    for width in _one_each(halo, ndim, "halo"):
+        pair = tuple(width) if isinstance(width, tuple | list | np.ndarray) else (width, width)
+        if len(pair) != 2:
+            raise ArgumentError(f"A dimension's halo is an int or (before, after), not {width!r}.")
+        widths.append((whole_number(pair[0], "A halo"), whole_number(pair[1], "A halo")))
+    return tuple(widths)
+
+
+def boundary_modes(boundary: Any, ndim: int) -> tuple[str, ...]:
+    names = _one_each(boundary, ndim, "boundary")
+    if unknown := [name for name in names if not isinstance(name, str) or name not in BOUNDARIES]:
+        raise ArgumentError(f"A boundary is one of {list(BOUNDARIES)}, not {unknown[0]!r}.")
+    return tuple(BOUNDARIES[name] for name in names)
+
+
+def _one_each(given: Any, ndim: int, name: str) -> list[Any]:
+    if not isinstance(given, tuple | list | np.ndarray):
+        return [given] * ndim
+    if len(given) != ndim:
+        raise ArgumentError(
+            f"{name}={given!r} has {len(given)} entries, but the tensor has {ndim} dimensions.\n"
+            "Give one value for all dimensions, or one for each."
+        )
+    return list(given)

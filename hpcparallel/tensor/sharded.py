@@ -1,0 +1,234 @@
+"""ShardedTensor, and the ways to move one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from ..comm.channels import Sharded
+from ..comm.movement import run_plan
+from ..comm.reductions import reduction
+from ..device import blocks
+from ..device.blocks import Block
+from ..dtypes import Array, DType
+from ..errors import ArgumentError, UnsupportedError
+from ..layout import Layout, Plan
+from ..layout.costs import check_max_buffer
+from ..layout.mesh import line_of
+from ..layout.plans import checked_plan
+from ..layout.reshaping import layout_after_reshape
+from ..layout.runs import indices_of
+from ..layout.shapes import ShapeLike, as_dimension, reshaped
+
+if TYPE_CHECKING:
+    from .halos import Boundary, Halo, HaloTensor
+
+
+class ShardedTensor(Sharded):
+    """A tensor whose elements lie on the ranks of `group` as `layout` says.
+
+    Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Its
+    methods are collective over `group`, ranks outside the mesh included, unless they say otherwise.
+    """
+
+    @property
+    def local(self) -> Block:
+        """This rank's shard, not a copy. It has no elements outside the mesh."""
+        return self._block
+
+    @local.setter
+    def local(self, values: Any) -> None:
+        if values is not self._block:  # `t.local += 1` has already done its work
+            self._block[...] = values
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._block.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """How many elements the whole tensor has."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensor, with replicas counted once."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def device(self) -> str:
+        """Where this rank's shard is, such as "cpu" or "cuda:0"."""
+        return blocks.device_of(self._block)
+
+    @property
+    def is_member(self) -> bool:
+        """Whether this rank is in the layout's mesh."""
+        return self.layout.mesh.position(self.group.rank) is not None
+
+    @property
+    def index(self) -> tuple[Any, ...]:
+        """`whole[t.index]` is `t.local`."""
+        return self.layout.index(self.shape, self.group.rank)
+
+    def coords(self, dim: int) -> Array:
+        """The global indices that this rank holds along `dim`. Not collective."""
+        dim = as_dimension(dim, self.ndim)
+        region = self.layout.place(self.shape).region_of(self.group.rank)
+        return indices_of(region[dim] if region else ())
+
+    def redistribute(
+        self, layout: Layout, *, out: ShardedTensor | None = None, max_buffer: int | None = None
+    ) -> ShardedTensor:
+        """The same tensor in another layout, as a new one or in `out`. Collective.
+
+        Beside the two shards, a rank holds at most `max_buffer` bytes, 32 MiB by default. A pending sum
+        may also hold this rank's part of the total.
+        """
+        link, source = self.group.link, self._block
+        with link.agreeing("redistribute") as facts:
+            moved = checked_plan(self.shape, self.layout, link.fitting(layout), self.shape)
+            max_buffer = check_max_buffer(max_buffer, source.dtype.itemsize)
+            if out is None:
+                out = self._allocate(moved)
+            else:
+                check_out(out, self, layout, source.dtype)
+                if blocks.may_overlap(source, out._block):
+                    source = blocks.copy_to(source, self.device)
+            if self.layout.partial or layout.partial:
+                reduction("sum", source.dtype)
+            facts.update(
+                shape=self.shape, dtype=source.dtype, src=self.layout, dst=layout, max_buffer=max_buffer
+            )
+        run_plan(link, moved, source, out._block, max_buffer)
+        return out
+
+    def reshape(
+        self, shape: ShapeLike, *more: int, layout: Layout | None = None, max_buffer: int | None = None
+    ) -> ShardedTensor:
+        """The same elements, in row-major order, under another shape. Collective.
+
+        Without `layout`, each cut stays with its data where it can. A shard with gaps is copied first.
+        """
+        link = self.group.link
+        with link.agreeing("reshape") as facts:
+            new_shape = reshaped(self.shape, (shape, *more) if more else shape)  # type: ignore[arg-type]
+            if layout is None:
+                layout = layout_after_reshape(self.layout, self.shape, new_shape)
+            moved = checked_plan(self.shape, self.layout, link.fitting(layout), new_shape)
+            max_buffer = check_max_buffer(max_buffer, self.dtype.itemsize)
+            source = (
+                self._block if blocks.is_contiguous(self._block) else blocks.copy_to(self._block, self.device)
+            )
+            out = self._allocate(moved)
+            facts.update(plan=moved, dtype=self.dtype, max_buffer=max_buffer)
+        run_plan(link, moved, source, out._block, max_buffer)
+        return out
+
+    def gather(self, root: int | None = None) -> Any:
+        """The whole tensor as a NumPy array: on every rank, or on `root`, with None elsewhere. Collective."""
+        link = self.group.link
+        with link.agreeing("gather") as facts:
+            holders = range(link.size) if root is None else (link.member(root, "root"),)
+            moved = checked_plan(self.shape, self.layout, Layout(line_of(holders)), self.shape)
+            source = blocks.on_host(self._block)
+            whole = np.empty(moved.dst.local_shape(self.shape, link.rank), self.dtype)
+            facts.update(shape=self.shape, dtype=self.dtype, layout=self.layout, root=root)
+        run_plan(link, moved, source, whole)
+        return whole if link.rank in holders else None
+
+    def to(self, device: str) -> ShardedTensor:
+        """A copy on `device`, which may differ between ranks. Collective.
+
+        "cuda" or "ascend" without a number picks the device by the rank's place on its node.
+        """
+        with self.group.link.agreeing("to"):
+            block = blocks.copy_to(self._block, blocks.resolve(device))
+        return ShardedTensor(block, self.shape, self.layout, self.group)
+
+    def with_halo(self, halo: Halo, *, boundary: Boundary = "reflect", cval: Any = 0) -> HaloTensor:
+        """A copy whose shards have ghost cells, already filled. Collective.
+
+        `halo` is an int, or for each dimension an int or `(before, after)`. Boundaries are named as in
+        `scipy.ndimage`, one for all dimensions or one each.
+        """
+        from .halos import with_halo
+
+        return with_halo(self, halo, boundary, cval)
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *others: Any,
+        halo: Halo = 0,
+        boundary: Boundary = "reflect",
+        cval: Any = 0,
+        out: ShardedTensor | None = None,
+    ) -> ShardedTensor:
+        """Apply `fn` to each shard, padded by `halo` as in `with_halo`, and trim the result. Collective.
+
+        `fn` gets read-only blocks of this tensor and of the `others`, which are first aligned to it. It
+        may change the dtype, and is skipped on empty shards. If it raises on one rank, all ranks raise.
+        A rank holds a padded copy of each input.
+        """
+        from .mapping import map_blocks
+
+        return map_blocks(self, fn, others, halo, boundary, cval, out)
+
+    def _allocate(self, moved: Plan) -> ShardedTensor:
+        local_shape = moved.dst.place(moved.new_shape).local_shape(self.group.rank)
+        return ShardedTensor(
+            blocks.empty(local_shape, self.dtype, self.device), moved.new_shape, moved.dst, self.group
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise UnsupportedError("A 0-d tensor has no length.")
+        return self.shape[0]
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise UnsupportedError(
+            "A ShardedTensor never turns into an array by itself, as the whole may not fit on one rank.\n"
+            "Use t.gather() for the whole, t.local for this rank's shard, or t.map(fn)."
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise UnsupportedError("A ShardedTensor has no truth value. Use t.any(), t.all() or t.gather().")
+
+    def __repr__(self) -> str:
+        return f"<ShardedTensor {self.shape} {self.dtype} on {self.device}, in {self.layout!r}>"
+
+
+def in_layout(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
+    """The tensor itself if it has this layout, else a redistributed copy. Collective only then."""
+    return tensor if tensor.layout == layout else tensor.redistribute(layout)
+
+
+def resolved(tensor: ShardedTensor) -> ShardedTensor:
+    """The tensor with no sum pending. Collective only if there is one."""
+    return in_layout(tensor, tensor.layout.resolved())
+
+
+def check_out(out: Any, like: ShardedTensor, layout: Layout, dtype: DType) -> None:
+    """Raise unless `out` can take a result with the shape, group and device of `like`."""
+    if not isinstance(out, ShardedTensor):
+        raise UnsupportedError(f"out= takes a ShardedTensor, not a {type(out).__name__}.")
+    block = out._block
+    found = (out.shape, block.dtype, out.layout, out.group, blocks.device_of(block))
+    needed = (like.shape, dtype, layout, like.group, blocks.device_of(like._block))
+    if found != needed:
+        names = ("shape", "dtype", "layout", "group", "device")
+        name, has, needs = next(row for row in zip(names, found, needed, strict=True) if row[1] != row[2])
+        raise ArgumentError(
+            f"out= has {name} {has}, but the result has {needs}.\n"
+            "Make it with hp.empty(shape, layout, dtype)."
+        )
+    if not blocks.is_writable(block):
+        raise ArgumentError("The shard of out= is read-only.")

@@ -1,0 +1,204 @@
+import time
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import hpcparallel as hp
+from hpcparallel.comm import movement, wire
+
+pytestmark = pytest.mark.mpi
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def ring(world):
+    yield (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    world.barrier()
+
+
+def test_values_of_every_size_arrive_in_order(world, ring):
+    after, before = ring
+    large = np.arange(MIB, dtype="f8")
+    values = [np.array(2.5), np.zeros((0, 3), "i1"), large, None, large[::-3], np.ones(3, ml_dtypes.bfloat16)]
+    first = world.irecv(before)
+    sendings = [world.isend(value, after) for value in values]
+    received = [first.wait()] + [world.recv(before) for _ in values[1:]]
+    for sending in sendings:
+        sending.wait()
+    for got, sent in zip(received, values, strict=True):
+        assert_array_equal(got, sent, strict=True)
+    assert received[0].flags.writeable
+
+
+def test_both_ranks_may_send_large_values_first(world, ring):
+    after, before = ring
+    receiving = world.irecv(before)
+    world.send(np.full(MIB, world.rank), after)
+    assert_array_equal(receiving.wait(), np.full(MIB, before))
+
+
+def test_a_collective_advances_a_posted_receive(world, ring):
+    receiving = world.irecv(0) if world.rank == world.size - 1 else None
+    if world.rank == 0:
+        world.send(np.ones(MIB), world.size - 1)
+    world.barrier()
+    assert receiving is None or receiving.wait().sum() == MIB
+
+
+@pytest.mark.parametrize("length", [3, 50_000])
+def test_out_takes_the_data_and_a_mismatch_keeps_the_message(world, ring, length):
+    after, before = ring
+    sent = {"a": np.arange(length), "b": [np.float32(2), np.ones((2, 2))]}
+    sending = world.isend(sent, after, tag=7)
+    short = {"a": np.zeros(length - 1, int), "b": [None, np.zeros((2, 2))]}
+    with pytest.raises(hp.MismatchError, match=rf"out\['a'\] is a int64 array of shape \({length - 1},\)"):
+        world.recv(before, tag=7, out=short)
+    assert not short["a"].any()
+    out = {"a": np.zeros(2 * length, int)[::2], "b": [None, np.zeros((2, 2))]}
+    got = world.recv(before, tag=7, out=out)
+    sending.wait()
+    assert got["a"] is out["a"]
+    assert_array_equal(out["a"], sent["a"])
+    assert (got["b"][0], out["b"][1].sum()) == (2, 4)
+
+
+def test_tags_sort_messages_and_any_takes_every_source(world, ring):
+    world.send("low", 0, tag=1)
+    world.send(world.rank, 0, tag=2**40)
+    if world.rank == 0:
+        assert sorted(world.recv(hp.ANY, tag=2**40) for _ in range(world.size)) == list(range(world.size))
+        assert [world.recv(rank, tag=1) for rank in range(world.size)] == ["low"] * world.size
+
+
+def test_a_timed_out_receive_consumes_nothing(world, ring):
+    after, before = ring
+    with pytest.raises(hp.WaitTimeoutError, match=f"tag 3 .rank {before}"):
+        world.recv(before, tag=3, timeout=0.01)
+    world.barrier()
+    world.send("late", after, tag=3)
+    assert world.recv(before, tag=3) == "late"
+
+
+@pytest.mark.parametrize("nbytes", [63, 64, 65, 200])
+def test_a_message_past_the_largest_parcel_is_cut(world, ring, monkeypatch, nbytes):
+    monkeypatch.setattr(wire, "LARGEST_INLINE", 0)
+    monkeypatch.setattr(movement, "LARGEST_PARCEL", 64)
+    after, before = ring
+    receiving = world.irecv(before)
+    world.send(np.arange(nbytes, dtype="u1"), after)
+    assert_array_equal(receiving.wait(), np.arange(nbytes, dtype="u1"), strict=True)
+
+
+def test_bad_values_are_refused_at_the_sender(world):
+    cycle = []
+    cycle.append(cycle)
+    for value, words in [
+        (np.array([None]), "pickles"),
+        ({1}, "set"),
+        (cycle, "nested"),
+        (np.ma.zeros(2), "mask"),
+    ]:
+        with pytest.raises(hp.Error, match=words):
+            world.send(value, 0)
+    with pytest.raises(hp.ArgumentError, match="dst is -1"):
+        world.send(1, -1)
+    with pytest.raises(hp.ArgumentError, match="tag"):
+        world.send(1, 0, tag=-1)
+
+
+@pytest.fixture
+def callers(world):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    yield world.size - 1
+    world.barrier()
+
+
+def test_a_server_survives_what_its_handlers_raise(world, callers):
+    if world.rank == 0:
+        world.serve({"add": lambda a, b: a + b, "divide": lambda n: 1 // n, "odd": object})
+        return
+    with pytest.raises(ZeroDivisionError, match=r"(?s)failed on rank 0.*Traceback.*1 // n") as caught:
+        world.call(0, "divide", 0)
+    assert isinstance(caught.value, hp.RemoteError)
+    with pytest.raises(hp.UnknownNameError, match=r"\['add', 'divide', 'odd'\]"):
+        world.call(0, "subtract")
+    with pytest.raises(hp.RemoteError, match="never pickles"):
+        world.call(0, "odd")
+    futures = [world.icall(0, "add", np.arange(20_000), step) for step in range(3)]
+    for step in (2, 0, 1):
+        assert_array_equal(futures[step].result(), np.arange(20_000) + step)
+    world.disconnect(0)
+
+
+def test_a_late_reply_is_not_the_next_calls(world, callers):
+    if world.rank == 0:
+        world.serve({"echo": lambda value, pause: time.sleep(pause) or value}, callers=[1])
+    elif world.rank == 1:
+        with pytest.raises(hp.WaitTimeoutError, match="reply to 'echo'"):
+            world.call(0, "echo", np.zeros(50_000), 0.3, timeout=0.01)
+        assert world.call(0, "echo", "second", 0) == "second"
+        world.disconnect(0)
+
+
+def test_an_idle_server_sleeps(world, callers, monkeypatch):
+    if world.rank == 0:
+        naps, sleep = [], time.sleep
+        monkeypatch.setattr(time, "sleep", lambda seconds: naps.append(seconds) or sleep(seconds))
+        world.serve({}, callers=[1])
+        assert naps
+    elif world.rank == 1:
+        time.sleep(0.6)
+        world.disconnect(0)
+
+
+def test_a_channel_delivers_each_value_once(world, callers):
+    producers, consumers = range(0, world.size, 2), range(1, world.size, 2)
+    channel, taken = world.channel(producers, consumers, depth=2), []
+    if world.rank in producers:
+        reused = np.empty(9000, int)
+        with channel:
+            for step in range(9):
+                reused[:] = 100 * world.rank + step
+                channel.put(reused)
+    else:
+        taken = [int(value.mean()) for value in channel]
+    everything = world.allgather(np.array(taken, int)).tolist()
+    assert sorted(everything) == [100 * rank + step for rank in producers for step in range(9)]
+
+
+def test_a_full_channel_holds_its_producer_back(world, callers):
+    channel = world.channel([0], [1], depth=2)
+    if world.rank == 0:
+        channel.put(0)
+        channel.put(1)
+        with pytest.raises(hp.WaitTimeoutError, match="room in a channel"):
+            channel.put(2, timeout=0.05)
+    world.barrier()
+    if world.rank == 0:
+        channel.put(3)
+        channel.close()
+    elif world.rank == 1:
+        assert list(channel) == [0, 1, 3]
+
+
+def test_a_channel_carries_tensors_between_layouts(world, callers):
+    producers, consumers = list(range(world.size // 2)), list(range(world.size // 2, world.size))
+    columns = hp.Layout(hp.Mesh({"y": len(consumers)}, ranks=consumers), None, "y")
+    channel, whole = (
+        world.channel(producers, consumers, layout=columns),
+        np.arange(211 * 101).reshape(211, 101),
+    )
+    if world.rank in producers:
+        t = hp.distribute(whole, hp.Layout(channel.group.mesh("x"), "x"), group=channel.group)
+        with channel:
+            for _ in range(6):
+                channel.put(t)
+                t.local += 1
+    else:
+        for step, t in zip(range(6), channel, strict=True):
+            assert_array_equal(t.local, np.array_split(whole + step, len(consumers), 1)[channel.group.rank])
+            assert_array_equal(t.gather(), whole + step)
