@@ -30,6 +30,8 @@ from .tensor import HaloTensor, ShardedTensor, distribute, empty, from_local, fr
 
 if TYPE_CHECKING:
     from .layout import mindspore
+    from .tensor import fft
+    from .storage import create, info, load, save
 
 __version__ = "0.1.0"
 
@@ -73,14 +75,19 @@ __all__ = [
     "UnknownNameError",
     "UnsupportedError",
     "WaitTimeoutError",
+    "create",
     "distribute",
     "empty",
+    "fft",
     "from_local",
     "fromfunction",
     "full",
     "group",
+    "info",
+    "load",
     "mindspore",
     "plan",
+    "save",
     "world",
     "zeros",
 ]

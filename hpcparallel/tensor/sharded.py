@@ -22,12 +22,13 @@ from ..layout.plans import checked_plan
 from ..layout.reshaping import layout_after_reshape
 from ..layout.runs import indices_of
 from ..layout.shapes import ShapeLike, as_dimension, reshaped
+from .methods import ArrayMethods
 
 if TYPE_CHECKING:
     from .halos import Boundary, Halo, HaloTensor
 
 
-class ShardedTensor(Sharded):
+class ShardedTensor(Sharded, ArrayMethods):
     """A tensor whose elements lie on the ranks of `group` as `layout` says.
 
     Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Its

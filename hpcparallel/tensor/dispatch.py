@@ -1,0 +1,126 @@
+"""Which of NumPy's functions work on a ShardedTensor. All others raise, so that nothing gathers silently."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from . import arranging, elementwise, matmul, reductions, summaries
+from .operands import INSTEAD
+from .sharded import ShardedTensor
+
+
+def _fourier(name: str) -> Callable[..., Any]:
+    def transform(a: ShardedTensor, s: Any = None, axes: Any = None, norm: str | None = None) -> Any:
+        return getattr(importlib.import_module(".fft", __package__), name)(a, s=s, axes=axes, norm=norm)
+
+    return transform
+
+
+def _result_type(*values: Any) -> Any:
+    return np.result_type(*(each.dtype if isinstance(each, ShardedTensor) else each for each in values))
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.astype: elementwise.astype,
+    np.clip: elementwise.clip,
+    np.copy: elementwise.copy,
+    np.real: elementwise.real,
+    np.imag: elementwise.imag,
+    np.isclose: elementwise.isclose,
+    np.nan_to_num: elementwise.nan_to_num,
+    np.round: elementwise.round_to,
+    np.around: elementwise.round_to,
+    np.where: elementwise.where,
+    np.full_like: elementwise.full_like,
+    **{
+        getattr(np, name): elementwise.filled_like(name) for name in ("empty_like", "ones_like", "zeros_like")
+    },
+    np.sum: reductions.total,
+    np.prod: reductions.product,
+    np.min: reductions.least,
+    np.amin: reductions.least,
+    np.max: reductions.greatest,
+    np.amax: reductions.greatest,
+    np.any: reductions.any_true,
+    np.all: reductions.all_true,
+    np.mean: reductions.mean,
+    np.var: reductions.var,
+    np.std: reductions.std,
+    np.argmin: reductions.argmin,
+    np.argmax: reductions.argmax,
+    np.linalg.norm: summaries.norm,
+    np.vdot: summaries.vdot,
+    np.allclose: summaries.allclose,
+    np.array_equal: summaries.array_equal,
+    np.count_nonzero: summaries.count_nonzero,
+    np.histogram: summaries.histogram,
+    np.bincount: summaries.bincount,
+    np.dot: matmul.dot,
+    np.transpose: arranging.transpose,
+    np.swapaxes: arranging.swapaxes,
+    np.moveaxis: arranging.moveaxis,
+    np.reshape: arranging.reshape,
+    np.concatenate: arranging.concatenate,
+    np.stack: arranging.stack,
+    np.roll: arranging.roll,
+    **{getattr(np.fft, name): _fourier(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+    np.result_type: _result_type,
+}
+
+_REDUCING: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: reductions.total,
+    np.multiply: reductions.product,
+    np.minimum: reductions.least,
+    np.maximum: reductions.greatest,
+    np.logical_or: reductions.any_true,
+    np.logical_and: reductions.all_true,
+}
+
+
+def call_function(function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    name = f"{function.__module__}.{function.__name__}"
+    if function not in FUNCTIONS:
+        raise UnsupportedError(f"{name} is not supported on a ShardedTensor.\n{INSTEAD}")
+    return _call(name, FUNCTIONS[function], arguments, options)
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    if method == "__call__" and ufunc.signature is None:
+        return elementwise.apply_ufunc(ufunc, inputs, options)
+    if method == "__call__" and ufunc is np.matmul:
+        return _call("matmul", matmul.matmul, inputs, options | {"out": options.get("out", [None])[0]})
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if method == "reduce" and ufunc in _REDUCING:
+        return _call(name, _REDUCING[ufunc], inputs, {"axis": 0} | options)
+    raise UnsupportedError(f"{name} is not supported on a ShardedTensor.\n{INSTEAD}")
+
+
+def _call(name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    # Callers pass NumPy's defaults along, such as out=None.
+    options = {
+        key: value for key, value in options.items() if value is not None or key not in ("out", "dtype")
+    }
+    if not _accepts(function, len(arguments), tuple(options)):
+        given = ", ".join(["..."] * len(arguments) + [f"{key}=..." for key in options])
+        taken = ", ".join(inspect.signature(function).parameters)
+        raise UnsupportedError(f"On a ShardedTensor, {name} takes ({taken}), not ({given}).\n{INSTEAD}")
+    return function(*arguments, **options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _accepts(function: Callable[..., Any], count: int, names: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True

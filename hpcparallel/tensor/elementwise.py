@@ -1,0 +1,176 @@
+"""Ufuncs and other elementwise functions. On equal layouts they never communicate."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import dtypes
+from ..device import blocks
+from ..errors import ArgumentError, UnsupportedError
+from ..layout import Layout, Shape
+from .operands import INSTEAD, NumpyErrors, Operand, aligned, as_operand, home_of
+from .result_layouts import broadcast_layout
+from .sharded import ShardedTensor, in_layout, resolved
+
+
+def apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    outs = options.pop("out", None) or (None,) * ufunc.nout
+    masks = [options.pop("where")] if "where" in options else []
+
+    def compute(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> Any:
+        if masks:
+            options["where"] = parts.pop()
+        if xp is np:
+            return ufunc(*parts, out=into, **options)
+        return _on_gpu(ufunc.__name__, xp)(
+            *parts, *(into if any(o is not None for o in outs) else ()), **options
+        )
+
+    return elementwise(ufunc.__name__, compute, [*inputs, *masks], outs)
+
+
+def apply_function(name: str, *operands: Any, out: Any = None, **options: Any) -> Any:
+    """NumPy's elementwise function `name`, which must return new memory."""
+
+    def compute(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> Any:
+        return getattr(xp, name)(*parts, **options, **({} if out is None else {"out": into[0]}))
+
+    return elementwise(name, compute, operands, (out,))
+
+
+def elementwise(
+    call: str,
+    compute: Callable[[ModuleType, list[Any], tuple[Any, ...]], Any],
+    inputs: Sequence[Any],
+    outs: Sequence[Any] = (None,),
+) -> Any:
+    """`compute` gets NumPy or CuPy, this rank's part of each input, and a shard or None for each out."""
+    with NumpyErrors(call):
+        operands = [as_operand(each) for each in inputs]
+    given = [_checked_out(out) for out in outs if out is not None]
+    group, device = home_of(call, [*given, *operands])
+    xp = blocks.namespace(device)
+    shape, layout = _frame(call, given, operands)
+    parts = [aligned(each, layout, shape, group, device) for each in operands]
+    targets = [None if out is None else in_layout(out, layout) for out in outs]
+    with NumpyErrors(call):
+        computed = compute(xp, parts, tuple(None if each is None else each.local for each in targets))
+    blocks.synchronize(device)
+    results = []
+    for block, target, out in zip(computed if len(outs) > 1 else [computed], targets, outs, strict=True):
+        if out is None:
+            block = xp.asarray(block)  # NumPy returns a scalar for a 0-d array
+            dtypes.movable(block.dtype)
+            out = ShardedTensor(block, shape, layout, group)
+        elif target is not None and target is not out:
+            target.redistribute(out.layout, out=out)
+        results.append(out)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _frame(call: str, outs: list[ShardedTensor], operands: list[Operand]) -> tuple[Shape, Layout]:
+    """The shape of the result, and the layout to compute it in."""
+    shapes = [getattr(each, "shape", ()) for each in (*outs, *operands)]
+    distinct = set(shapes) - {()}
+    try:
+        shape = distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
+    except ValueError:
+        raise ArgumentError(
+            f"The operands of {call} have shapes {', '.join(map(str, shapes))}, which don't broadcast.\n"
+            "An array beside a ShardedTensor stands for a whole tensor, not for this rank's shard."
+        ) from None
+    for out in outs:
+        if out.shape != shape:
+            raise ArgumentError(
+                f"The result of {call} has shape {shape}, and doesn't fit a tensor of shape {out.shape}.\n"
+                "Assign it to a new name instead."
+            )
+    tensors = tuple(
+        (each.layout, each.shape) for each in (*outs, *operands) if isinstance(each, ShardedTensor)
+    )
+    return shape, broadcast_layout(tensors, shape)
+
+
+def _checked_out(out: Any) -> ShardedTensor:
+    if not isinstance(out, ShardedTensor):
+        raise UnsupportedError(
+            f"A sharded result can't be written into a {type(out).__name__}, as `array += t` or out= asks.\n"
+            "Write into a ShardedTensor, or use t.gather()."
+        )
+    return out
+
+
+def _on_gpu(name: str, cupy: ModuleType) -> Any:
+    found = getattr(cupy, name, None) or getattr(importlib.import_module("cupyx.scipy.special"), name, None)
+    if found is None:
+        raise UnsupportedError(f"CuPy has no {name}.\nMove the tensor with t.to('cpu').")
+    return found
+
+
+def astype(x: ShardedTensor, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Any:
+    with NumpyErrors("astype"):
+        if not np.can_cast(x.dtype, np.dtype(dtype), casting):
+            raise UnsupportedError(f"{x.dtype} can't be cast to {np.dtype(dtype)} under casting={casting!r}.")
+    if not copy and x.dtype == dtype:
+        return resolved(x)
+    return elementwise("astype", lambda xp, parts, _: parts[0].astype(dtype), [x])
+
+
+def copy(a: ShardedTensor) -> ShardedTensor:
+    return ShardedTensor(blocks.copy_to(a.local, a.device), a.shape, a.layout, a.group)
+
+
+def real(val: ShardedTensor) -> Any:
+    return elementwise("real", lambda xp, parts, _: parts[0].real.copy(), [val])
+
+
+def imag(val: ShardedTensor) -> Any:
+    return elementwise("imag", lambda xp, parts, _: parts[0].imag.copy(), [val])
+
+
+def where(condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise UnsupportedError(f"np.where on a ShardedTensor takes a condition and two values.\n{INSTEAD}")
+    return apply_function("where", condition, *choices)
+
+
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    return apply_function(
+        "clip", a, min if a_min is None else a_min, max if a_max is None else a_max, out=out
+    )
+
+
+def round_to(a: ShardedTensor, decimals: int = 0) -> Any:
+    # Some versions of NumPy return an array of integers itself.
+    return elementwise("round", lambda xp, parts, _: xp.array(xp.round(parts[0], decimals)), [a])
+
+
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return apply_function("isclose", a, b, rtol, atol, equal_nan=equal_nan)
+
+
+def nan_to_num(x: ShardedTensor, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    return apply_function("nan_to_num", x, nan=nan, posinf=posinf, neginf=neginf)
+
+
+def filled_like(name: str) -> Callable[..., Any]:
+    """`np.zeros_like`, `np.ones_like` or `np.empty_like`."""
+
+    def make(a: ShardedTensor, dtype: DTypeLike | None = None) -> Any:
+        addend = ShardedTensor(a.local, a.shape, a.layout.resolved(), a.group)  # its values aren't read
+        return apply_function(name, addend, dtype=dtype)
+
+    return make
+
+
+def full_like(a: ShardedTensor, fill_value: Any, dtype: DTypeLike | None = None) -> Any:
+    def fill(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> None:
+        xp.copyto(into[0], parts[0], casting="unsafe")
+
+    return elementwise("full_like", fill, [fill_value], [filled_like("empty_like")(a, dtype)])

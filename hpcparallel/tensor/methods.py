@@ -1,0 +1,156 @@
+"""The operators and methods that a ShardedTensor shares with a NumPy array."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from ..errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from .sharded import ShardedTensor
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+
+@functools.cache
+def _module(name: str) -> ModuleType:
+    """The operations build on ShardedTensor, so they load on first use."""
+    return importlib.import_module(f".{name}", __package__)
+
+
+class ArrayMethods(NDArrayOperatorsMixin):
+    """All of these are collective, but elementwise work on equal layouts never communicates.
+
+    A reduction gives a NumPy scalar on every rank if it leaves no dimension, and else a ShardedTensor.
+    """
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return _module("dispatch").call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any, options: Any
+    ) -> Any:
+        return _module("dispatch").call_function(function, arguments, options)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of what integers, slices, None and `...` select. Collective."""
+        return _module("indexing").get_item(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Assign a tensor, an array that all ranks have, or a scalar. Collective."""
+        _module("indexing").set_item(self, index, value)
+
+    def __iter__(self) -> NoReturn:
+        raise UnsupportedError(
+            "A ShardedTensor can't be iterated over, which would gather it piece by piece.\n"
+            "Index it as t[i], or iterate over t.local or t.gather()."
+        )
+
+    def astype(self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True) -> ShardedTensor:
+        """The values in another dtype. Collective only if a sum is pending."""
+        return self._tensor(np.astype, dtype, casting=casting, copy=copy)
+
+    def copy(self) -> ShardedTensor:
+        """A copy in the same layout, without any ghost cells. Not collective."""
+        return self._tensor(np.copy)
+
+    @property
+    def real(self) -> ShardedTensor:
+        """A copy of the real parts. Collective only if a sum is pending."""
+        return self._tensor(np.real)
+
+    @property
+    def imag(self) -> ShardedTensor:
+        """A copy of the imaginary parts. Collective only if a sum is pending."""
+        return self._tensor(np.imag)
+
+    def conj(self) -> ShardedTensor:
+        """The complex conjugate. Collective only if a sum is pending."""
+        result: ShardedTensor = self.__array_ufunc__(np.conjugate, "__call__", self)
+        return result
+
+    conjugate = conj
+
+    def clip(self, min: Any = None, max: Any = None, out: ShardedTensor | None = None) -> ShardedTensor:
+        """The values, kept between two bounds. Collective unless the layouts are equal."""
+        return self._tensor(np.clip, min, max, out)
+
+    def round(self, decimals: int = 0) -> ShardedTensor:
+        """The values, rounded. Collective only if a sum is pending."""
+        return self._tensor(np.round, decimals)
+
+    def transpose(self, *axes: Any) -> ShardedTensor:
+        """A copy with its dimensions and their cuts reordered. Collective only if a sum is pending."""
+        return self._tensor(np.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> ShardedTensor:
+        """`transpose()`. Collective only if a sum is pending."""
+        return self.transpose()
+
+    def dot(self, other: Any) -> Any:
+        """`self @ other`. Collective."""
+        return self._call(np.dot, other)
+
+    def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Any:
+        """The sum over `axis`, or over all. Collective. Floats of 16 bits or fewer are added in float32."""
+        return self._call(np.sum, axis, dtype, keepdims=keepdims)
+
+    def prod(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Any:
+        """The product over `axis`, or over all. Collective."""
+        return self._call(np.prod, axis, dtype, keepdims=keepdims)
+
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """The least value over `axis`, or over all. Collective. NaN spreads."""
+        return self._call(np.min, axis, keepdims=keepdims)
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """The greatest value over `axis`, or over all. Collective. NaN spreads."""
+        return self._call(np.max, axis, keepdims=keepdims)
+
+    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """Whether any value is true, over `axis` or over all. Collective."""
+        return self._call(np.any, axis, keepdims=keepdims)
+
+    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+        """Whether every value is true, over `axis` or over all. Collective."""
+        return self._call(np.all, axis, keepdims=keepdims)
+
+    def mean(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Any:
+        """The mean over `axis`, or over all. Collective."""
+        return self._call(np.mean, axis, dtype, keepdims=keepdims)
+
+    def var(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Any:
+        """The variance over `axis`, or over all. Collective. A rank holds its shard's deviations."""
+        return self._call(np.var, axis, dtype, ddof=ddof, keepdims=keepdims)
+
+    def std(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Any:
+        """The square root of `var`. Collective."""
+        return self._call(np.std, axis, dtype, ddof=ddof, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        """The global index of the first least value along `axis`, or in row-major order. Collective."""
+        return self._call(np.argmin, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        """The global index of the first greatest value along `axis`, or in row-major order. Collective."""
+        return self._call(np.argmax, axis, keepdims=keepdims)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return self.__array_function__(function, (), (self, *arguments), options)
+
+    def _tensor(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> ShardedTensor:
+        result: ShardedTensor = self._call(function, *arguments, **options)
+        return result

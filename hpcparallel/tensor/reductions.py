@@ -1,0 +1,265 @@
+"""Reductions: each rank reduces its shard, and a plan combines the ranks' results as a pending sum."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..comm.movement import run_plan
+from ..comm.reductions import reduction
+from ..device import blocks
+from ..device.blocks import Block
+from ..dtypes import DType
+from ..errors import ArgumentError, UnsupportedError
+from ..layout import Layout, Plan, Shape, plan
+from ..layout.mesh import line_of
+from ..layout.shapes import as_dimension, flat_index
+from .operands import NumpyErrors, as_dimensions, widened
+from .result_layouts import axes_of, carried, cut_dims, even_blocks
+from .sharded import ShardedTensor, resolved
+
+_NO_INDEX = np.iinfo(np.intp).max
+
+
+class Reducer:
+    """One reduction of a tensor over `dims`, in as many passes as it takes. Its methods are collective.
+
+    Between passes, values broadcast against `block`: the reduced dimensions are there with extent 1.
+    """
+
+    def __init__(
+        self, call: str, t: ShardedTensor, axis: Any, keepdims: bool = False, dtype: DTypeLike | None = None
+    ) -> None:
+        """`call` is the NumPy function that tells the result's dtype."""
+        with t.group.link.agreeing(call) as facts, NumpyErrors(call):
+            self.xp = blocks.namespace(t.device)
+            self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
+            self.count = math.prod(t.shape[dim] for dim in self.dims)
+            self.dtype = _result_dtype(call, t.dtype, None if dtype is None else np.dtype(dtype))
+            if not self.count and call in ("min", "max", "argmin", "argmax"):
+                raise ArgumentError(
+                    f"Axes {self.dims} of shape {t.shape} have no elements, and so no {call}."
+                )
+            facts.update(shape=t.shape, dtype=t.dtype, layout=t.layout)
+            facts.update(axes=self.dims, keepdims=bool(keepdims), result=self.dtype)
+        self.call, self.keepdims, self.is_total = call, keepdims, len(self.dims) == t.ndim
+        self._kept = tuple(dim for dim in range(t.ndim) if dim not in self.dims)
+        if t.layout.boxes is not None and self._kept and cut_dims(t.layout, t.shape) & set(self.dims):
+            t = t.redistribute(even_blocks(t.layout.mesh, t.shape, range(t.ndim)))
+        self.tensor = t = resolved(t)
+        self.block = t.local
+        # Every rank takes part in a total, but of several replicas only one may count.
+        self._counts = t.local.size > 0 and not (self.is_total and _is_spare_replica(t))
+
+    def over_ranks(self, op: str, dtype: DType, compute: Callable[[], Any], otherwise: Any = None) -> Block:
+        """Combine what `compute` gives. A rank with nothing to reduce skips it, and gives `otherwise`."""
+        t = self.tensor
+        shape = tuple(1 if dim in self.dims else extent for dim, extent in enumerate(self.block.shape))
+        with t.group.link.agreeing(self.call):
+            if self._counts:
+                own = self.xp.asarray(compute(), dtype)
+            else:
+                own = blocks.empty(() if self.is_total else shape, dtype, t.device)
+                blocks.fill(own, _identity(op, dtype) if otherwise is None else otherwise)
+        own = own.reshape(() if self.is_total else shape)
+        moved = _combination(t.layout, t.shape, self.dims, t.group.size)
+        if moved is None:
+            return own
+        combined = blocks.empty(own.shape, dtype, t.device)
+        run_plan(t.group.link, moved, own, combined, op=op)
+        return combined
+
+    def reduce(self, op: str, dtype: DType, values: Callable[[], Block] | None = None) -> Block:
+        """The "sum", "prod", "min" or "max" of the elements, or of `values`, worked out in `dtype`."""
+
+        def compute() -> Block:
+            options = {"dtype": dtype} if op in ("sum", "prod") and dtype.kind != "m" else {}
+            return getattr(values() if values else self.block, op)(self.dims, keepdims=True, **options)
+
+        return self.over_ranks(op, dtype, compute)
+
+    def result(self, values: Block, dtype: DType | None = None) -> Any:
+        """A NumPy scalar if no dimension is left, else a ShardedTensor. Not collective."""
+        t = self.tensor
+        block = self.xp.asarray(values).astype(self.dtype if dtype is None else dtype, copy=False)
+        blocks.synchronize(t.device)
+        origins = tuple(None if dim in self.dims else dim for dim in range(t.ndim))
+        if not (origins := origins if self.keepdims else self._kept):
+            return blocks.on_host(block)[()]
+        shape = tuple(1 if dim is None else t.shape[dim] for dim in origins)
+        layout = carried(t.layout, t.shape, origins, shape)
+        block = block if t.is_member else block.reshape(-1)[:0]
+        return ShardedTensor(block.reshape(layout.local_shape(shape, t.group.rank)), shape, layout, t.group)
+
+
+def total(
+    a: ShardedTensor, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Any:
+    return _simple(Reducer("sum", a, axis, keepdims, dtype))
+
+
+def product(
+    a: ShardedTensor, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Any:
+    return _simple(Reducer("prod", a, axis, keepdims, dtype))
+
+
+def least(a: ShardedTensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _simple(Reducer("min", a, axis, keepdims))
+
+
+def greatest(a: ShardedTensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _simple(Reducer("max", a, axis, keepdims))
+
+
+def any_true(a: ShardedTensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+    job = Reducer("any", a, axis, keepdims)
+    return job.result(job.over_ranks("max", job.dtype, lambda: job.block.any(job.dims)))
+
+
+def all_true(a: ShardedTensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+    job = Reducer("all", a, axis, keepdims)
+    return job.result(job.over_ranks("min", job.dtype, lambda: job.block.all(job.dims)))
+
+
+def mean(
+    a: ShardedTensor, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Any:
+    job = Reducer("mean", a, axis, keepdims, dtype)
+    return job.result(_divided(job.reduce("sum", widened(job.dtype)), job.count))
+
+
+def var(
+    a: ShardedTensor,
+    axis: Any = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Any:
+    job = Reducer("var", a, axis, keepdims, dtype)
+    return job.result(_variance(job, ddof))
+
+
+def std(
+    a: ShardedTensor,
+    axis: Any = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Any:
+    job = Reducer("std", a, axis, keepdims, dtype)
+    return job.result(job.xp.sqrt(_variance(job, ddof)))
+
+
+def argmin(a: ShardedTensor, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    return _place_of("min", a, axis, keepdims)
+
+
+def argmax(a: ShardedTensor, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    return _place_of("max", a, axis, keepdims)
+
+
+def squared_magnitude(values: Block) -> Block:
+    """It may overwrite `values`."""
+    if values.dtype.kind == "c":
+        return values.real * values.real + values.imag * values.imag
+    values *= values
+    return values
+
+
+def _simple(job: Reducer) -> Any:
+    return job.result(job.reduce(job.call, widened(job.dtype)))
+
+
+def _variance(job: Reducer, ddof: float) -> Block:
+    """Two passes, summed in double precision. What rounding the mean added is taken off again."""
+    dtype = job.block.dtype
+    working = np.result_type(
+        widened(dtype) if widened(dtype).kind in "fc" else np.float64, widened(job.dtype)
+    )
+    precise = np.result_type(working, np.float64)
+    exact_mean = job.xp.asarray(_divided(job.reduce("sum", precise), job.count))
+    centre = exact_mean.astype(working)
+    squares = job.reduce("sum", np.finfo(precise).dtype, lambda: squared_magnitude(job.block - centre))
+    squares = job.xp.maximum(squares - job.count * squared_magnitude(exact_mean - centre), 0)
+    with NumpyErrors(job.call):
+        return _divided(squares, max(job.count - ddof, 0))
+
+
+def _divided(values: Block, count: float) -> Block:
+    if count:
+        return values / count
+    warnings.warn("Too few elements to divide by: the result is not finite.", RuntimeWarning, stacklevel=2)
+    with np.errstate(all="ignore"):
+        return values / count
+
+
+def _place_of(op: str, t: ShardedTensor, axis: int | None, keepdims: bool) -> Any:
+    """The extreme first, then the lowest index among the ranks that have it. NaN beats any number."""
+    job = Reducer(f"arg{op}", t, None if axis is None else as_dimension(axis, t.ndim), keepdims)
+    t, block, xp = job.tensor, job.block, job.xp
+    dtype = widened(block.dtype).newbyteorder("=")
+
+    @functools.cache
+    def candidates() -> tuple[Block, Any]:
+        if job.is_total:
+            place = np.unravel_index(int(getattr(block, job.call)()), block.shape)
+            return block[place], flat_index((int(t.coords(dim)[at]) for dim, at in enumerate(place)), t.shape)
+        (dim,) = job.dims
+        places = getattr(block, job.call)(dim, keepdims=True)
+        return xp.take_along_axis(block, places, dim), xp.asarray(t.coords(dim))[places]
+
+    def winners() -> Block:
+        values, indices = candidates()
+        return xp.where((values == extreme) | (values != values), indices, _NO_INDEX)
+
+    extreme = job.over_ranks(op, dtype, lambda: candidates()[0])
+    return job.result(job.over_ranks("min", job.dtype, winners))
+
+
+@functools.lru_cache(maxsize=256)
+def _result_dtype(call: str, dtype: DType, asked: DType | None) -> DType:
+    kinds = {"sum": "m", "mean": "m"}.get(call, "" if call in ("prod", "var", "std") else "mM")
+    if widened(dtype).kind not in "biufc" + kinds:
+        raise UnsupportedError(f"Values of dtype {dtype} have no {call}. Convert them to a numeric dtype.")
+    options = {} if asked is None else {"dtype": asked}
+    result: DType = getattr(np, call)(np.ones(1, dtype), keepdims=True, **options).dtype
+    reduction("max", result)
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _combination(layout: Layout, shape: Shape, dims: tuple[int, ...], ranks: int) -> Plan | None:
+    """The plan that combines the ranks' results, or None if each rank's is complete."""
+    if len(dims) == len(shape):
+        everyone = line_of(range(ranks))
+        return plan((), Layout(everyone, partial="x"), Layout(everyone)) if ranks > 1 else None
+    if not cut_dims(layout, shape) & set(dims):
+        return None
+    cuts = [None if dim in dims else layout.cut(dim) for dim in range(len(shape))]
+    addends = Layout(layout.mesh, *cuts, partial=axes_of(*map(layout.cut, dims)))
+    return plan([1 if dim in dims else n for dim, n in enumerate(shape)], addends, addends.resolved())
+
+
+def _is_spare_replica(t: ShardedTensor) -> bool:
+    return t.layout.place(t.shape).copy_of(t.group.rank) > 0
+
+
+def _identity(op: str, dtype: DType) -> Any:
+    """The value that changes nothing."""
+    if op in ("sum", "prod"):
+        return int(op == "prod")
+    if dtype.kind == "b":
+        return op == "min"
+    if dtype.kind in "fc":
+        end = np.inf if op == "min" else -np.inf
+        return complex(end, end) if dtype.kind == "c" else end
+    if dtype.kind in "mM":  # the lowest integer is NaT
+        return np.array(_NO_INDEX if op == "min" else -_NO_INDEX, np.int64).view(dtype)
+    return np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min

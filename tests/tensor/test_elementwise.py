@@ -1,0 +1,204 @@
+import operator
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+from owner_map import numbered, random_shape
+from random_tensors import (
+    DTYPES,
+    assert_matches,
+    quietly,
+    random_values,
+    seeded,
+    spread,
+    tolerance_of,
+    without_communication,
+)
+
+import hpcparallel as hp
+
+pytestmark = pytest.mark.mpi
+
+UFUNCS = sorted(
+    {each for each in vars(np).values() if isinstance(each, np.ufunc) and not each.signature}, key=repr
+)
+OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le eq ne gt ge".split()
+
+
+def stretchable(rng, shape):
+    """A shape that broadcasts to `shape`."""
+    if rng.random() < 0.4:
+        return shape
+    return tuple(rng.choice((n, n, 1)) for n in shape[rng.choice((0, rng.randint(0, len(shape)))) :])
+
+
+def random_operand(rng, shape, world, sharded=False):
+    """What NumPy gets, and what hpcparallel gets."""
+    whole = random_values(rng, stretchable(rng, shape), rng.choice(DTYPES))
+    if sharded or rng.random() < 0.6:
+        return whole, spread(rng, whole, world)
+    return [rng.choice((whole, whole, 2, 1.5, True, np.float32(3), whole.tolist() if whole.size else 1))] * 2
+
+
+def assert_same_outcome(function, wholes, operands):
+    with quietly():
+        try:
+            expected = function(*wholes)
+        except TypeError:
+            with pytest.raises(hp.UnsupportedError):
+                function(*operands)
+            return
+        results = function(*operands)
+    if not isinstance(expected, tuple):
+        results, expected = [results], [expected]
+    for result, whole in zip(results, expected, strict=True):
+        assert isinstance(result, hp.ShardedTensor)
+        assert_matches(result, whole, tolerance_of(whole.dtype))
+
+
+def test_every_ufunc(world):
+    layouts = hp.Layout(world.mesh("x"), "x"), hp.Layout(world.mesh("x"), None, hp.Cyclic("x"))
+    for dtype in ("f4", "u2"):
+        wholes = [(numbered((5, 3)) % modulus + 1).astype(dtype) for modulus in (7, 3)]
+        tensors = [hp.distribute(*pair) for pair in zip(wholes, layouts, strict=True)]
+        for ufunc in [*UFUNCS, scipy.special.erf]:
+            assert_same_outcome(ufunc, wholes[: ufunc.nin], tensors[: ufunc.nin])
+
+
+def test_operators_broadcast_and_promote_across_layouts(world):
+    for rng in seeded(120):
+        shape = random_shape(rng, 300)
+        pairs = [random_operand(rng, shape, world, sharded=True), random_operand(rng, shape, world)]
+        rng.shuffle(pairs)
+        function = rng.choice([getattr(operator, rng.choice(OPERATORS)), operator.add, divmod])
+        assert_same_outcome(function, *zip(*pairs, strict=True))
+
+
+def test_where_clip_and_isclose(world):
+    for rng in seeded(45):
+        shape = random_shape(rng, 300)
+        function = rng.choice((np.where, np.clip, lambda a, b, c: np.isclose(a, b, atol=abs(np.real(c)))))
+        pairs = [random_operand(rng, shape, world, sharded=not at) for at in range(3)]
+        assert_same_outcome(function, *zip(*pairs, strict=True))
+
+
+def test_in_place_keeps_the_tensor_its_layout_and_its_memory(world):
+    for rng in seeded(50):
+        shape = random_shape(rng, 300)
+        whole = random_values(rng, shape, "f8")
+        other = random_values(rng, stretchable(rng, shape), rng.choice(("i2", "f4", "f8")))
+        t = spread(rng, whole, world)
+        layout, block = t.layout, t.local
+        function = rng.choice((operator.iadd, operator.isub, operator.imul))
+        assert function(t, spread(rng, other, world)) is t
+        assert t.layout == layout
+        assert t.local is block
+        assert_matches(t, function(whole, other))
+
+
+def test_out_and_where_in_other_layouts(world):
+    for rng in seeded(15):
+        shape = random_shape(rng, 300)
+        a, first, second = (random_values(rng, shape, "i8") for _ in range(3))
+        mask = random_values(rng, stretchable(rng, shape), "?")
+        outs = spread(rng, first, world), spread(rng, second, world)
+        returned = np.divmod(spread(rng, a, world), 3, out=outs, where=spread(rng, mask, world))
+        np.divmod(a, 3, out=(first, second), where=mask)
+        for result, out, expected in zip(returned, outs, (first, second), strict=True):
+            assert result is out
+            assert_matches(out, expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: t.copy(),
+        lambda t: t.astype(t.dtype),
+        lambda t: t.real.astype("f2"),
+        lambda t: t.real,
+        lambda t: t.imag,
+        lambda t: t.conj(),
+        lambda t: +t,
+        lambda t: t.T,
+        lambda t: t[...],
+        lambda t: t.round(1),
+        lambda t: t.real.clip(max=2),
+        lambda t: np.nan_to_num(t),
+        lambda t: np.zeros_like(t),
+        lambda t: np.ones_like(t, "i2"),
+        lambda t: np.full_like(t, 2.5),
+    ],
+)
+def test_results_share_no_memory(world, function):
+    for rng in seeded(4):
+        whole = random_values(rng, random_shape(rng, 300), rng.choice(("i8", "f8", "c8")))
+        t = spread(rng, whole, world)
+        result = function(t)
+        assert_matches(result, function(whole))
+        assert not np.shares_memory(result.local, t.local)
+
+
+def test_the_result_follows_the_first_operand_of_full_shape(world):
+    mesh = world.mesh("x", "y")
+    rows, columns = hp.Layout(mesh, "x"), hp.Layout(mesh, None, "y")
+    t, u = hp.zeros((5, 7), rows), hp.zeros((5, 7), columns)
+    tall, wide = hp.zeros((5, 1), rows), hp.zeros(7, hp.Layout(mesh, "y"))
+    assert (t + u).layout == rows
+    assert (np.ones((5, 7)) + u).layout == (tall + u).layout == columns
+    assert (tall * wide).layout == hp.Layout(mesh, "x", "y")
+
+
+def test_equal_layouts_never_communicate(world):
+    whole = numbered((11, 7)).astype("f4")
+    layout = hp.Layout(world.mesh("x", "y"), "x", hp.Cyclic("y", block=2))
+    t, u = hp.distribute(whole, layout), hp.distribute(2 * whole, layout)
+    peak = t.max(axis=0)
+    with without_communication(world):
+        u -= np.where(t > 9, t.astype("i2") ** 2, whole[0]) * peak
+    assert_matches(u, 2 * whole - np.where(whole > 9, whole.astype("i2") ** 2, whole[0]) * whole.max(axis=0))
+
+
+def test_bfloat16_and_times(world):
+    layout = hp.Layout(world.mesh("x"), "x")
+    for whole in (numbered((9,)).astype(ml_dtypes.bfloat16), numbered((9,)).astype("M8[s]")):
+        t = hp.distribute(whole, layout)
+        assert_matches(t - t[::-1], whole - whole[::-1])
+
+
+def test_what_is_unsupported_raises_and_says_what_to_use(world):
+    whole = numbered((6, 4))
+    t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
+    for call in (
+        lambda: np.sort(t),
+        lambda: np.cumsum(t),
+        lambda: np.add.accumulate(t),
+        lambda: np.vecdot(t, t),
+        lambda: np.where(t),
+        lambda: np.sum(t, initial=1),
+        lambda: np.array([t, t]),
+        lambda: list(t),
+        lambda: operator.iadd(whole.copy(), t),
+    ):
+        with pytest.raises(hp.UnsupportedError, match="gather"):
+            call()
+
+
+def test_bad_operands_raise_on_every_rank(world):
+    layout = hp.Layout(world.mesh("x"), "x")
+    t = hp.zeros((3, 4), layout, "u1")
+    with pytest.raises(hp.ArgumentError, match=r"\(3, 4\), \(5,\)"):
+        t + np.ones(5)
+    with pytest.raises(hp.ArgumentError, match=r"shape \(2, 3, 4\)"):
+        t += np.ones((2, 3, 4), "u1")
+    with pytest.raises(hp.UnsupportedError, match="cast"):
+        t += 0.5
+    with pytest.raises(OverflowError) as caught:
+        t + 300
+    assert isinstance(caught.value, hp.Error)
+    with pytest.raises(hp.UnsupportedError, match="mask"):
+        t + np.ma.ones(4)
+    with pytest.raises(hp.UnsupportedError, match="pickles"):
+        t.astype(object)
+    with hp.Group(world.comm) as other, pytest.raises(hp.ArgumentError, match="one group"):
+        t + hp.zeros((3, 4), layout, group=other)
