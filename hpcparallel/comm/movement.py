@@ -23,6 +23,8 @@ from .waiting import Steps, drive
 
 # The parcels of halos and messages, which have no ring to fit.
 LARGEST_PARCEL = 8 << 20
+# From this size, a face of a halo is worth a message of its own.
+LONE_VIEW = 32 << 10
 
 
 def run_plan(
@@ -79,19 +81,32 @@ def run_move(
     )
 
 
-def stream_steps(link: Link, stream: int, move: Move, source: Block, target: Block, snapshot: bool) -> Steps:
-    """A move that involves only the ranks with transfers, and is posted whole by its first step.
+class Stream:
+    """A move that involves only the ranks with transfers, set up once to be run many times, one at a time.
 
-    It stages all that it can't use in place. `stream` comes from `Link.new_stream`.
+    It stages all that it can't use in place, and keeps those buffers. `stream` comes from `Link.new_stream`.
     """
-    itemsize = source.dtype.itemsize
-    held, wanted = blocks.memory_of(source), blocks.memory_of(target)
-    limit = max(1, LARGEST_PARCEL // itemsize)
-    rounds = message_rounds(
-        move, link.rank, link.size, held.strides, wanted.strides, itemsize, limit, ALL_AT_ONCE
-    )
-    route = Route(link, link.post, STREAM_TAGS[stream % len(STREAM_TAGS)], None, snapshot)
-    return Exchange(route, held, wanted, blocks.device_of(target)).steps(rounds)
+
+    def __init__(self, link: Link, stream: int, move: Move, source: Block, target: Block) -> None:
+        itemsize = source.dtype.itemsize
+        held, wanted = blocks.memory_of(source), blocks.memory_of(target)
+        limit = max(1, LARGEST_PARCEL // itemsize)
+        self._rounds = message_rounds(
+            move, link.rank, link.size, held.strides, wanted.strides, itemsize, limit, ALL_AT_ONCE, LONE_VIEW
+        )
+        tag = STREAM_TAGS[stream % len(STREAM_TAGS)]
+        self._routes = [Route(link, link.post, tag, None, snapshot) for snapshot in (False, True)]
+        self._exchange = Exchange(self._routes[0], held, wanted, blocks.device_of(target))
+
+    def steps(self, snapshot: bool) -> Steps:
+        """The first step posts the whole move."""
+        self._exchange.route = self._routes[snapshot]
+        return self._exchange.steps(self._rounds)
+
+
+def stream_steps(link: Link, stream: int, move: Move, source: Block, target: Block, snapshot: bool) -> Steps:
+    """A `Stream` that is run once."""
+    return Stream(link, stream, move, source, target).steps(snapshot)
 
 
 def block_steps(link: Link, tag: int, peer: int, block: Block, sending: bool) -> Steps:

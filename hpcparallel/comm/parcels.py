@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -35,12 +36,23 @@ class Round(NamedTuple):
     copies: Copies
 
 
-def parcels_of(peer: int, views: Iterable[View], itemsize: int, limit: int) -> Iterator[Parcel]:
-    """Parcels of at most `limit` elements. Both ends of a transfer cut it alike."""
-    for chunk in chunked(views, limit):
+def parcels_of(
+    peer: int, views: Iterable[View], itemsize: int, limit: int, alone: int | None = None
+) -> Iterator[Parcel]:
+    """Parcels of at most `limit` elements. Both ends of a transfer cut it alike.
+
+    A view of at least `alone` bytes shares no parcel, so that it can travel in place if it has no gaps.
+    """
+    batches = [views] if alone is None else _apart(views, alone // itemsize)
+    for chunk in itertools.chain.from_iterable(chunked(batch, limit) for batch in batches):
         parts = [widened(itemsize, view)[0] for view in chunk]
         run = parts[0] if len(parts) == 1 and not parts[0].shape else None
         yield Parcel(peer, sum(part.nbytes for part in parts), parts, run)
+
+
+def _apart(views: Iterable[View], least: int) -> Iterator[Iterable[View]]:
+    for is_large, group in itertools.groupby(views, lambda view: math.prod(view.shape) >= least):
+        yield from ([view] for view in group) if is_large else [group]
 
 
 def copies_of(

@@ -47,16 +47,20 @@ def message_rounds(
     itemsize: int,
     limit: int,
     capacity: float,
+    alone: int | None = None,
 ) -> Iterable[Round]:
     """Parcels have at most `limit` elements, which must be the same on all ranks."""
 
     def make() -> Iterator[Round]:
         sends = [
-            ((sent.peer - rank) % size, parcels_of(sent.peer, sent.source_views(source), itemsize, limit))
+            (
+                (sent.peer - rank) % size,
+                parcels_of(sent.peer, sent.source_views(source), itemsize, limit, alone),
+            )
             for sent in move.sends(rank)
         ]
         receives = [
-            ((rank - got.peer) % size, parcels_of(got.peer, got.target_views(target), itemsize, limit))
+            ((rank - got.peer) % size, parcels_of(got.peer, got.target_views(target), itemsize, limit, alone))
             for got in move.receives(rank)
         ]
         return rounds_of(

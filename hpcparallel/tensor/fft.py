@@ -4,19 +4,16 @@ A transform works on the dimensions that are whole, moves a cut onto one of them
 take one exchange, and pencils two, each along one mesh axis. A rank holds about two shards beside its input.
 """
 
-import importlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..device import blocks
-from ..device.blocks import Block
 from ..dtypes import DType
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout, Shape
 from ..layout.shapes import is_list, whole_number
+from .local_fft import LocalTransform
 from .operands import as_dimensions, widened
 from .result_layouts import also_cut_by, axes_of, cut_dims, even_blocks, resized
 from .sharded import ShardedTensor, in_layout, resolved
@@ -199,26 +196,7 @@ def _along_whole(job: _Transform, t: ShardedTensor, dims: list[int], may_overwri
     kind = job.kind if job.real_dim in dims else job.kind.replace("r", "")
     shape = job.shape_after(t.shape, dims)
     layout = resized(t.layout, t.shape, shape)
-    precision = widened(t.dtype).newbyteorder("=")
-    precision = precision if precision.kind in "fc" else np.dtype(np.float64)
     with t.group.link.agreeing(job.kind):
-        xp = blocks.namespace(t.device)
-        if t.local.size:
-            block = t.local.astype(precision, copy=False)
-            lengths = [job.lengths[dim] for dim in dims]
-            block = _local(kind, block, lengths, dims, job.norm, may_overwrite or block is not t.local)
-        else:
-            dtype = np.finfo(precision).dtype if kind == "irfftn" else np.result_type(precision, np.complex64)
-            block = xp.zeros(layout.local_shape(shape, t.group.rank), dtype)
-        blocks.synchronize(t.device)
+        step = LocalTransform(kind, [job.lengths[dim] for dim in dims], dims, job.norm)
+        block = step.apply(t.local, layout.local_shape(shape, t.group.rank), may_overwrite)
     return ShardedTensor(block, shape, layout, t.group)
-
-
-def _local(
-    kind: str, block: Block, s: list[int], dims: list[int], norm: str | None, overwrite: bool
-) -> Block:
-    library = importlib.import_module("scipy.fft" if isinstance(block, np.ndarray) else "cupyx.scipy.fft")
-    if kind == "irfftn" and overwrite and len(dims) > 1:  # SciPy's irfftn would make a copy to work in
-        block = library.ifftn(block, s[:-1], dims[:-1], norm, overwrite_x=True)
-        s, dims = s[-1:], dims[-1:]
-    return getattr(library, kind)(block, s, dims, norm, overwrite_x=overwrite)

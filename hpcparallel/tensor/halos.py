@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..comm.messages import Sending
-from ..comm.movement import stream_steps
+from ..comm.movement import Stream
 from ..comm.waiting import Task, drive
 from ..device import blocks
 from ..device.blocks import Block
@@ -17,12 +17,14 @@ from ..errors import ArgumentError, LayoutError
 from ..layout import Blocks, Layout, Shape
 from ..layout.halos import BOUNDARIES, HaloMove, Widths
 from ..layout.shapes import whole_number
+from .operands import NumpyErrors
+from .result_layouts import cut_dims
 from .sharded import ShardedTensor, resolved
 
 Halo: TypeAlias = int | Sequence[int | Sequence[int]]
 Boundary: TypeAlias = str | Sequence[str]
 
-_halo_move = functools.lru_cache(maxsize=64)(HaloMove)
+_WAITING_FOR = "a neighbour in update_halo"
 
 
 class HaloTensor(ShardedTensor):
@@ -31,14 +33,15 @@ class HaloTensor(ShardedTensor):
     def __init__(self, like: ShardedTensor, halo: Widths, boundary: tuple[str, ...], cval: Any) -> None:
         self.halo, self.boundary = halo, boundary
         self._cval = np.full((), cval, like.dtype) if "constant" in boundary else None
-        self._move = _halo_move(like.layout.place(like.shape), halo, boundary)
-        self._padded = blocks.empty(self._move.target.local_shape(like.group.rank), like.dtype, like.device)
+        self._moves = _halo_moves(like.layout, like.shape, halo, boundary)
+        padded_shape = self._moves[-1].target.local_shape(like.group.rank)
+        self._padded = blocks.empty(padded_shape, like.dtype, like.device)
         super().__init__(
             blocks.view(self._padded, interior(halo, like.local.shape)), like.shape, like.layout, like.group
         )
         self._constant_ghosts = [blocks.view(self._padded, index) for index in self._beyond_constant_edges()]
         self._update: Task | None = None
-        self._stream = 0
+        self._streams: list[Stream] = []
 
     @property
     def padded(self) -> Block:
@@ -57,11 +60,27 @@ class HaloTensor(ShardedTensor):
             self._update.wait()
         for ghosts in self._constant_ghosts:
             blocks.fill(ghosts, self._cval)
-        steps = stream_steps(link, self._stream, self._move, self._block, self._padded, snapshot=not wait)
+        *first, last = self._streams
+        for stream in first:
+            drive(stream.steps(snapshot=False), _WAITING_FOR, link.post)
+        steps = last.steps(snapshot=not wait)
         if wait:
-            drive(steps, "a neighbour in update_halo", link.post)
-        self._update = None if wait else Task(steps, "a neighbour in update_halo", link.post)
+            drive(steps, _WAITING_FOR, link.post)
+        self._update = None if wait else Task(steps, _WAITING_FOR, link.post)
         return Sending(self._update)
+
+    def _connect(self) -> None:
+        """Collective. Each move grows the part of the padded block that is filled."""
+        link, filled = self.group.link, self._block
+        number = link.new_stream()
+        for move in self._moves:
+            rest = tuple(
+                (0, 0) if any(done) else width for done, width in zip(move.widths, self.halo, strict=True)
+            )
+            part = interior(rest, move.target.local_shape(link.rank))
+            grown = self._padded if move is self._moves[-1] else blocks.view(self._padded, part)
+            self._streams.append(Stream(link, number, move, filled, grown))
+            filled = grown
 
     def _beyond_constant_edges(self) -> Iterator[tuple[slice, ...]]:
         region = self.layout.place(self.shape).region_of(self.group.rank)
@@ -79,7 +98,7 @@ class HaloTensor(ShardedTensor):
 
 def with_halo(tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any) -> HaloTensor:
     tensor, link = resolved(tensor), tensor.group.link
-    with link.agreeing("with_halo") as facts:
+    with link.agreeing("with_halo") as facts, NumpyErrors("with_halo"):
         widths, modes = halo_widths(halo, tensor.ndim), boundary_modes(boundary, tensor.ndim)
         if (suitable := contiguous_where_padded(tensor.layout, widths)) != tensor.layout:
             raise LayoutError(
@@ -91,9 +110,27 @@ def with_halo(tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any) 
         facts.update(
             shape=tensor.shape, dtype=tensor.dtype, layout=tensor.layout, halo=widths, boundary=modes
         )
-    result._stream = link.new_stream()
+        facts.update(cval=str(result._cval))
+    result._connect()
     result.update_halo()
     return result
+
+
+@functools.lru_cache(maxsize=64)
+def _halo_moves(layout: Layout, shape: Shape, widths: Widths, modes: tuple[str, ...]) -> tuple[HaloMove, ...]:
+    """Whole dimensions are padded first, which needs no other rank.
+
+    A face then goes to a neighbour with those ghost cells, as one piece: for slabs, a run of memory.
+    """
+    cut, placement = cut_dims(layout, shape), layout.place(shape)
+    own, shared = (
+        tuple(width if (dim in cut) == is_cut else (0, 0) for dim, width in enumerate(widths))
+        for is_cut in (False, True)
+    )
+    if not (any(map(any, own)) and any(map(any, shared))):
+        return (HaloMove(placement, widths, modes),)
+    first = HaloMove(placement, own, modes)
+    return first, HaloMove(first.target, shared, modes)
 
 
 def interior(widths: Widths, local_shape: Shape) -> tuple[slice, ...]:

@@ -15,7 +15,7 @@ from ..dtypes import Array
 from ..layout import Layout
 from . import fft
 from .creation import fromfunction, zeros
-from .operands import widened
+from .local_fft import floating
 from .result_layouts import even_blocks, resized
 from .sharded import ShardedTensor, in_layout
 
@@ -23,8 +23,7 @@ from .sharded import ShardedTensor, in_layout
 def transform_line(kind: str, t: ShardedTensor, length: int, norm: str | None) -> ShardedTensor:
     """Collective. The result is cut as `t` is."""
     is_inverse = kind in ("ifftn", "irfftn")
-    precision = widened(t.dtype)
-    values: Any = t.astype(np.result_type(precision if precision.kind in "fc" else np.float64, np.complex64))
+    values: Any = t.astype(np.result_type(floating(t.dtype), np.complex64))
     if kind == "irfftn":
         half = _padded(values, length // 2 + 1)
         values = np.concatenate([half, half[(length - 1) // 2 : 0 : -1].conj()])

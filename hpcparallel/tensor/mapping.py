@@ -1,5 +1,6 @@
 """Running a user's function on each shard."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,19 +43,21 @@ def map_blocks(
     into = out.local if out is not None and out.layout == layout else None
 
     def compute() -> Block:
-        block = _trimmed(fn(*inputs), inputs[0].shape, frame, widths)
+        returned, unshared = fn(*inputs), object()
+        # An array that something else refers to, such as a buffer that `fn` reuses, must be copied.
+        is_fresh = sys.getrefcount(returned) <= sys.getrefcount(unshared)
+        block = _trimmed(returned, inputs[0].shape, frame, widths)
         if into is not None:
             blocks.namespace(frame.device).copyto(into, block, casting="same_kind")
             return into
-        is_fresh = block.base is None and not any(block is each for each in inputs)
-        return block if is_fresh and blocks.is_writable(block) else blocks.copy_to(block, frame.device)
+        is_fresh = is_fresh and block.base is None and blocks.is_writable(block)
+        return block if is_fresh else blocks.copy_to(block, frame.device)
 
     result = from_callback("map", frame, compute, tensor.dtype)
     if out is None:
         return in_layout(result, tensor.layout.resolved())
     if into is None:
-        converted = result.local.astype(out.dtype, casting="same_kind", copy=False)
-        ShardedTensor(converted, result.shape, layout, result.group).redistribute(out.layout, out=out)
+        result.astype(out.dtype, casting="same_kind", copy=False).redistribute(out.layout, out=out)
     return out
 
 

@@ -23,7 +23,25 @@ pytestmark = pytest.mark.mpi
 UFUNCS = sorted(
     {each for each in vars(np).values() if isinstance(each, np.ufunc) and not each.signature}, key=repr
 )
-OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le eq ne gt ge".split()
+OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+    "lt",
+    "le",
+    "eq",
+    "ne",
+    "gt",
+    "ge",
+]
 
 
 def stretchable(rng, shape):
