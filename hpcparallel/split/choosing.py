@@ -1,0 +1,58 @@
+"""The schedule for an input, and the mode that `auto` picks."""
+
+from collections.abc import Iterator
+
+from .cuts import Cuts
+from .schedules import Domain, Schedule, divide
+from .settings import Settings
+from .spans import length
+from .tracing import Trace
+
+# A mode is passed over if its busiest rank has this many times the work that it has in another.
+_UNEVEN = 1.2
+
+
+def cuts_for(trace: Trace, settings: Settings) -> Iterator[Cuts]:
+    """Those of the mode, or for `auto` those of each mode, in the order that settles a tie."""
+    modes = ("N", "H", "W", "COUT", "CIN") if settings.mode == "auto" else (settings.mode,)
+    return (Cuts(trace, mode, len(settings.rates)) for mode in modes)
+
+
+def schedule_for(trace: Trace, settings: Settings) -> Schedule:
+    schedules = []
+    for cuts in cuts_for(trace, settings):
+        domain = Domain(cuts)
+        schedules.append(Schedule(cuts, settings, domain, divide(cuts, settings, domain).pieces))
+    if len(schedules) == 1:
+        return schedules[0]
+    memory = {schedule: peak_memory(schedule) for schedule in schedules}
+    room = max(settings.memory, min(memory.values()))
+    fitting = evenest([schedule for schedule in schedules if memory[schedule] <= room])
+    return min(fitting, key=lambda schedule: memory[schedule] + _traffic(schedule))
+
+
+def evenest(schedules: list[Schedule]) -> list[Schedule]:
+    work = [_busiest(schedule) for schedule in schedules]
+    return [schedule for schedule, own in zip(schedules, work, strict=True) if own <= _UNEVEN * min(work)]
+
+
+def peak_memory(schedule: Schedule) -> int:
+    return max((usage.memory for rank in _samples(schedule) for usage in schedule.usage(rank)), default=0)
+
+
+def _traffic(schedule: Schedule) -> int:
+    return max(sum(usage.received for usage in schedule.usage(rank)) for rank in _samples(schedule))
+
+
+def _samples(schedule: Schedule) -> set[int]:
+    """The rank with the largest share, and one with two neighbours."""
+    return {schedule.settings.fastest, min(1, len(schedule.settings.rates) - 1)}
+
+
+def _busiest(schedule: Schedule) -> float:
+    """The time that the operators take if each waits for its slowest rank, without any overlap."""
+    rates, total = schedule.settings.rates, 0.0
+    for rule, rows in schedule.domain.rules.items():
+        slowest = max(length(share) / rate for share, rate in zip(schedule.shares(rows), rates, strict=True))
+        total += rule.work * slowest / max(length(rows), 1)
+    return total

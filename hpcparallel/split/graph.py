@@ -1,0 +1,219 @@
+"""An ONNX model as sorted nodes, apart from its weights."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import external_data_helper, helper, numpy_helper
+
+from ..dtypes import Array, DType
+from ..errors import UnsupportedError
+from .spans import Value
+from .weights import Source, Weights
+
+# Shape inference reads constants such as pads and scales, so these must be inside a model.
+LARGEST_INLINE = 1024
+
+
+class Node:
+    def __init__(self, proto: onnx.NodeProto, aliases: Mapping[str, str]) -> None:
+        # A part of a parsed model would keep all of it in memory, weights included.
+        self.proto = proto = onnx.NodeProto.FromString(proto.SerializeToString())
+        proto.input[:] = [aliases.get(name, name) for name in proto.input]
+        self.op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        self.inputs, self.outputs = tuple(proto.input), tuple(proto.output)
+        self.captured = tuple(dict.fromkeys(_captured(proto)))
+        self.reads = tuple(filter(None, self.inputs + self.captured))
+        self.writes = tuple(filter(None, self.outputs))
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        if attribute not in self._attributes:
+            return default
+        value = helper.get_attribute_value(self._attributes[attribute])
+        return value.decode() if isinstance(value, bytes) else value
+
+    def input(self, position: int) -> str:
+        """The name of an input, which is empty if it is left out."""
+        return self.inputs[position] if position < len(self.inputs) else ""
+
+    def __str__(self) -> str:
+        return f'{self.op} "{self.proto.name or self.writes[0]}"'
+
+
+class Port(NamedTuple):
+    """An input as the model declares it. A dynamic extent is a name."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        shape = "any shape" if self.shape is None else f"shape ({', '.join(map(str, self.shape))})"
+        return f"{self.dtype} of {shape}"
+
+
+class Graph:
+    def __init__(self, model: Any) -> None:
+        self.source = source = Source(model)
+        proto = source.parse()
+        if not proto.graph.output or not proto.opset_import:
+            raise source.damaged("it has no graph with outputs, or no operator set.")
+        self.weights = Weights(source, proto)
+        with source.decoding():
+            if proto.functions:
+                del proto.graph.initializer[:]
+                proto = onnx.inliner.inline_local_functions(proto)
+            self._opsets = {entry.domain: entry.version for entry in proto.opset_import}
+            self.opset = self._opsets.get("", self._opsets.get("ai.onnx", 0))
+            self._ir_version = max(proto.ir_version, 4)  # before that, a weight had to be an input too
+            self.inputs = [_port(info) for info in proto.graph.input if info.name not in self.weights.values]
+            self.outputs = [info.name for info in proto.graph.output]
+            for info in proto.graph.output:
+                if info.type.WhichOneof("value"):
+                    _require_numbers(info)
+            self.nodes = self._sorted(self._read_nodes(proto.graph))
+
+    def model_of(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        inputs: Mapping[str, Value | Port],
+        constants: Mapping[str, Array],
+        outputs: Iterable[str],
+    ) -> onnx.ModelProto:
+        """A model with this one's operator sets. The data of large constants is left out of it."""
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+            for name, value in inputs.items()
+        ]
+        graph = helper.make_graph(
+            list(nodes),
+            "piece",
+            declared,
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [_initializer(name, array) for name, array in constants.items()],
+        )
+        opsets = [helper.make_opsetid(*entry) for entry in self._opsets.items()]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version)
+
+    def outline(self) -> onnx.ModelProto:
+        """The whole model with its large weights as inputs: enough for ONNX Runtime to find its faults."""
+        inputs: dict[str, Value | Port] = {port.name: port for port in self.inputs}
+        constants = {}
+        for name, value in self.weights.values.items():
+            if value.nbytes > LARGEST_INLINE:
+                inputs[name] = value
+            else:
+                constants[name] = self.weights.read(name)
+        computed = [name for name in dict.fromkeys(self.outputs) if name not in inputs | constants]
+        return self.model_of([node.proto for node in self.nodes], inputs, constants, computed)
+
+    def _read_nodes(self, graph: onnx.GraphProto) -> list[Node]:
+        # Exporters write a weight that is used twice as an Identity of its first use.
+        aliases = {
+            node.output[0]: node.input[0]
+            for node in graph.node
+            if node.op_type == "Identity" and node.input[0] in self.weights.values
+        }
+        for node in graph.node:
+            for tensor in _tensors_in(node):
+                if tensor.data_location == tensor.EXTERNAL and node.output[0] not in self.weights.values:
+                    external_data_helper.load_external_data_for_tensor(tensor, str(self.source.folder))
+        return [
+            Node(node, aliases) for node in graph.node if not self.weights.values.keys() & node.output[:1]
+        ]
+
+    def _sorted(self, nodes: Sequence[Node]) -> list[Node]:
+        """The nodes that lead to an output, each after those that it reads, else in the file's order."""
+        given = {port.name for port in self.inputs} | self.weights.values.keys()
+        writers: dict[str, int] = {}
+        for place, node in enumerate(nodes):
+            for name in node.writes:
+                if name in given or writers.setdefault(name, place) != place:
+                    raise self.source.damaged(f"{name!r} is defined twice.")
+        waits: dict[int, set[int]] = {}
+        followers = defaultdict(list)
+        names = list(self.outputs)
+        while names:
+            if (name := names.pop()) in given:
+                continue
+            if name not in writers:
+                raise self.source.damaged(f"{name!r} is used, but nothing defines it.")
+            if (place := writers[name]) not in waits:
+                waits[place] = {writers[read] for read in nodes[place].reads if read in writers}
+                for earlier in waits[place]:
+                    followers[earlier].append(place)
+                names += nodes[place].reads
+        ready, order = sorted(place for place in waits if not waits[place]), []
+        while ready:
+            order.append(place := heapq.heappop(ready))
+            for later in followers[place]:
+                waits[later].remove(place)
+                if not waits[later]:
+                    heapq.heappush(ready, later)
+        if len(order) < len(waits):
+            raise self.source.damaged("its nodes form a cycle.")
+        return [nodes[place] for place in order]
+
+
+def is_inline(array: Array) -> bool:
+    return array.nbytes <= LARGEST_INLINE or array.dtype.kind not in "biuf"
+
+
+def _initializer(name: str, array: Array) -> onnx.TensorProto:
+    if is_inline(array):
+        return numpy_helper.from_array(array, name)
+    tensor = onnx.TensorProto(
+        name=name,
+        dims=array.shape,
+        data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+    )
+    tensor.external_data.add(key="location", value="memory")
+    return tensor
+
+
+def _require_numbers(info: onnx.ValueInfoProto) -> None:
+    if not info.type.HasField("tensor_type") or info.type.tensor_type.elem_type == onnx.TensorProto.STRING:
+        raise UnsupportedError(
+            f"A split model's inputs and outputs are tensors of numbers, unlike {info.name!r}.\n"
+            "Export the model without its strings, sequences and maps."
+        )
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    _require_numbers(info)
+    tensor = info.type.tensor_type
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim)
+    # Unnamed extents must not pass for one and the same.
+    shape = tuple(f"?{place}" if extent == "?" else extent for place, extent in enumerate(shape))
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return Port(info.name, dtype, shape if tensor.HasField("shape") else None)
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _captured(node: onnx.NodeProto) -> Iterator[str]:
+    """What the branches of an If or the body of a Loop read from the graph around them."""
+    for graph in _subgraphs(node):
+        own = {"", *(name for inner in graph.node for name in inner.output)}
+        own.update(info.name for info in graph.input)
+        own.update(tensor.name for tensor in graph.initializer)
+        for inner in graph.node:
+            yield from (name for name in (*inner.input, *_captured(inner)) if name not in own)
+        yield from (info.name for info in graph.output if info.name not in own)
+
+
+def _tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
+    yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    for graph in _subgraphs(node):
+        yield from graph.initializer
+        for inner in graph.node:
+            yield from _tensors_in(inner)

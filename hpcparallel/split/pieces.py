@@ -1,0 +1,145 @@
+"""Where chains of operators end, and halos are exchanged.
+
+A longer piece recomputes more overlap. A shorter one stores a tensor, and sends its halos. This finds the
+quickest sequence of pieces that fits in memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .cuts import Cuts
+from .rules import SUM, Rule, Unknown
+from .settings import CHANNEL_MODES, Settings
+from .spans import Spans
+from .walks import Estimate
+
+# Times, as the multiply-adds that a core does meanwhile: about 50 in a nanosecond.
+_PIECE, _TILE = 2e7, 2e6
+_BYTE_WRITTEN, _BYTE_READ, _BYTE_RECEIVED = 60, 30, 50
+
+_LONGEST_PIECE = 200  # operators; it keeps the search linear in the size of the model
+
+# Whoever sets the tile wants little memory, so only plans near the smallest are then considered.
+_NEAR_FACTOR, _NEAR_BYTES = 1.25, 32 << 20
+
+
+class Piece(NamedTuple):
+    rules: tuple[Rule, ...]
+    exports: dict[Rule, list[str]]
+    """What later pieces or the caller read."""
+    releases: list[str]
+    """What nothing reads after this piece."""
+
+    def __str__(self) -> str:
+        return " to ".join(str(rule.node) for rule in dict.fromkeys((self.rules[0], self.rules[-1])))
+
+
+class _Option(NamedTuple):
+    start: int
+    time: float
+    memory: int
+
+
+class Division:
+    """`domain` has the rows of each rule that all ranks together compute."""
+
+    def __init__(self, cuts: Cuts, settings: Settings, domain: dict[Rule, Spans], resident: int) -> None:
+        self._cuts, self._settings, self._rules = cuts, settings, cuts.trace.rules
+        rules, count = self._rules, len(self._rules)
+        self._shares = [settings.typical_share(domain[rule]) for rule in rules]
+        self._writers = {name: at for at, rule in enumerate(rules) for name in rule.node.writes}
+        self._last_reads = {name: at for at, rule in enumerate(rules) for name in rule.node.reads}
+        self._last_reads.update(dict.fromkeys(cuts.trace.graph.outputs, count))
+        self._barriers = [self._barrier(rule) for rule in rules]
+        self._held = self._bytes_held(resident)
+        ends = [at for at in range(1, count) if self._may_start(at)] + [count] * bool(count)
+        self._starts = {0, *ends}
+        self._options = {end: list(self._pieces_up_to(end)) for end in ends}
+        least, _ = self._best(lambda before, option: max(before, option.memory))
+        limit = min(settings.memory, least * _NEAR_FACTOR + _NEAR_BYTES) if settings.tile else settings.memory
+        limit = max(limit, least)
+        self.time, chosen = self._best(lambda before, o: before + o.time if o.memory <= limit else math.inf)
+        self.memory = max((option.memory for option, _ in chosen), default=resident)
+        self.pieces = [self._piece(option.start, end) for option, end in chosen]
+
+    def _barrier(self, rule: Rule) -> int:
+        """The last rule before this one that can't be in the same piece, or -1."""
+        cuts, dim, barrier = self._cuts, self._cuts.dims[rule], -1
+        for _, name, source in rule.reads(dim):
+            if (at := self._writers.get(name)) is None:
+                continue
+            writer = self._rules[at]
+            joins = cuts.dims[writer] == source and (source is not None or dim is None)
+            if joins and source is not None and cuts.mode in CHANNEL_MODES:
+                # Recomputing another rank's channels would take its weights.
+                is_aligned = dim == SUM or not rule.is_convolution
+                joins = is_aligned and writer.extent(source) == rule.extent(dim)
+            barrier = barrier if joins else max(barrier, at)
+        return barrier
+
+    def _may_start(self, at: int) -> bool:
+        rule, before = self._rules[at], self._rules[at - 1]
+        if isinstance(rule, Unknown):
+            return not isinstance(before, Unknown)
+        return self._barriers[at] >= 0 or (rule.has_neighbours and self._cuts.mode is not None)
+
+    def _bytes_held(self, resident: int) -> list[int]:
+        """What a rank stores as each rule is about to run, if a piece starts there."""
+        changes = [0] * (len(self._rules) + 2)
+        for name, at in self._writers.items():
+            if name in self._cuts.values and name in self._last_reads:
+                value, dim = self._cuts.values[name], self._cuts.stored[name]
+                is_summed = self._cuts.dims[self._rules[at]] == SUM
+                share = (
+                    self._settings.typical_share(((0, value.extent(dim)),)) if is_summed else self._shares[at]
+                )
+                changes[at + 1] += value.bytes_of(dim, share)
+                changes[self._last_reads[name] + 1] -= value.bytes_of(dim, share)
+        return [resident := resident + change for change in changes]
+
+    def _pieces_up_to(self, end: int) -> Iterator[_Option]:
+        estimate, barrier, convolutions = Estimate(self._cuts, self._settings), -1, 0
+        for at in reversed(range(end)):
+            rule = self._rules[at]
+            convolutions += rule.is_convolution and self._cuts.dims[rule] is not None
+            if at <= barrier or convolutions > (self._settings.max_chain or math.inf):
+                return
+            barrier = max(barrier, self._barriers[at])
+            estimate.step(rule, self._shares[at] if self._exports(rule, end) else ())
+            if at in self._starts:
+                yield self._option(at, estimate)
+                if end - at >= _LONGEST_PIECE:
+                    return
+
+    def _option(self, start: int, estimate: Estimate) -> _Option:
+        cuts, received = self._cuts, 0
+        for name, dim, spans in estimate.share.inputs():
+            value, stored = cuts.values[name], cuts.stored[name]
+            at = self._writers.get(name)
+            own = self._settings.typical_share(((0, value.extent(dim)),)) if at is None else self._shares[at]
+            received += max(
+                value.bytes_of(dim, spans) - (value.bytes_of(dim, own) if stored == dim else 0), 0
+            )
+        moving = _BYTE_WRITTEN * estimate.written + _BYTE_READ * estimate.read + _BYTE_RECEIVED * received
+        memory = self._held[start] + received + estimate.share.written + estimate.memory
+        return _Option(start, _PIECE + _TILE * estimate.tiles + estimate.work + moving, memory)
+
+    def _best(self, combine: Callable[[float, _Option], float]) -> tuple[float, list[tuple[_Option, int]]]:
+        """The least that `combine` makes of a sequence of pieces, and those pieces with their ends."""
+        costs, last = {0: 0.0}, {}
+        for end, options in self._options.items():
+            costs[end], last[end] = min((combine(costs[option.start], option), option) for option in options)
+        chosen, end = [], len(self._rules)
+        while end:
+            chosen.append((last[end], end))
+            end = last[end].start
+        return costs[len(self._rules)], chosen[::-1]
+
+    def _exports(self, rule: Rule, end: int) -> list[str]:
+        return [name for name in rule.node.writes if self._last_reads.get(name, -1) >= end]
+
+    def _piece(self, start: int, end: int) -> Piece:
+        rules = tuple(self._rules[start:end])
+        exports = {rule: names for rule in rules if (names := self._exports(rule, end))}
+        return Piece(rules, exports, [name for name, at in self._last_reads.items() if start <= at < end])

@@ -1,0 +1,29 @@
+"""For each operator, which input rows its output rows need, and how to compute only those."""
+
+from ..graph import Node
+from ..values import Values
+from . import aligned, resize, shifted, windows
+from .base import ALL, SUM, Rule, Unknown, dim_of
+
+__all__ = ["ALL", "PARAMETERS", "SUM", "Rule", "Unknown", "dim_of", "rule_for"]
+
+_RULES: dict[str, type[Rule]] = aligned.RULES | shifted.RULES | windows.RULES | resize.RULES
+
+PARAMETERS: dict[str, tuple[int, ...]] = {
+    "ConstantOfShape": (0,),
+    "Dropout": (2,),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    **dict.fromkeys(("Expand", "Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), (1,)),
+    **dict.fromkeys(aligned.REDUCTIONS, (1,)),
+}
+"""The positions of the inputs that say what an operator does, and which its rule must know."""
+
+
+def rule_for(node: Node, values: Values) -> Rule:
+    parameters = filter(None, map(node.input, PARAMETERS.get(node.op, ())))
+    if node.op in _RULES and all(map(values.is_constant, parameters)):
+        return _RULES[node.op](node, values)
+    return Rule(node, values)

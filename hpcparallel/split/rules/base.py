@@ -1,0 +1,139 @@
+"""What a split needs to know of an operator."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from ...errors import ArgumentError
+from ...layout.placement import Box
+from ..graph import Node
+from ..spans import Span, Spans, Value
+from ..tiles import Tile
+from ..values import Values
+
+SUM = -1
+"""In place of a dimension: the operator's inner sum is cut, and each rank computes one addend."""
+
+ALL: Spans = ((0, 1),)
+
+Sources: TypeAlias = dict[int, int]
+"""The dimension that is cut, by the position of each input that has one. The others are read whole."""
+
+# Work is counted in multiply-adds of a convolution. Passing over an element takes as long as this many.
+_WORK_OF_AN_ELEMENT = 25
+
+
+class Rule:
+    """An operator that runs whole. Subclasses say how it runs on a span of one output dimension."""
+
+    is_convolution = False
+    has_neighbours = False
+    """Whether an output row may read other rows than its own, so that a chain of these has an overlap."""
+    obstacle = "no rule says how to cut this operator"
+
+    def __init__(self, node: Node, values: Values) -> None:
+        self.node, self.values = node, values
+        self._reads: dict[int | None, list[tuple[int, str, int | None]]] = {}
+
+    def infer(self) -> list[Value] | None:
+        """What the node writes, if that is known before it runs."""
+        return self.values.inferred(self.node)
+
+    def sources(self, dim: int) -> Sources | None:
+        """How the inputs are cut if the output is cut along `dim`, or None if it can't be."""
+        return None
+
+    def rows(self, dim: int, position: int, span: Span) -> Spans:
+        """The rows of one of the `sources` that `span` needs. A part of a span never needs others."""
+        return ALL if self.broadcasts(dim, position) else (span,)
+
+    def broadcasts(self, dim: int, position: int) -> bool:
+        """Whether one of the `sources` has one row that serves all output rows."""
+        return False
+
+    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+        """Add the nodes that compute `span`, and return their results."""
+        for name in self.node.captured:
+            tile.take_by_name(name)
+        return tile.repeat(self.node, self.taken(tile, dim, span))
+
+    def natural_dim(self, mode: str) -> int | None:
+        """The dimension that a mode means here, for an operator that gives its dimensions a meaning."""
+        return None
+
+    @property
+    def work(self) -> float:
+        return _WORK_OF_AN_ELEMENT * math.prod(self.output.shape)
+
+    @property
+    def scratch(self) -> int:
+        """The bytes that ONNX Runtime holds while it runs all of the node, beside inputs and outputs."""
+        return 0
+
+    @cached_property
+    def output(self) -> Value:
+        return self.values[self.node.writes[0]]
+
+    def input(self, position: int) -> Value:
+        return self.values[self.node.inputs[position]]
+
+    def parameter(self, position: int, attribute: str = "") -> list[Any] | None:
+        """The numbers in a constant input, or in the attribute that older operator sets have instead."""
+        if name := self.node.input(position):
+            return self.values.constant(name).ravel().tolist() or None
+        return self.node.get(attribute) or None
+
+    def extent(self, dim: int | None) -> int:
+        if dim == SUM:
+            return self.input(0).shape[(self.sources(SUM) or {})[0]]
+        return 1 if dim is None else self.output.shape[dim]
+
+    def reads(self, dim: int | None) -> list[tuple[int, str, int | None]]:
+        """The position, name and cut dimension of all that the node reads."""
+        if dim not in self._reads:
+            sources = {} if dim is None else self.sources(dim) or {}
+            names = enumerate(self.node.inputs + self.node.captured)
+            self._reads[dim] = [(position, name, sources.get(position)) for position, name in names if name]
+        return self._reads[dim]
+
+    def needs(self, dim: int | None, span: Span, constant: bool) -> Iterator[tuple[str, int | None, Spans]]:
+        """What `span` needs of the constants that the node reads, or of the other tensors."""
+        for position, name, source in self.reads(dim):
+            if self.values.is_constant(name) == constant:
+                yield name, source, ALL if dim is None or source is None else self.rows(dim, position, span)
+
+    def weights(self, dim: int | None, span: Span) -> Iterator[tuple[str, Box]]:
+        for name, source, spans in self.needs(dim, span, constant=True):
+            yield from ((name, self.values[name].box(source, rows)) for rows in spans)
+
+    def taken(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+        """The inputs for `span`, each of which is one span of its tensor."""
+        inputs = [""] * len(self.node.inputs)
+        for position, name, source in self.reads(dim)[: sum(map(bool, self.node.inputs))]:
+            if dim is None or source is None:
+                inputs[position] = tile.take(name)
+            else:
+                inputs[position] = tile.take(
+                    name, self.values[name].box(source, *self.rows(dim, position, span))
+                )
+        return inputs
+
+    def unfit(self, fault: str) -> ArgumentError:
+        shapes = ", ".join(str(self.values[name].shape) for name in self.node.reads)
+        return ArgumentError(
+            f"The input doesn't fit the model: {self.node} would get shapes {shapes}, and {fault.rstrip('.')}.\n"
+            "Give an input of a shape that the model was made for."
+        )
+
+
+class Unknown(Rule):
+    """An operator whose result has a shape that only running it tells, or that follows one."""
+
+    obstacle = "its shape is known only once the model runs"
+    work = 0.0
+
+
+def dim_of(mode: str, ndim: int) -> int:
+    """The dimension that a mode cuts in a tensor of shape (N, C, ...)."""
+    return {"N": 0, "H": 2 if ndim > 2 else 0, "W": ndim - 1}.get(mode, min(1, ndim - 1))

@@ -1,0 +1,180 @@
+"""Running a schedule: for each piece, fetch the rows that a rank lacks, and compute its tiles."""
+
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from .. import dtypes
+from ..comm.link import Link
+from ..comm.movement import run_move, run_plan
+from ..dtypes import Array
+from ..errors import UnsupportedError
+from ..layout.placement import Box, Placement
+from .programs import Program, build_program
+from .rules import SUM, Rule
+from .schedules import Schedule, box_of, margins, whole_rows
+from .sessions import Engine, Session
+from .settings import CHANNEL_MODES
+from .spans import Spans, common, contains, shape_of, within
+
+Stored: TypeAlias = list[tuple[Placement, Array]]
+"""A tensor, or a band of one, as placements with this rank's block of each."""
+
+_Parts: TypeAlias = list[tuple[Box, Array]]
+
+# The first, middle and last tiles differ in their padding. Each session has a copy of the piece's weights.
+_MOST_SESSIONS = 6
+_MOST_PROGRAMS = 256
+
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
+
+class Runner:
+    """Keeps the sessions for one list of pieces. Each band of a file has a schedule of its own."""
+
+    def __init__(self, link: Link, engine: Engine, schedule: Schedule) -> None:
+        self._link, self._engine, self.schedule = link, engine, schedule
+        self._cuts, self._values = schedule.cuts, schedule.values
+        self._sessions: list[dict[str, Session]] = [{} for _ in schedule.pieces]
+        self._programs: list[dict[tuple[Spans, ...], Program]] = [{} for _ in schedule.pieces]
+
+    def keep_weights(self) -> None:
+        """In the channel modes, let go of the other ranks' weights. Not collective."""
+        weights, needed = self._values.graph.weights, dict[str, dict[Box, None]]()
+        for piece in range(len(self.schedule.pieces)):
+            for name, boxes in self.schedule.weights(piece, self._link.rank).items():
+                needed.setdefault(name, {}).update(dict.fromkeys(boxes))
+        read = {name for rule in self._cuts.trace.rules for name in rule.node.reads} & weights.values.keys()
+        if self._cuts.mode not in CHANNEL_MODES:
+            read = {name for name in read if list(needed.get(name, ())) == [weights.values[name].box()]}
+        weights.keep({name: list(needed.get(name, ())) for name in read})
+
+    def run(
+        self, schedule: Schedule, stored: dict[str, Stored], progress: Callable[[float], None] | None = None
+    ) -> None:
+        """Collective. Adds the outputs to `stored`. `progress` is told each fraction of the work done."""
+        rank = self._link.rank
+        works = [schedule.estimate(piece, rank).work + 1 for piece in range(len(schedule.pieces))]
+        for piece, (_, exports, releases) in enumerate(schedule.pieces):
+            held = {
+                key: self._fetch(stored[key[0]], *key, needs) for key, needs in schedule.needs(piece).items()
+            }
+            with self._link.sharing_errors("SplitModel"):
+                results = {
+                    name: self._allocate(schedule, rule, name)
+                    for rule, names in exports.items()
+                    for name in names
+                }
+                for targets in (tiles := schedule.tiles(piece, rank)):
+                    self._compute(piece, targets, held, results)
+                    if progress:
+                        progress(works[piece] / sum(works) / len(tiles))
+            del held
+            for name in releases:
+                stored.pop(name, None)
+            for rule, names in exports.items():
+                stored.update({name: self._finish(schedule, rule, name, results.pop(name)) for name in names})
+
+    def _fetch(self, tensor: Stored, name: str, dim: int | None, needs: tuple[Spans, ...]) -> _Parts:
+        link, value = self._link, self._values[name]
+        parts = [
+            (value.box(dim, rows), block)
+            for placement, block in tensor
+            if (rows := whole_rows(placement, link.rank, dim))
+        ]
+        for margin in margins(tuple(placement for placement, _ in tensor), value, dim, needs):
+            block = np.empty(margin.moves[0].target.local_shape(link.rank), value.dtype)
+            for move, (_, source) in zip(margin.moves, tensor, strict=True):
+                run_move(link, move, source, block)
+            if link.rank in margin.boxes:
+                parts.append((margin.boxes[link.rank], block))
+        return parts
+
+    def _allocate(self, schedule: Schedule, rule: Rule, name: str) -> list[tuple[Box | None, Array]]:
+        if name not in self._values:
+            return []
+        value, rank = self._values[name], self._link.rank
+        if self._cuts.dims[rule] == SUM:
+            return [(value.box(), np.zeros(value.shape, value.dtype))]
+        return [
+            (box_of(placement, rank), np.empty(placement.local_shape(rank), value.dtype))
+            for placement in schedule.placements(name)
+        ]
+
+    def _compute(
+        self,
+        piece: int,
+        targets: tuple[Spans, ...],
+        held: dict[tuple[str, int | None], _Parts],
+        results: dict[str, list[tuple[Box | None, Array]]],
+    ) -> None:
+        program, session = self._program(piece, targets)
+        feeds = {local: _assemble(held[name, dim], box) for local, (name, dim, box) in program.reads.items()}
+        for (rule, name, box), result in zip(
+            program.writes, session.run(feeds | program.tables), strict=True
+        ):
+            _check_result(rule, result, box)
+            if box is None:
+                results[name].append((None, np.array(result)))
+                continue
+            own, block = next((own, b) for own, b in results[name] if own is not None and contains(own, box))
+            if self._cuts.dims[rule] == SUM:
+                block += result
+            else:
+                block[within(own, box)] = result
+
+    def _finish(
+        self, schedule: Schedule, rule: Rule, name: str, parts: list[tuple[Box | None, Array]]
+    ) -> Stored:
+        link, blocks = self._link, [block for _, block in parts]
+        if name not in self._values:
+            told = [(block.shape, dtypes.to_json(block.dtype)) for block in blocks]
+            ((shape, dtype),) = link.broadcast_json(told, schedule.settings.fastest)
+            placement = schedule.settings.layout(None).place(tuple(shape))
+            absent = np.empty(placement.local_shape(link.rank), dtypes.from_json(dtype))
+            return [(placement, blocks[0] if blocks else absent)]
+        if self._cuts.dims[rule] == SUM:
+            share = np.empty(schedule.placements(name)[0].local_shape(link.rank), blocks[0].dtype)
+            run_plan(link, schedule.summation(name), blocks[0], share)
+            blocks = [share]
+        return list(zip(schedule.placements(name), blocks, strict=True))
+
+    def _program(self, piece: int, targets: tuple[Spans, ...]) -> tuple[Program, Session]:
+        sessions, program = self._sessions[piece], self._programs[piece].get(targets)
+        if program is None or program.signature not in sessions:
+            program, model, constants = build_program(self._cuts, self.schedule.pieces[piece], targets)
+            _remember(self._programs[piece], targets, program, _MOST_PROGRAMS)
+            if program.signature not in sessions:
+                what = str(self.schedule.pieces[piece])
+                sessions[program.signature] = Session(self._engine, model, constants, what)
+        _remember(sessions, program.signature, session := sessions[program.signature], _MOST_SESSIONS)
+        return program, session
+
+
+def _assemble(parts: _Parts, box: Box) -> Array:
+    for own, block in parts:
+        if contains(own, box):
+            return np.asarray(block[(*within(own, box), ...)], order="C")
+    joined = np.empty(shape_of(box), parts[0][1].dtype)
+    for own, block in parts:
+        if shared := common(own, box):
+            joined[within(box, shared)] = block[within(own, shared)]
+    return joined
+
+
+def _check_result(rule: Rule, result: object, box: Box | None) -> None:
+    if not isinstance(result, np.ndarray) or (box is not None and result.shape != shape_of(box)):
+        expected = "a tensor" if box is None else f"shape {shape_of(box)}"
+        raise UnsupportedError(
+            f"{rule.node} should give {expected}, but ONNX Runtime made {getattr(result, 'shape', result)}.\n"
+            "This version of it departs from the ONNX standard there, in a way that hpcparallel doesn't know."
+        )
+
+
+def _remember(cache: dict[_Key, _Item], key: _Key, item: _Item, most: int) -> None:
+    cache.pop(key, None)
+    cache[key] = item
+    if len(cache) > most:
+        del cache[next(iter(cache))]

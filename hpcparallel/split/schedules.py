@@ -1,0 +1,233 @@
+"""Each rank's rows of each piece, and the moves that bring it the rows that it lacks."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..layout import Layout, Plan, plan
+from ..layout.mesh import line_of
+from ..layout.moves import Move
+from ..layout.placement import Box, Boxes, Placement
+from .cuts import Cuts
+from .pieces import Division, Piece
+from .rules import SUM, Rule
+from .settings import Settings
+from .spans import Span, Spans, Value, length, merged, portion, shape_of, without
+from .walks import Estimate, walk
+
+
+class Margin(NamedTuple):
+    """At most one box for each rank, and a move into it from each placement that holds the tensor."""
+
+    boxes: dict[int, Box]
+    moves: list[Move]
+
+
+class Usage(NamedTuple):
+    """What a piece costs a rank, in bytes."""
+
+    received: int
+    weights: int
+    memory: int
+
+
+class Domain:
+    """The rows that all ranks together compute and read, for band `band` of `bands` of the outputs."""
+
+    def __init__(self, cuts: Cuts, band: int = 0, bands: int = 1) -> None:
+        trace, targets = cuts.trace, {}
+        for rule in trace.rules:
+            if set(trace.graph.outputs).intersection(rule.node.writes):
+                extent = rule.extent(cuts.dims[rule])
+                targets[rule] = merged([(extent * band // bands, extent * (band + 1) // bands)])
+        self.targets, walked = targets, walk(cuts, trace.rules, targets)
+        self.rules = walked.spans
+        self.inputs: dict[str, Spans] = {
+            name: ((0, trace.values[name].extent(cuts.stored[name])),) for name in trace.inputs
+        }
+        self.is_local = walked.is_local and all(cuts.dims[rule] not in (None, SUM) for rule in trace.rules)
+        if bands == 1:  # rows that nothing reads keep their place, so that a tensor has a plain layout
+            self.rules = {rule: ((0, rule.extent(cuts.dims[rule])),) for rule in trace.rules}
+            return
+        for name in trace.inputs:
+            if (needs := walked.needs.get(name, {})).keys() <= {cuts.stored[name]}:
+                self.inputs[name] = needs.get(cuts.stored[name], ())
+
+
+def divide(cuts: Cuts, settings: Settings, domain: Domain) -> Division:
+    values = cuts.values
+    inputs = sum(
+        values[name].bytes_of(cuts.stored[name], settings.typical_share(rows))
+        for name, rows in domain.inputs.items()
+    )
+    return Division(cuts, settings, domain.rules, inputs)
+
+
+class Schedule:
+    def __init__(self, cuts: Cuts, settings: Settings, domain: Domain, pieces: Sequence[Piece]) -> None:
+        self.cuts, self.values, self.settings = cuts, cuts.values, settings
+        self.domain, self.pieces = domain, pieces
+        self._writers = {name: rule for rule in cuts.trace.rules for name in rule.node.writes}
+        self.shares = functools.cache(settings.shares)
+        self.estimate = functools.cache(self._estimate)
+        self.tiles = functools.cache(self._tiles)
+        self.needs = functools.cache(self._needs)
+        self.placements = functools.cache(self._placements)
+
+    def layout(self, name: str) -> Layout:
+        """Where an input is best given, and where a result is left."""
+        if name in self.cuts.replicated or self.values.is_constant(name):
+            return Layout(line_of(self.settings.ranks))
+        return self.settings.layout(self.cuts.stored[name])
+
+    def targets(self, piece: int, rank: int) -> dict[Rule, Spans]:
+        return {rule: self.shares(self.domain.rules[rule])[rank] for rule in self.pieces[piece].exports}
+
+    def summation(self, name: str) -> Plan:
+        """From each rank's addend to its share of the sum."""
+        return plan(
+            self.values[name].shape, Layout(line_of(self.settings.ranks), partial="x"), self.layout(name)
+        )
+
+    def weights(self, piece: int, rank: int) -> dict[str, list[Box]]:
+        """The boxes of constants that a rank needs."""
+        found: dict[str, dict[Box, None]] = {}
+        for rule, spans in self.estimate(piece, rank).share.spans.items():
+            for span in spans:
+                for name, box in rule.weights(self.cuts.dims[rule], span):
+                    found.setdefault(name, {})[box] = None
+        return {name: list(boxes) for name, boxes in found.items()}
+
+    def usage(self, rank: int) -> list[Usage]:
+        """For each piece, with the inputs given where they are best."""
+        pieces, values = range(len(self.pieces)), self.values
+        weights = [
+            sum(
+                math.prod(shape_of(box)) * values[name].dtype.itemsize
+                for name, boxes in each
+                for box in boxes
+            )
+            for each in (self.weights(piece, rank).items() for piece in pieces)
+        ]
+        stored, result = {name: self._stored(name, rank) for name in self.cuts.trace.inputs}, []
+        for piece in pieces:
+            received = fetched = 0
+            for (name, dim), needs in self.needs(piece).items():
+                for margin in margins(self.placements(name), values[name], dim, needs):
+                    received += _received(margin.moves, rank, values[name])
+                    fetched += (
+                        math.prod(shape_of(margin.boxes.get(rank, ((0, 0),)))) * values[name].dtype.itemsize
+                    )
+            for rule, names in self.pieces[piece].exports.items():
+                for name in filter(values.__contains__, names):
+                    stored[name] = self._stored(name, rank)
+                    if self.cuts.dims[rule] == SUM:
+                        received += _received(self.summation(name).steps, rank, values[name])
+                        fetched += values[name].nbytes
+            # ONNX Runtime has its own copy of the weights, laid out for its kernels.
+            memory = sum(stored.values()) + fetched + self.estimate(piece, rank).memory + 2 * sum(weights)
+            result.append(Usage(received, weights[piece], memory))
+            for name in set(self.pieces[piece].releases).difference(self.cuts.trace.inputs):
+                stored.pop(name, None)
+        return result
+
+    def _stored(self, name: str, rank: int) -> int:
+        elements = sum(math.prod(placement.local_shape(rank)) for placement in self.placements(name))
+        return elements * self.values[name].dtype.itemsize
+
+    def _estimate(self, piece: int, rank: int) -> Estimate:
+        estimate, targets = Estimate(self.cuts, self.settings), self.targets(piece, rank)
+        for rule in reversed(self.pieces[piece].rules):
+            estimate.step(rule, targets.get(rule, ()))
+        return estimate
+
+    def _tiles(self, piece: int, rank: int) -> list[tuple[Spans, ...]]:
+        """For each tile, its rows of each of the piece's exports."""
+        estimate, targets = self.estimate(piece, rank), self.targets(piece, rank)
+        if not (rows := estimate.rows):
+            return []
+        size, period = self.settings.tile or math.ceil(rows / estimate.tiles), self._period(piece)
+        if period <= size < rows:
+            size = size // period * period if self.settings.tile else -(-size // period) * period
+        return [
+            tuple(
+                portion(spans, first * length(spans) // rows, (first + size) * length(spans) // rows)
+                for spans in targets.values()
+            )
+            for first in range(0, rows, size)
+        ]
+
+    def _period(self, piece: int) -> int:
+        """Tiles that lie a multiple of this apart meet every stride alike, and so can share a session."""
+        rules, exports, _ = self.pieces[piece]
+        extents = {rule: rule.extent(self.cuts.dims[rule]) for rule in rules}
+        finest = max(map(extents.__getitem__, exports))
+        coarsest = min((extent for extent in extents.values() if extent > 1), default=finest)
+        return 1 << max(round(math.log2(finest / coarsest)), 0)
+
+    def _needs(self, piece: int) -> dict[tuple[str, int | None], tuple[Spans, ...]]:
+        """The rows that each rank reads of a tensor, by its name and the dimension that they lie along."""
+        ranks = self.settings.ranks
+        found: dict[tuple[str, int | None], list[Spans]] = {}
+        for rank in ranks:
+            for name, dim, spans in walk(
+                self.cuts, self.pieces[piece].rules, self.targets(piece, rank)
+            ).inputs():
+                found.setdefault((name, dim), [()] * len(ranks))[rank] = spans
+        return {key: tuple(spans) for key, spans in found.items()}
+
+    def _placements(self, name: str) -> tuple[Placement, ...]:
+        """Where the ranks hold a tensor: one placement for each span of its domain."""
+        value, dim, writer = self.values[name], self.cuts.stored[name], self._writers.get(name)
+        rows = self.domain.rules[writer] if writer else self.domain.inputs[name]
+        if rows == ((0, value.extent(dim)),) or (writer and self.cuts.dims[writer] == SUM):
+            return (self.layout(name).place(value.shape),)
+        boxes: list[dict[int, Box]] = [{} for _ in rows]
+        for rank, share in enumerate(self.shares(rows)):
+            for span in share:
+                boxes[sum(stop <= span[0] for _, stop in rows)][rank] = value.box(dim, span)
+        return tuple(Boxes(value.shape, each) for each in boxes)
+
+
+def box_of(placement: Placement, rank: int) -> Box | None:
+    """What a rank holds, if that is one box with elements."""
+    region = placement.region_of(rank)
+    if region is None or not all(
+        len(runs) == 1 and runs[0].size == runs[0].stop - runs[0].start for runs in region
+    ):
+        return None
+    return tuple((runs[0].start, runs[0].stop) for runs in region)
+
+
+def whole_rows(placement: Placement, rank: int, dim: int | None) -> Span | None:
+    """The rows along `dim` that a rank holds, if it holds them entirely and nothing else."""
+    if (box := box_of(placement, rank)) is None:
+        return None
+    if any(span != (0, placement.shape[each]) for each, span in enumerate(box) if each != dim):
+        return None
+    return (0, 1) if dim is None else box[dim]
+
+
+@functools.lru_cache(maxsize=1024)
+def margins(
+    sources: tuple[Placement, ...], value: Value, dim: int | None, needs: tuple[Spans, ...]
+) -> list[Margin]:
+    """What the ranks need beyond the whole rows that they hold, which they use where they lie."""
+    slots: list[dict[int, Box]] = []
+    for rank, lacking in enumerate(needs):
+        for source in sources:
+            if rows := whole_rows(source, rank, dim):
+                lacking = without(lacking, rows)
+        slots += [{} for _ in lacking[len(slots) :]]
+        for slot, span in zip(slots, lacking, strict=False):
+            slot[rank] = value.box(dim, span)
+    targets = [Boxes(value.shape, slot) for slot in slots]
+    return [
+        Margin(slot, [Move(source, target) for source in sources])
+        for slot, target in zip(slots, targets, strict=True)
+    ]
+
+
+def _received(moves: Sequence[Move], rank: int, value: Value) -> int:
+    return sum(transfer.size for move in moves for transfer in move.receives(rank)) * value.dtype.itemsize

@@ -1,0 +1,177 @@
+"""A model's file, and the parts of its weights that this rank keeps."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import xxhash
+from onnx import helper, numpy_helper
+
+from ..dtypes import Array
+from ..errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
+from ..layout.placement import Box
+from .spans import Value, contains, shape_of, within
+
+
+class Source:
+    """Where a model comes from: a path, its bytes or a ModelProto."""
+
+    def __init__(self, model: Any) -> None:
+        self._data = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        if isinstance(model, str | os.PathLike):
+            self._data = Path(model).absolute()
+        if not isinstance(self._data, Path | bytes):
+            raise UnsupportedError(
+                f"A model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}."
+            )
+        self.name = str(model) if isinstance(self._data, Path) else "The model"
+        self.folder = self._data.parent if isinstance(self._data, Path) else Path.cwd()
+        self.digest = ""
+
+    def parse(self) -> onnx.ModelProto:
+        with _reading(self.name):
+            data = self._data.read_bytes() if isinstance(self._data, Path) else self._data
+        digest = xxhash.xxh3_64_hexdigest(data)
+        if self.digest not in ("", digest):
+            raise _changed(self.name)
+        self.digest = digest
+        with self.decoding():
+            return onnx.ModelProto.FromString(data)
+
+    def damaged(self, fault: object) -> CorruptionError:
+        return CorruptionError(
+            f"{self.name} is damaged, or is not an ONNX model: {fault}\nExport or copy it again."
+        )
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """onnx and protobuf raise errors of many kinds at bytes that make no sense."""
+        try:
+            yield
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise self.damaged(f"{type(error).__name__}: {error}") from error
+
+
+class _Stored(NamedTuple):
+    """A weight in a file of its own."""
+
+    path: Path
+    offset: int
+    stamp: tuple[int, int]
+
+
+class Weights:
+    """The constants of a model. What a rank has let go of is read again if another shape calls for it."""
+
+    def __init__(self, source: Source, model: onnx.ModelProto) -> None:
+        self._source = source
+        self.values: dict[str, Value] = {}
+        self._stored: dict[str, _Stored] = {}
+        self._held: dict[str, list[tuple[Box, Array]]] = {}
+        self._take_in(model)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for parts in self._held.values() for _, array in parts)
+
+    def read(self, name: str, box: Box | None = None) -> Array:
+        """Part of a weight, which may be a view of what is held."""
+        value = self.values[name]
+        box = value.box() if box is None else box
+        for held, array in self._held.get(name, ()):
+            if contains(held, box):
+                return array[(*within(held, box), ...)]
+        if name not in self._stored:
+            self._take_in(self._source.parse())
+            return self.read(name, box)
+        path, offset, stamp = self._stored[name]
+        if _stamp(path) != stamp:
+            raise _changed(str(path))
+        with _reading(str(path)):
+            mapped = np.memmap(path, value.dtype, "r", offset, (math.prod(value.shape),))
+            return np.array(mapped.reshape(value.shape)[(*within(value.box(), box), ...)], order="C")
+
+    def keep(self, boxes: Mapping[str, Sequence[Box]]) -> None:
+        """Of the weights that are named, hold these boxes and no more."""
+        for name, wanted in boxes.items():  # first, as reading the model again brings back every weight
+            if name not in self._stored:
+                for box in wanted:
+                    self.read(name, box)
+        for name, wanted in boxes.items():
+            held = dict(self._held.get(name, ()))
+            self._held[name] = [
+                (box, held[box] if box in held else np.array(self.read(name, box), order="C"))
+                for box in wanted
+            ]
+
+    def _take_in(self, model: onnx.ModelProto) -> None:
+        with self._source.decoding():
+            for name, tensor in _constants_of(model.graph):
+                value = Value(tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)))
+                self.values[name] = value
+                if min(value.shape, default=0) < 0:
+                    raise self._source.damaged(f"weight {name!r} has shape {value.shape}.")
+                if tensor.data_location == tensor.EXTERNAL and value.nbytes and value.dtype.kind in "biufc":
+                    self._stored[name] = self._locate(name, tensor)
+                else:
+                    array = numpy_helper.to_array(tensor, str(self._source.folder))
+                    self._held[name] = [(value.box(), array.reshape(shape_of(value.box())))]
+
+    def _locate(self, name: str, tensor: onnx.TensorProto) -> _Stored:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = Path(entries["location"]), int(entries.get("offset", 0))
+        if location.is_absolute() or ".." in location.parts:
+            raise self._source.damaged(f"weight {name!r} is in {location}, outside the model's folder.")
+        path, nbytes = self._source.folder / location, self.values[name].nbytes
+        stamp = _stamp(path)
+        if offset < 0 or offset + nbytes > stamp[0] or int(entries.get("length", nbytes)) != nbytes:
+            raise self._source.damaged(
+                f"weight {name!r} takes {nbytes:,} bytes from byte {offset:,} of {path}, which has "
+                f"{stamp[0]:,}, and its length is given as {entries.get('length')}."
+            )
+        return _Stored(path, offset, stamp)
+
+
+def _constants_of(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Initializers and the tensors of Constant nodes."""
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        if node.op_type == "Constant" and not node.domain and node.attribute[0].name == "value":
+            yield node.output[0], node.attribute[0].t
+    for sparse in graph.sparse_initializer:
+        values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = values
+        yield sparse.values.name, numpy_helper.from_array(dense)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    with _reading(str(path)):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _changed(name: str) -> StorageError:
+    return StorageError(
+        f"{name} has changed since the model was loaded, and this rank needs weights from it.\n"
+        "Make a new SplitModel."
+    )
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = (
+            f"Can't read {name}: {error.strerror or error}.\n"
+            "Every rank reads the model, and the weight files beside it."
+        )
+        raise also_a(StorageError, type(error), message) from error
