@@ -113,10 +113,12 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def one_process(model, *inputs, threads=1):
+def one_process(model, *inputs, optimised=True):
     """The outputs of ONNX Runtime, given a model or a path."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, enable_fallback=False)
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})

@@ -39,10 +39,14 @@ class RandomNet(Net):
     def _shape_of(self, name):
         try:
             (y,) = one_process(self.model(name), self.x)
+            (plain,) = one_process(self.model(name), self.x, optimised=False)
         except Exception as error:
             assert "ONNXRuntimeError" in str(error)
             return None
-        return y.shape if 0 < y.size <= _LARGEST and np.abs(y).max() < 1e6 else None
+        # Its kernels disagree on an average over a window that is larger than the padded input.
+        if y.shape != plain.shape or not np.allclose(y, plain, atol=1e-3):
+            return None
+        return y.shape if 0 < y.size <= max(_LARGEST, self.x.size) and np.abs(y).max() < 1e6 else None
 
     def _window(self, widest_pads):
         options = {"strides": self.each(1, self.pick(1, 2, 4)), "dilations": self.each(1, self.pick(1, 1, 3))}

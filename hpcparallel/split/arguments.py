@@ -12,12 +12,12 @@ from .spans import Value
 def by_name(graph: Graph, given: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """Inputs come in the model's order, by keyword, or as one dict."""
     names = [port.name for port in graph.inputs]
-    if len(given) == 1 and isinstance(given[0], Mapping):
-        given, named = (), {**given[0], **named}
+    if len(given) == 1 and isinstance(only := given[0], Mapping):
+        given, named = [], {**only, **named}
     matched = dict(zip(names, given, strict=False))
     if len(given) > len(names) or not named.keys() <= set(names[len(given) :]):
         raise ArgumentError(
-            f"The model's inputs are {names}, but it was given {len(given)} in order and {list(named)} by name."
+            f"The model's inputs are {names}, but it got {len(given)} in order and {list(named)} by name."
         )
     return {name: (matched | dict(named))[name] for name in names if name in matched or name in named}
 

@@ -16,9 +16,8 @@ def explain(schedule: Schedule) -> str:
     listed = list(ranks) if len(ranks) <= _MOST_RANKS_LISTED else sorted({0, 1, settings.fastest, ranks[-1]})
     usages = {rank: schedule.usage(rank) for rank in listed}
     picked = ", picked by auto" if settings.mode == "auto" else ""
-    lines = [
-        f"mode {cuts.mode}{picked}, on {_count(len(ranks), 'rank')}, in {_count(len(schedule.pieces), 'piece')}"
-    ]
+    pieces = _count(len(schedule.pieces), "piece")
+    lines = [f"mode {cuts.mode}{picked}, on {_count(len(ranks), 'rank')}, in {pieces}"]
     for role, names in (("input", cuts.trace.inputs), ("output", cuts.trace.graph.outputs)):
         lines += [f'{role} "{name}": {_tensor(schedule, name)}' for name in names]
     lines += ["", "layout changes:" if cuts.changes else "layout changes: none", *_changes(schedule)]
@@ -69,7 +68,8 @@ def _piece(schedule: Schedule, piece: int, usages: dict[int, Usage]) -> Iterator
         dim, f"cut along dimension {dim}"
     )
     convolutions = _count(sum(rule.is_convolution for rule in rules), "convolution")
-    yield f"piece {piece + 1}: {schedule.pieces[piece]} ({_count(len(rules), 'operator')}, {convolutions}), {how}"
+    size = f"{_count(len(rules), 'operator')}, {convolutions}"
+    yield f"piece {piece + 1}: {schedule.pieces[piece]} ({size}), {how}"
     needs = schedule.needs(piece)
     (name, along), needed = max(
         needs.items(), key=lambda item: cuts.values[item[0][0]].nbytes, default=(("", None), ())

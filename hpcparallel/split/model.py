@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +11,6 @@ import onnx
 
 from ..comm.groups import Group, as_group
 from ..device import blocks
-from ..dtypes import Array
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout
 from ..layout.mesh import line_of
@@ -86,7 +85,8 @@ class SplitModel:
             facts.update(model=self._graph.source.digest)
         share = share_of_node(link)
         self._engine.threads = threads or share.threads
-        self._settings = Settings(**chosen | {"memory": chosen["memory"] or share.memory})
+        chosen["memory"] = chosen["memory"] or share.memory
+        self._settings = Settings(**chosen)
         self._shaping = shaping_inputs(self._graph)
         self._schedule = functools.lru_cache(maxsize=8)(functools.partial(_plan, self._graph, self._settings))
         self._runners: dict[Schedule, Runner] = {}
@@ -138,7 +138,13 @@ class SplitModel:
                 check_input(port, Value(tensors[port.name].shape, tensors[port.name].dtype))
             described = tuple((tensor.shape, tensor.layout) for tensor in tensors.values())
             facts.update(model=self._graph.source.digest, settings=self._settings, inputs=described)
-        tensors = {name: resolved(tensor) for name, tensor in tensors.items()}
+        results = self._run({name: resolved(tensor) for name, tensor in tensors.items()})
+        return results[0] if len(results) == 1 else results
+
+    def _run(
+        self, tensors: dict[str, ShardedTensor], progress: Callable[[float], None] | None = None
+    ) -> tuple[ShardedTensor, ...]:
+        link = self.group.link
         known = {
             name: tensor.gather() if self._shapes_others(name, tensor) else tensor
             for name, tensor in tensors.items()
@@ -151,13 +157,12 @@ class SplitModel:
                 for name, tensor in tensors.items()
             }
             facts.update(parameters=tuple(each.data for each in key))
-        runner.run(schedule, stored)
+        runner.run(schedule, stored, progress)
         device = next((tensor.device for tensor in tensors.values()), "cpu")
-        results = tuple(
+        return tuple(
             self._result(schedule, place, stored, tensors, device)
             for place in range(len(self._graph.outputs))
         )
-        return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:
         return f"<SplitModel {self.input_names} -> {self.output_names}, mode {self._settings.mode}>"
@@ -176,7 +181,7 @@ class SplitModel:
             )
         return given
 
-    def _shapes_others(self, name: str, tensor: Value | ShardedTensor | Array) -> bool:
+    def _shapes_others(self, name: str, tensor: Value | ShardedTensor) -> bool:
         return (
             name in self._shaping and len(tensor.shape) <= 2 and math.prod(tensor.shape) <= _LARGEST_SHAPING
         )
@@ -187,7 +192,7 @@ class SplitModel:
         require_all(self._graph, given := fixed | dict(given))
         described = []
         for port in self._graph.inputs:
-            each = given[port.name]
+            each: Any = given[port.name]
             is_tensor = hasattr(each, "shape") and hasattr(each, "dtype")
             value = Value(tuple(each.shape), each.dtype) if is_tensor else Value(as_shape(each), port.dtype)
             check_input(port, value)

@@ -16,7 +16,7 @@ from .rules import SUM, Rule
 from .schedules import Schedule, box_of, margins, whole_rows
 from .sessions import Engine, Session
 from .settings import CHANNEL_MODES
-from .spans import Spans, common, contains, shape_of, within
+from .spans import Spans, common, contains, part_of, shape_of, within
 
 Stored: TypeAlias = list[tuple[Placement, Array]]
 """A tensor, or a band of one, as placements with this rank's block of each."""
@@ -156,7 +156,7 @@ class Runner:
 def _assemble(parts: _Parts, box: Box) -> Array:
     for own, block in parts:
         if contains(own, box):
-            return np.asarray(block[(*within(own, box), ...)], order="C")
+            return np.asarray(part_of(block, own, box), order="C")
     joined = np.empty(shape_of(box), parts[0][1].dtype)
     for own, block in parts:
         if shared := common(own, box):

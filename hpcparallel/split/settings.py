@@ -68,7 +68,7 @@ def checked_mode(mode: Any) -> str | None:
 def checked_rates(rates: Any, ranks: int) -> tuple[float, ...]:
     if rates is None:
         return (1,) * ranks
-    listed = list(rates) if is_list(rates) else [None]
+    listed: list[Any] = list(rates) if is_list(rates) else [None]
     if not all(
         isinstance(r, numbers.Real) and not isinstance(r, bool) and 0 < float(r) < math.inf for r in listed
     ):

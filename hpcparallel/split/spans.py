@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from ..dtypes import DType
+from ..dtypes import Array, DType
 from ..layout import Shape
 from ..layout.placement import Box
 
@@ -86,3 +86,9 @@ def common(one: Box, other: Box) -> Box | None:
 def within(outer: Box, inner: Box) -> tuple[slice, ...]:
     """Where `inner` lies in an array that holds `outer`."""
     return tuple(slice(start - a, stop - a) for (a, _), (start, stop) in zip(outer, inner, strict=True))
+
+
+def part_of(array: Array, outer: Box, inner: Box) -> Array:
+    """A view of `inner`, in an array that holds `outer`."""
+    index: Any = (*within(outer, inner), ...)
+    return array[index]

@@ -35,7 +35,7 @@ class Trace:
             if wanted.intersection(rule.node.writes):
                 used.append(rule)
                 wanted.update(rule.node.reads)
-        self.rules = sorted(reversed(used), key=lambda rule: isinstance(rule, Unknown))
+        self.rules = sorted(used[::-1], key=lambda rule: isinstance(rule, Unknown))
 
     def _visit(self, node: Node) -> Rule | None:
         values = self.values

@@ -7,7 +7,7 @@ from onnx import helper
 from ..dtypes import Array
 from ..layout.placement import Box
 from .graph import LARGEST_INLINE, Graph, Node
-from .spans import Value, within
+from .spans import Value, part_of
 
 
 class Values(dict[str, Value]):
@@ -25,7 +25,7 @@ class Values(dict[str, Value]):
         if name not in self._folded:
             return self.graph.weights.read(name, box)
         array = self._folded[name]
-        return array if box is None else array[(*within(self[name].box(), box), ...)]
+        return array if box is None else part_of(array, self[name].box(), box)
 
     def fix(self, name: str, array: Array) -> None:
         self[name], self._folded[name] = Value(array.shape, array.dtype), array

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from ..dtypes import Array
 from ..errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
 from ..layout.placement import Box
-from .spans import Value, contains, shape_of, within
+from .spans import Value, contains, part_of
 
 
 class Source:
@@ -41,7 +41,8 @@ class Source:
             raise _changed(self.name)
         self.digest = digest
         with self.decoding():
-            return onnx.ModelProto.FromString(data)
+            model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        return model
 
     def damaged(self, fault: object) -> CorruptionError:
         return CorruptionError(
@@ -87,7 +88,7 @@ class Weights:
         box = value.box() if box is None else box
         for held, array in self._held.get(name, ()):
             if contains(held, box):
-                return array[(*within(held, box), ...)]
+                return part_of(array, held, box)
         if name not in self._stored:
             self._take_in(self._source.parse())
             return self.read(name, box)
@@ -96,7 +97,7 @@ class Weights:
             raise _changed(str(path))
         with _reading(str(path)):
             mapped = np.memmap(path, value.dtype, "r", offset, (math.prod(value.shape),))
-            return np.array(mapped.reshape(value.shape)[(*within(value.box(), box), ...)], order="C")
+            return np.array(part_of(mapped.reshape(value.shape), value.box(), box), order="C")
 
     def keep(self, boxes: Mapping[str, Sequence[Box]]) -> None:
         """Of the weights that are named, hold these boxes and no more."""
@@ -122,7 +123,7 @@ class Weights:
                     self._stored[name] = self._locate(name, tensor)
                 else:
                     array = numpy_helper.to_array(tensor, str(self._source.folder))
-                    self._held[name] = [(value.box(), array.reshape(shape_of(value.box())))]
+                    self._held[name] = [(value.box(), array.reshape(value.shape))]
 
     def _locate(self, name: str, tensor: onnx.TensorProto) -> _Stored:
         entries = {entry.key: entry.value for entry in tensor.external_data}

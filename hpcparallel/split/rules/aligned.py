@@ -171,7 +171,7 @@ class Product(Elementwise):
 
     @property
     def work(self) -> float:
-        return math.prod(self.output.shape) * self.input(0).shape[-1 - self.node.get("transA", 0)]
+        return math.prod(self.output.shape) * self.input(0).shape[-2 if self.node.get("transA") else -1]
 
 
 def _each(names: str, rule: type[Rule]) -> dict[str, type[Rule]]:

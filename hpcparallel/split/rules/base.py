@@ -122,8 +122,8 @@ class Rule:
     def unfit(self, fault: str) -> ArgumentError:
         shapes = ", ".join(str(self.values[name].shape) for name in self.node.reads)
         return ArgumentError(
-            f"The input doesn't fit the model: {self.node} would get shapes {shapes}, and {fault.rstrip('.')}.\n"
-            "Give an input of a shape that the model was made for."
+            f"The input doesn't fit the model: {self.node} would get shapes {shapes}, "
+            f"and {fault.rstrip('.')}.\nGive an input of a shape that the model was made for."
         )
 
 

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from ...dtypes import Array
 from ..spans import Span, Spans, Value
 from ..tiles import Tile
 from .base import Rule, Sources
@@ -146,7 +147,7 @@ class Resize(Rule):
             total = tile.add("Add", total, term) if total else term
         return total
 
-    def _along(self, dim: int, numbers: np.ndarray) -> np.ndarray:
+    def _along(self, dim: int, numbers: Array) -> Array:
         return numbers.reshape(-1, *[1] * (len(self.dims) - dim - 1))
 
 

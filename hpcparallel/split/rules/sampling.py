@@ -81,7 +81,7 @@ class Sampling:
                 return start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
             case "half_pixel_symmetric":
                 offset = float(old / 2 * (1 - new / (scale * old)))
-                return (offset + (x.astype(float) + 0.5) / float(scale) - 0.5).astype(_F)
+                return np.asarray(offset + (x.astype(float) + 0.5) / float(scale) - 0.5, _F)
         return (x + half) / scale - half
 
     def _nearest(self, at: Array) -> Array:

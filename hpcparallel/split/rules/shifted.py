@@ -1,6 +1,7 @@
 """Operators that move rows without mixing them."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..spans import Span, Spans, Value, clamp, merged
 from ..tiles import Tile
@@ -128,7 +129,7 @@ class Pad(Rule):
     def _inside(self, dim: int) -> Span:
         return max(-self.heads[dim], 0), self.input(0).shape[dim] + min(self.tails[dim], 0)
 
-    def _origins(self, dim: int, rows: np.ndarray) -> np.ndarray:
+    def _origins(self, dim: int, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """The real rows behind some that may lie outside the input."""
         start, stop = self._inside(dim)
         if self.mode == "wrap":

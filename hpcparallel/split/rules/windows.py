@@ -64,15 +64,16 @@ class Window(Rule):
 
     def _complete(self, axis: Axis, at: int, size: int) -> Axis:
         """Fill in automatic padding, and the number of outputs."""
-        axis = self._padded(axis, axis.reach)
+        axis = self._padded(axis, axis.reach, skips_less=True)
         return axis._replace(outputs=(axis.extent + axis.head + axis.tail - axis.reach) // axis.stride + 1)
 
-    def _padded(self, axis: Axis, reach: int) -> Axis:
+    def _padded(self, axis: Axis, reach: int, skips_less: bool = False) -> Axis:
         if not self.padding.startswith("SAME"):
             return axis
-        # A stride longer than the kernel makes this negative, and ONNX Runtime then skips rows.
+        # A stride longer than the kernel can make this negative. ONNX Runtime then skips about half as many
+        # rows at the head, which it rounds differently for convolutions and for pooling.
         total = (axis.extent - 1) // axis.stride * axis.stride + reach - axis.extent
-        head = math.trunc((total + (self.padding == "SAME_LOWER")) / 2)
+        head = math.trunc((total + (self.padding == "SAME_LOWER") + (skips_less and total < 0)) / 2)
         return axis._replace(head=head, tail=total - head)
 
     def _part(self, axis: Axis, span: Span) -> Part:

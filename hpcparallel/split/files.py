@@ -1,0 +1,107 @@
+"""A model's inputs and outputs as tensors in files."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .. import storage
+from ..comm.groups import Group
+from ..errors import ArgumentError
+from ..layout import Layout
+from ..layout.placement import Box, Placement
+from ..tensor import ShardedTensor
+from .arguments import check_input
+from .graph import Graph, Port
+from .running import Stored
+from .schedules import box_of
+from .spans import Value, shape_of, within
+
+Place: TypeAlias = tuple[str | os.PathLike[str], str | None]
+"""A file, and the name of a tensor in it."""
+
+
+class InputFile:
+    """With `adapt`, it takes the model's dtype, and leading dimensions of one index that the file lacks."""
+
+    def __init__(self, port: Port, place: Place, adapt: bool) -> None:
+        self._place, info = place, storage.info(*place)
+        self._added = max(len(port.shape or ()) - len(info.shape), 0) if adapt else 0
+        is_convertible = adapt and info.dtype.kind in "biuf"
+        dtype = port.dtype if is_convertible or info.dtype.newbyteorder("=") == port.dtype else info.dtype
+        self.value = Value((1,) * self._added + info.shape, dtype)
+        try:
+            check_input(port, self.value)
+        except ArgumentError as error:
+            hint = (
+                "" if adapt else " To convert a file as it is read, and add leading dimensions, use --adapt."
+            )
+            is_curable = dtype != port.dtype or len(info.shape) < len(port.shape or ())
+            error.args = (f"{os.fspath(place[0])} can't be used. {error}{hint * is_curable}",)
+            raise
+
+    def read(self, placement: Placement, group: Group) -> Any:
+        """This rank's block of the part of the tensor that `placement` covers. Collective."""
+        part = _covered(placement, self._added)
+        region = tuple(slice(*span) for span in part.box)
+        tensor = storage.load(*self._place, part.layout, region=region, dtype=self.value.dtype, group=group)
+        return tensor.local.reshape(placement.local_shape(group.rank))
+
+
+class OutputFiles(contextlib.ExitStack):
+    """Each file appears when the `with` block ends without an error. All its methods are collective."""
+
+    def __init__(self, names: Sequence[str], places: Sequence[Place], group: Group) -> None:
+        super().__init__()
+        self._names, self._places, self._group = names, places, group
+        self._files: dict[int, Any] = {}
+
+    def start(self, output: int, value: Value) -> None:
+        if output not in self._files:
+            path, name = self._places[output]
+            file = storage.create(path, name or self._names[output], *value, group=self._group)
+            self._files[output] = self.enter_context(file)
+
+    def write(self, output: int, tensor: ShardedTensor) -> None:
+        self.start(output, Value(tensor.shape, tensor.dtype))
+        self._files[output].write(tensor)
+
+    def write_band(self, output: int, band: Stored) -> None:
+        for placement, block in band:
+            box, layout = _covered(placement)
+            shard = block.reshape(layout.local_shape(shape_of(box), self._group.rank))  # if empty, it differs
+            tensor = ShardedTensor(shard, shape_of(box), layout, self._group)
+            self._files[output].write(tensor, at=[start for start, _ in box])
+
+
+def check_places(graph: Graph, sources: Sequence[Place], targets: Sequence[Place]) -> None:
+    names = [port.name for port in graph.inputs]
+    if (len(sources), len(targets)) != (len(names), len(graph.outputs)):
+        raise ArgumentError(
+            f"The model has inputs {names} and outputs {graph.outputs}, but {len(sources) + len(targets)} "
+            "tensors were named.\nName one for each input, and then one for each output."
+        )
+    taken = {os.path.realpath(path) for path, _ in sources}
+    for path, _ in targets:
+        if os.path.realpath(path) in taken:
+            raise ArgumentError(
+                f"An output replaces its whole file, but {os.fspath(path)} also holds an input or another "
+                "output.\nGive each output a file of its own."
+            )
+        taken.add(os.path.realpath(path))
+
+
+class _Part(NamedTuple):
+    box: Box
+    layout: Layout
+
+
+def _covered(placement: Placement, skipped: int = 0) -> _Part:
+    """The box that a placement's shards make up, and their layout in it, without some leading dimensions."""
+    boxes = {
+        rank: box[skipped:] for rank in placement.mesh.ranks if (box := box_of(placement, rank)) is not None
+    }
+    boxes = boxes or {0: tuple((0, extent) for extent in placement.shape[skipped:])}
+    dims = zip(*boxes.values(), strict=True)
+    whole = tuple((min(spans)[0], max(stop for _, stop in spans)) for spans in dims)
+    return _Part(whole, Layout.from_boxes({rank: within(whole, box) for rank, box in boxes.items()}))

@@ -1,0 +1,111 @@
+"""From files to files."""
+
+from collections.abc import Callable, Sequence
+
+from ..errors import ArgumentError, also_a
+from ..layout import Layout
+from ..layout.costs import show_bytes
+from ..report import Progress
+from ..tensor import ShardedTensor
+from .bands import Bands, bands_for
+from .choosing import peak_memory
+from .explaining import describe_change, explain
+from .files import InputFile, OutputFiles, Place, check_places
+from .model import SplitModel, trace_of
+from .running import Runner, Stored
+from .schedules import Schedule
+
+
+class Stream:
+    """Plans a run of `model` on files. Collective.
+
+    A spatially local model reads, computes and writes one band at a time. Any other is run all at once.
+    """
+
+    def __init__(
+        self, model: SplitModel, sources: Sequence[Place], targets: Sequence[Place], *, adapt: bool = False
+    ) -> None:
+        self._model, self._group, self._targets = model, model.group, targets
+        graph, link = model._graph, model.group.link
+        with link.sharing_errors("infer") as facts:
+            check_places(graph, sources, targets)
+            ports = zip(graph.inputs, sources, strict=True)
+            self._inputs = {port.name: InputFile(port, place, adapt) for port, place in ports}
+            facts.update(inputs=tuple(file.value for file in self._inputs.values()))
+        everywhere = Layout(model.group.mesh("x"))
+        known = {
+            name: self._load(name, everywhere).local if model._shapes_others(name, file.value) else file.value
+            for name, file in self._inputs.items()
+        }
+        with link.sharing_errors("infer"):
+            described = model._described(known)
+            self._bands = bands_for(trace_of(graph, described), model._settings)
+            self.schedule = self._bands.typical if self._bands else model._schedule(described)
+
+    def explain(self) -> str:
+        """Not collective."""
+        if self._bands and self._bands.number > 1:
+            return f"{self._bands.number} bands, one after another. The middle one:\n{explain(self.schedule)}"
+        return explain(self.schedule)
+
+    def run(self, show_progress: bool = True) -> None:
+        """Collective."""
+        group, names = self._group, self._model.output_names
+        with group.link.sharing_errors("infer"):
+            self._require_room()
+        shows = show_progress and group.rank == self.schedule.settings.fastest
+        with Progress("infer", 1000, show=shows) as bar, OutputFiles(names, self._targets, group) as outputs:
+            done, number = 0.0, self._bands.number if self._bands else 1
+
+            def advance(fraction: float) -> None:
+                nonlocal done
+                done += fraction / number
+                bar.advance(round(done * bar.total) - bar.done)
+
+            for output, name in enumerate(names):  # first, so that a bad path is found before the work
+                if name in self.schedule.values:
+                    outputs.start(output, self.schedule.values[name])
+            if self._bands:
+                self._run_bands(self._bands, outputs, advance)
+            else:
+                tensors = {name: self._load(name, self.schedule.layout(name)) for name in self._inputs}
+                for output, result in enumerate(self._model._run(tensors, advance)):
+                    outputs.write(output, result)
+
+    def _run_bands(self, bands: Bands, outputs: OutputFiles, advance: Callable[[float], None]) -> None:
+        group = self._group
+        runner = Runner(group.link, self._model._engine, bands.typical)
+        for schedule in bands.schedules():
+            stored: dict[str, Stored] = {
+                name: [(each, self._inputs[name].read(each, group)) for each in schedule.placements(name)]
+                for name in schedule.cuts.trace.inputs
+            }
+            runner.run(schedule, stored, advance)
+            for output, name in enumerate(self._model.output_names):
+                outputs.write_band(output, stored[name])
+            stored.clear()
+
+    def _load(self, name: str, layout: Layout) -> ShardedTensor:
+        file = self._inputs[name]
+        block = file.read(layout.place(file.value.shape), self._group)
+        return ShardedTensor(block, file.value.shape, layout, self._group)
+
+    def _require_room(self) -> None:
+        schedule = self.schedule
+        if (needed := peak_memory(schedule)) <= schedule.settings.memory:
+            return
+        why = "Even the thinnest band is too large." if self._bands else _why_not_local(schedule)
+        raise also_a(
+            ArgumentError,
+            MemoryError,
+            f"The input won't fit in memory: a rank would need about {show_bytes(needed)}, and may use "
+            f"{show_bytes(schedule.settings.memory)}.\n{why}\n"
+            "Use more nodes, another --mode or a smaller input. If there is more room, give --memory.",
+        )
+
+
+def _why_not_local(schedule: Schedule) -> str:
+    if schedule.cuts.changes:
+        change = describe_change(schedule, next(iter(schedule.cuts.changes)))
+        return f"It can't be streamed, as the model is not spatially local: {change}"
+    return f"It can't be streamed, as in mode {schedule.cuts.mode} the outputs need all of an input."
