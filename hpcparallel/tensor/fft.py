@@ -187,8 +187,11 @@ def _next_layout(job: _Transform, layout: Layout, shape: Shape, pending: list[in
         )
 
     host = max(hosts, key=merit)
-    cuts = [None if dim == freed else layout.cut(dim) for dim in range(len(shape))]
-    cuts[host] = also_cut_by(cuts[host] if host in cut else None, axes)
+    cuts = [layout.cut(dim) for dim in range(len(shape))]
+    if host in cut:
+        cuts[freed], cuts[host] = None, also_cut_by(cuts[host], axes)
+    else:  # it may be cut by an axis of size 1, which the inverse is to find again
+        cuts[freed], cuts[host] = also_cut_by(None, axes_of(cuts[host])), also_cut_by(None, axes)
     return Layout(layout.mesh, *cuts)
 
 

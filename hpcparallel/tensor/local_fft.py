@@ -2,8 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,8 +13,10 @@ from ..layout import Shape
 from .operands import widened
 
 # SciPy passes over the whole array once for each axis. A batch of this size stays in cache throughout.
-BATCH_BYTES = 512 << 10
+BATCH_BYTES = 256 << 10
 _SHORTEST_RUN = 1 << 10
+
+_Batch: TypeAlias = tuple[slice, ...]
 
 
 def floating(dtype: DType) -> DType:
@@ -42,11 +43,26 @@ class LocalTransform(NamedTuple):
         elif device != "cpu" or len(self.dims) == block.ndim or (is_in_place and len(self.dims) == 1):
             result = self._whole(block, may_overwrite)
         else:
-            result = block if is_in_place else np.empty(shape, dtype)
-            for batch in self._batches(block):
-                result[batch] = self._whole(block[batch], may_overwrite)
+            batches = self._batches(block)
+            if is_in_place:
+                result = block
+            elif may_overwrite and _can_shrink_in_place(block, shape, dtype, len(batches[0]) - 1):
+                result = np.ndarray(shape, dtype, block)
+            else:
+                result = np.empty(shape, dtype)
+            self._in_batches(block, result, batches)
         blocks.synchronize(device)
         return result
+
+    def _in_batches(self, block: Block, result: Block, batches: list[_Batch]) -> None:
+        """A plain copy brings each batch into cache faster than the transform's own strided reads."""
+        scratch = None
+        for batch in batches:
+            part = block[batch]
+            if scratch is None or scratch.shape != part.shape:
+                scratch = np.empty(part.shape, floating(block.dtype))
+            scratch[...] = part
+            result[batch] = self._whole(scratch, may_overwrite=True)
 
     def _whole(self, block: Block, may_overwrite: bool) -> Block:
         library = importlib.import_module("scipy.fft" if isinstance(block, np.ndarray) else "cupyx.scipy.fft")
@@ -57,8 +73,24 @@ class LocalTransform(NamedTuple):
             lengths, dims = lengths[-1:], dims[-1:]
         return getattr(library, self.kind)(block, lengths, dims, self.norm, overwrite_x=may_overwrite)
 
-    def _batches(self, block: Block) -> Iterator[tuple[slice, ...]]:
-        dim = max((dim for dim in range(block.ndim) if dim not in self.dims), key=block.shape.__getitem__)
-        extent, run = block.shape[dim], math.prod(block.shape[dim + 1 :]) * block.itemsize
-        count = max(BATCH_BYTES * extent // block.nbytes, -(-_SHORTEST_RUN // run))
-        return ((*[slice(None)] * dim, slice(start, start + count)) for start in range(0, extent, count))
+    def _batches(self, block: Block) -> list[_Batch]:
+        """Along the first of the other dimensions that gives small batches with long runs of memory."""
+        counts = {
+            dim: max(
+                BATCH_BYTES * extent // block.nbytes,
+                -(-_SHORTEST_RUN // (math.prod(block.shape[dim + 1 :]) * block.itemsize)),
+            )
+            for dim, extent in enumerate(block.shape)
+            if dim not in self.dims
+        }
+        dim = min(counts, key=lambda dim: max(2 * BATCH_BYTES, block.nbytes * counts[dim] / block.shape[dim]))
+        starts = range(0, block.shape[dim], counts[dim])
+        return [(*[slice(None)] * dim, slice(start, start + starts.step)) for start in starts]
+
+
+def _can_shrink_in_place(block: Block, shape: Shape, dtype: DType, batched_dim: int) -> bool:
+    """Whether a result that is a little smaller, as real values are, can follow behind the batches read."""
+    is_in_memory_order = block.flags.c_contiguous and batched_dim == 0
+    return bool(
+        is_in_memory_order and 0.9 * block.nbytes <= math.prod(shape) * dtype.itemsize <= block.nbytes
+    )

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,9 +20,21 @@ from ..layout.mesh import line_of
 from ..layout.shapes import as_dimension, flat_index
 from .operands import NumpyErrors, as_dimensions, widened
 from .result_layouts import axes_of, carried, cut_dims, even_blocks
-from .sharded import ShardedTensor, resolved
+from .sharded import ShardedTensor, in_layout
 
 _NO_INDEX = np.iinfo(np.intp).max
+
+
+class _Outline(NamedTuple):
+    """A rank's part in a reduction."""
+
+    layout: Layout
+    """Where the tensor must be: with no sum pending, and in boxes only if those can be combined."""
+    elements: int
+    contributes: bool
+    own_shape: Shape
+    combination: Plan | None
+    """None if each rank's own result is complete."""
 
 
 class Reducer:
@@ -35,42 +47,37 @@ class Reducer:
         self, call: str, t: ShardedTensor, axis: Any, keepdims: bool = False, dtype: DTypeLike | None = None
     ) -> None:
         """`call` is the NumPy function that tells the result's dtype."""
-        with t.group.link.agreeing(call) as facts, NumpyErrors(call):
-            self.xp = blocks.namespace(t.device)
-            self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
-            self.count = math.prod(t.shape[dim] for dim in self.dims)
-            self.dtype = _result_dtype(call, t.dtype, None if dtype is None else np.dtype(dtype))
-            if not self.count and call in ("min", "max", "argmin", "argmax"):
-                raise ArgumentError(
-                    f"Axes {self.dims} of shape {t.shape} have no elements, and so no {call}."
+        try:
+            with NumpyErrors(call):
+                self.xp = blocks.namespace(t.device)
+                self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
+                self.dtype = _result_dtype(call, t.dtype, None if dtype is None else np.dtype(dtype))
+                self.call, self.keepdims = call, bool(keepdims)
+                self._outline = outline = _outline(
+                    call, t.layout, t.shape, self.dims, t.group.rank, t.group.size
                 )
-            facts.update(shape=t.shape, dtype=t.dtype, layout=t.layout)
-            facts.update(axes=self.dims, keepdims=bool(keepdims), result=self.dtype)
-        self.call, self.keepdims, self.is_total = call, keepdims, len(self.dims) == t.ndim
-        self._kept = tuple(dim for dim in range(t.ndim) if dim not in self.dims)
-        if t.layout.boxes is not None and self._kept and cut_dims(t.layout, t.shape) & set(self.dims):
-            t = t.redistribute(even_blocks(t.layout.mesh, t.shape, range(t.ndim)))
-        self.tensor = t = resolved(t)
-        self.block = t.local
-        # Every rank takes part in a total, but of several replicas only one may count.
-        self._counts = t.local.size > 0 and not (self.is_total and _is_spare_replica(t))
+        except Exception:
+            with t.group.link.agreeing(call):  # the others agree once they have reduced their shards
+                raise
+        self.count, self.is_total = outline.elements, len(self.dims) == t.ndim
+        self.tensor = in_layout(t, outline.layout)
+        self.block = self.tensor.local
 
-    def over_ranks(self, op: str, dtype: DType, compute: Callable[[], Any], otherwise: Any = None) -> Block:
-        """Combine what `compute` gives. A rank with nothing to reduce skips it, and gives `otherwise`."""
-        t = self.tensor
-        shape = tuple(1 if dim in self.dims else extent for dim, extent in enumerate(self.block.shape))
-        with t.group.link.agreeing(self.call):
-            if self._counts:
-                own = self.xp.asarray(compute(), dtype)
+    def over_ranks(self, op: str, dtype: DType, compute: Callable[[], Any]) -> Block:
+        """Combine what `compute` gives. A rank with nothing to reduce skips it."""
+        t, outline = self.tensor, self._outline
+        with t.group.link.agreeing(self.call) as facts:
+            if outline.contributes:
+                own = self.xp.asarray(compute(), dtype).reshape(outline.own_shape)
             else:
-                own = blocks.empty(() if self.is_total else shape, dtype, t.device)
-                blocks.fill(own, _identity(op, dtype) if otherwise is None else otherwise)
-        own = own.reshape(() if self.is_total else shape)
-        moved = _combination(t.layout, t.shape, self.dims, t.group.size)
-        if moved is None:
+                own = blocks.empty(outline.own_shape, dtype, t.device)
+                blocks.fill(own, _identity(op, dtype))
+            facts.update(shape=t.shape, dtype=t.dtype, layout=t.layout)
+            facts.update(axes=self.dims, keepdims=self.keepdims, result=self.dtype)
+        if outline.combination is None:
             return own
         combined = blocks.empty(own.shape, dtype, t.device)
-        run_plan(t.group.link, moved, own, combined, op=op)
+        run_plan(t.group.link, outline.combination, own, combined, op=op)
         return combined
 
     def reduce(self, op: str, dtype: DType, values: Callable[[], Block] | None = None) -> Block:
@@ -87,9 +94,10 @@ class Reducer:
         t = self.tensor
         block = self.xp.asarray(values).astype(self.dtype if dtype is None else dtype, copy=False)
         blocks.synchronize(t.device)
-        origins = tuple(None if dim in self.dims else dim for dim in range(t.ndim))
-        if not (origins := origins if self.keepdims else self._kept):
+        if self.is_total and not (self.keepdims and t.ndim):
             return blocks.on_host(block)[()]
+        kept = [None if dim in self.dims else dim for dim in range(t.ndim)]
+        origins = tuple(dim for dim in kept if self.keepdims or dim is not None)
         shape = tuple(1 if dim is None else t.shape[dim] for dim in origins)
         layout = carried(t.layout, t.shape, origins, shape)
         block = block if t.is_member else block.reshape(-1)[:0]
@@ -235,20 +243,31 @@ def _result_dtype(call: str, dtype: DType, asked: DType | None) -> DType:
 
 
 @functools.lru_cache(maxsize=256)
-def _combination(layout: Layout, shape: Shape, dims: tuple[int, ...], ranks: int) -> Plan | None:
-    """The plan that combines the ranks' results, or None if each rank's is complete."""
-    if len(dims) == len(shape):
-        everyone = line_of(range(ranks))
-        return plan((), Layout(everyone, partial="x"), Layout(everyone)) if ranks > 1 else None
-    if not cut_dims(layout, shape) & set(dims):
-        return None
-    cuts = [None if dim in dims else layout.cut(dim) for dim in range(len(shape))]
-    addends = Layout(layout.mesh, *cuts, partial=axes_of(*map(layout.cut, dims)))
-    return plan([1 if dim in dims else n for dim, n in enumerate(shape)], addends, addends.resolved())
+def _outline(
+    call: str, layout: Layout, shape: Shape, dims: tuple[int, ...], rank: int, ranks: int
+) -> _Outline:
+    count = math.prod(shape[dim] for dim in dims)
+    if not count and call in ("min", "max", "argmin", "argmax"):
+        raise ArgumentError(f"Axes {dims} of shape {shape} have no elements, and so no {call}.")
+    is_total, is_cut = len(dims) == len(shape), bool(cut_dims(layout, shape) & set(dims))
+    if layout.boxes is not None and is_cut and not is_total:
+        return _outline(call, even_blocks(layout.mesh, shape, range(len(shape))), shape, dims, rank, ranks)
+    layout = layout.resolved()
+    held = layout.local_shape(shape, rank)
+    if is_total:  # all ranks take part, but of several replicas only one may count
+        contributes = 0 not in held and layout.place(shape).copy_of(rank) == 0
+        addends = Layout(line_of(range(ranks)), partial="x")
+        return _Outline(layout, count, contributes, (), plan((), addends, addends.resolved()))
+    combination = None
+    if is_cut:
+        cuts = [None if dim in dims else layout.cut(dim) for dim in range(len(shape))]
+        addends = Layout(layout.mesh, *cuts, partial=axes_of(*map(layout.cut, dims)))
+        combination = plan(_collapsed(shape, dims), addends, addends.resolved())
+    return _Outline(layout, count, 0 not in held, _collapsed(held, dims), combination)
 
 
-def _is_spare_replica(t: ShardedTensor) -> bool:
-    return t.layout.place(t.shape).copy_of(t.group.rank) > 0
+def _collapsed(shape: Shape, dims: tuple[int, ...]) -> Shape:
+    return tuple(1 if dim in dims else extent for dim, extent in enumerate(shape))
 
 
 def _identity(op: str, dtype: DType) -> Any:
