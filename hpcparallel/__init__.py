@@ -30,8 +30,8 @@ from .tensor import HaloTensor, ShardedTensor, distribute, empty, from_local, fr
 
 if TYPE_CHECKING:
     from .layout import mindspore
-    from .tensor import fft
     from .storage import create, info, load, save
+    from .tensor import fft
 
 __version__ = "0.1.0"
 

@@ -18,7 +18,7 @@ def steps_between(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> t
     source = src.place(shape)
     if (src, shape) == (dst, new_shape):
         return (Move(source, source),)
-    dst = _at_origin(dst)
+    dst = at_origin(dst)
     pending = _pending_axes(src)
     if not pending:
         return (_move(shape, src, dst, new_shape),)
@@ -94,7 +94,7 @@ def _pending_axes(layout: Layout) -> tuple[int, ...]:
     )
 
 
-def _at_origin(layout: Layout) -> Layout:
+def at_origin(layout: Layout) -> Layout:
     """As a target, a pending sum is its value at coordinate 0 of the pending axes."""
     pending = _pending_axes(layout)
     if not pending:

@@ -1,0 +1,103 @@
+"""Replacing a file so that, whenever the job is killed, its path holds the old one or the new one."""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import secrets
+import stat
+
+import xxhash
+
+_SUFFIX = ".partial"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+# Where the file system has no locks, this still keeps a process from clearing its own drafts.
+_open_drafts: set[str] = set()
+
+
+class Draft:
+    """A hidden file beside `path`, which takes its place when it is whole. One process owns it.
+
+    It is locked while it lives, so that a later draft can tell what a killed job left from work in progress.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.target = os.path.realpath(path)  # a link keeps pointing at the file
+        folder, name = os.path.split(self.target)
+        old = _status(self.target)
+        if path.endswith(os.sep) or (old and stat.S_ISDIR(old.st_mode)):
+            raise IsADirectoryError(errno.EISDIR, "")
+        if old and not stat.S_ISREG(old.st_mode):
+            raise OSError("it is not a regular file")
+        # Any name fits, since only its start is kept.
+        stem = os.path.join(folder, f".{name[:40]}.{xxhash.xxh32_hexdigest(os.fsencode(name))}.")
+        _clear(glob.escape(stem) + "*" + _SUFFIX)
+        self.path = stem + secrets.token_hex(4) + _SUFFIX
+        self._mode = old and stat.S_IMODE(old.st_mode)
+        private = 0o666 if self._mode is None else self._mode | 0o600
+        self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, private)
+        _open_drafts.add(self.path)
+        try_lock(self.fd)
+
+    def commit(self) -> None:
+        if self._mode is not None:
+            with contextlib.suppress(PermissionError):  # some file systems have no modes
+                os.fchmod(self.fd, self._mode)
+        os.fsync(self.fd)
+        os.replace(self.path, self.target)
+        self.discard()
+        sync_folder(os.path.dirname(self.target))
+
+    def discard(self) -> None:
+        """Safe to repeat, and after `commit`."""
+        if self.path in _open_drafts:
+            _open_drafts.remove(self.path)
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)
+            with contextlib.suppress(OSError):
+                os.close(self.fd)
+
+
+def clear_drafts(folder: str) -> None:
+    """Remove what killed jobs left in a folder."""
+    _clear(os.path.join(glob.escape(os.path.realpath(folder)), ".*" + _SUFFIX))
+
+
+def try_lock(fd: int) -> bool | None:
+    """Whether the lock was free and is now ours, or None where the file system has no locks."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return None
+        raise
+    return True
+
+
+def sync_folder(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems can't sync a folder
+            raise
+    finally:
+        os.close(fd)
+
+
+def _clear(pattern: str) -> None:
+    for path in set(glob.glob(pattern)) - _open_drafts:
+        with contextlib.suppress(OSError), open(path, "r+b") as left:
+            if try_lock(left.fileno()) is not False:
+                os.unlink(path)
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,159 @@
+"""A file as a placement: ranks take turns at boxes of it, and the planner moves those to and from shards."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..layout import Shape
+from ..layout.mesh import Mesh
+from ..layout.placement import Box, Cell, Placement
+from ..layout.runs import Region, interval
+from ..layout.shapes import digits_of, flat_index
+
+# Large enough to hide the cost of a round, and small enough to stay in the cache between its passes.
+BATCH_BYTES = 8 << 20
+
+
+def tile_shape(shape: Shape, most: int) -> Shape:
+    """The shape of near-equal boxes of at most `most` elements, each contiguous in row-major order."""
+    tile = []
+    for extent in reversed(shape):
+        parts = -(-max(extent, 1) // max(most, 1))
+        tile.append(-(-max(extent, 1) // parts))
+        most = most // tile[-1] if parts == 1 else 1
+    return tuple(reversed(tile))
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple((0, extent) for extent in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def blocks_touching(box: Box, block: Shape) -> Box:
+    """In units of blocks."""
+    return tuple(
+        (start // size, -(-stop // size) if stop > start else start // size)
+        for (start, stop), size in zip(box, block, strict=True)
+    )
+
+
+def blocks_within(box: Box, block: Shape, shape: Shape) -> Box:
+    """The blocks that `box` covers whole, in units of blocks. Those at the tensor's edge may be short."""
+    return tuple(
+        (first := -(-start // size), max(first, -(-stop // size) if stop == extent else stop // size))
+        for (start, stop), size, extent in zip(box, block, shape, strict=True)
+    )
+
+
+def each_block(box: Box, block: Shape, shape: Shape) -> Iterator[tuple[Shape, Any]]:
+    """Each block that `box` covers whole: its coordinates among the blocks, and its place in the box."""
+    for coords in itertools.product(*itertools.starmap(range, blocks_within(box, block, shape))):
+        starts = [at * size - start for at, size, (start, _) in zip(coords, block, box, strict=True)]
+        yield coords, tuple(slice(start, start + size) for start, size in zip(starts, block, strict=True))
+
+
+class Batches:
+    """The blocks that touch `window`, grouped into boxes of about `most` elements and cut off at `bounds`.
+
+    Each rank of `mesh` gets a run of consecutive batches. So row shards barely travel, and ranks write far
+    apart, as parallel file systems like.
+    """
+
+    def __init__(
+        self, shape: Shape, block: Shape, window: Box, bounds: Box, most: int, mesh: Mesh, order: str = "C"
+    ) -> None:
+        self.shape, self.mesh, self._bounds = shape, mesh, bounds
+        touched = blocks_touching(window, block)
+        counts, way = shape_of(touched), 1 if order == "C" else -1
+        share = -(-math.prod(counts) // mesh.size)
+        rounds = max(1, -(-share // max(1, most // math.prod(block))))
+        span = tile_shape(counts[::way], -(-share // rounds))[::way]
+        self._origin = [first * size for (first, _), size in zip(touched, block, strict=True)]
+        self._ends = [last * size for (_, last), size in zip(touched, block, strict=True)]
+        self._extents = [blocks * size for blocks, size in zip(span, block, strict=True)]
+        self._grid = [-(-count // blocks) for count, blocks in zip(counts, span, strict=True)]
+        self._count = math.prod(self._grid)
+
+    def turns(self) -> Iterator["Turn"]:
+        return (Turn(self, number) for number in range(-(-self._count // self.mesh.size)))
+
+    def numbers(self, position: int) -> range:
+        return range(*(-(-at * self._count // self.mesh.size) for at in (position, position + 1)))
+
+    def positions_touching(self, region: Region) -> range:
+        if not all(region):
+            return range(0)
+        lows, highs = [], []
+        for runs, origin, extent, count in zip(region, self._origin, self._extents, self._grid, strict=True):
+            lows.append(max((min(run.start for run in runs) - origin) // extent, 0))
+            highs.append(min((max(run.stop for run in runs) - 1 - origin) // extent, count - 1))
+            if lows[-1] > highs[-1]:
+                return range(0)
+        first, last = (flat_index(ends, self._grid) * self.mesh.size // self._count for ends in (lows, highs))
+        return range(first, last + 1)
+
+    def box(self, number: int) -> Box:
+        rows = zip(digits_of(number, self._grid), self._origin, self._extents, strict=True)
+        return tuple(
+            (max(origin + at * extent, low), min(origin + (at + 1) * extent, end, high))
+            for (at, origin, extent), end, (low, high) in zip(rows, self._ends, self._bounds, strict=True)
+        )
+
+    def largest_shape(self) -> Shape:
+        return tuple(map(min, self._extents, shape_of(self._bounds)))
+
+    def largest(self) -> int:
+        return math.prod(self.largest_shape())
+
+    def share_of(self, rank: int) -> int:
+        """How many elements a rank's batches have in all."""
+        position = self.mesh.position(rank)
+        numbers = () if position is None else self.numbers(position)
+        return sum(math.prod(shape_of(self.box(number))) for number in numbers)
+
+
+class Turn(Placement):
+    """The batches of one round: at most one for each rank."""
+
+    def __init__(self, batches: Batches, number: int) -> None:
+        self.shape, self.mesh, self.cell_count = batches.shape, batches.mesh, batches.mesh.size
+        self._batches, self._number = batches, number
+
+    def box_of(self, rank: int) -> Box | None:
+        cell = self.cell(rank)
+        return None if cell is None else self._box(cell)
+
+    def _box(self, cell: Cell) -> Box:
+        return self._batches.box(self._batches.numbers(cell[0])[self._number])
+
+    def _busy(self, positions: Sequence[int]) -> list[Cell]:
+        return [(at,) for at in positions if self._number < len(self._batches.numbers(at))]
+
+    def cell(self, rank: int) -> Cell | None:
+        position = self.mesh.position(rank)
+        return next(iter(self._busy(() if position is None else (position,))), None)
+
+    def region(self, cell: Cell) -> Region:
+        return tuple(itertools.starmap(interval, self._box(cell)))
+
+    def cells_touching(self, region: Region) -> Iterable[Cell]:
+        return self._busy(self._batches.positions_touching(region))
+
+    def copies(self, cell: Cell) -> int:
+        return 1
+
+    def holder(self, cell: Cell, copy: int) -> int:
+        return self.mesh.ranks[cell[0]]
+
+    def copy_of(self, rank: int) -> int:
+        return 0
+
+    def ordinal(self, cell: Cell, region: Region) -> int:
+        return cell[0]
+
+    def largest(self) -> int:
+        return self._batches.largest()

@@ -1,0 +1,32 @@
+"""Opening a tensor in a file of any format, which the file's suffix names."""
+
+from ..errors import UnsupportedError
+from . import hdf5_reading, npy
+from .paths import PathLike, as_path, suffix_of
+from .stored import Stored, TensorInfo
+
+
+def names_in(path: str) -> list[str]:
+    """The names of a file's tensors."""
+    return [npy.name_in(path)] if suffix_of(path) == ".npy" else hdf5_reading.names_in(path)
+
+
+def open_tensor(path: str, name: str | None, verify: bool = True) -> Stored:
+    """Without a name, the file must have one tensor. A .npy file's answers to any name."""
+    if name is not None and not isinstance(name, str):
+        raise UnsupportedError(f"A tensor's name is a string, not {name!r}.")
+    if suffix_of(path) == ".npy":
+        return npy.open_tensor(path)
+    if name is None:
+        if len(names := names_in(path)) != 1:
+            raise hdf5_reading.unknown_name(
+                path, f"has {len(names)} tensors, so name the one you mean", names
+            )
+        name = names[0]
+    return hdf5_reading.Hdf5Tensor(path, name, verify)
+
+
+def info(path: PathLike, name: str | None = None) -> TensorInfo:
+    """A stored tensor's shape, dtype, chunks and attributes. It reads no data, and needs no MPI."""
+    with open_tensor(as_path(path), name, verify=False) as stored:
+        return stored.info()

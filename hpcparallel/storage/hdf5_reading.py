@@ -1,0 +1,208 @@
+"""Reading datasets from any writer's HDF5 file, and checking those that hpcparallel wrote."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from .. import dtypes
+from ..dtypes import Array
+from ..errors import CorruptionError, Error, StorageError, UnknownNameError, UnsupportedError
+from ..layout.layout import from_json
+from ..layout.placement import Box
+from . import hdf5_format as ours
+from .batches import shape_of
+from .checksums import checksums_in, digest_of, grid_shape
+from .paths import explaining
+from .raw import array_in
+from .stored import Stored, TensorInfo
+
+_MOST_NAMES_SHOWN = 20
+_EDITED = "If another tool has edited it on purpose, load it with verify=False."
+
+
+@contextlib.contextmanager
+def _reading(path: str, what: str) -> Iterator[None]:
+    """h5py reports a damaged record as any of several errors, none of which has an errno."""
+    with explaining("read", path):
+        try:
+            yield
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            if isinstance(error, Error) or getattr(error, "errno", None):
+                raise
+            raise CorruptionError(f"Can't read {what}, which seems damaged: {error}") from error
+
+
+def _open(path: str) -> Any:
+    with _reading(path, path):
+        try:
+            file = h5py.File(path, "r")
+        except OSError as error:
+            if "signature not found" in str(error):
+                raise CorruptionError(
+                    f"{path} is not an HDF5 file, or its start is damaged.\n"
+                    "hpcparallel reads HDF5 and netCDF-4, and files named *.npy or *.safetensors."
+                ) from error
+            if "already open for write" in str(error):
+                raise StorageError(
+                    f"{path} is marked as open for writing.\n"
+                    "Close it in the program that writes it or, if that has died, run h5clear -s on it."
+                ) from error
+            raise
+        if (version := file.attrs.get(ours.FORMAT, 0)) > ours.VERSION:
+            raise StorageError(
+                f"{path} has format {version}, but this release reads up to {ours.VERSION}.\n"
+                "Upgrade hpcparallel."
+            )
+    return file
+
+
+def names_in(path: str) -> list[str]:
+    with _open(path) as file, _reading(path, path):
+        return _dataset_names(file)
+
+
+def _dataset_names(file: Any) -> list[str]:
+    names: list[str] = []
+    file.visit_links(names.append)
+    # A link may lead nowhere, but an object that won't open is damaged, and must raise.
+    is_hard = {name: isinstance(file.get(name, getlink=True), h5py.HardLink) for name in names}
+    return [
+        name for name in names if isinstance(file[name] if is_hard[name] else file.get(name), h5py.Dataset)
+    ]
+
+
+def unknown_name(path: str, problem: str, names: list[str]) -> UnknownNameError:
+    more = f" and {len(names) - _MOST_NAMES_SHOWN} more" if len(names) > _MOST_NAMES_SHOWN else ""
+    return UnknownNameError(f"{path} {problem}.\nIt has {names[:_MOST_NAMES_SHOWN]}{more}.")
+
+
+class Hdf5Tensor(Stored):
+    def __init__(self, path: str, name: str, verify: bool) -> None:
+        self.path, self.name, self._what = path, name, f"dataset {name!r} of {path}"
+        self._file = _open(path)
+        self._sums: Array | None = None
+        try:
+            with _reading(path, self._what):
+                self._dataset = self._find()
+                self._learn_type()
+                if verify and ours.BLOCK in self._dataset.attrs:
+                    self._learn_checksums()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def _find(self) -> Any:
+        file, name = self._file, self.name
+        link = file.get(name, getlink=True) if name.strip("/.") and name in file else None
+        found = file[name] if isinstance(link, h5py.HardLink) else link and file.get(name)
+        if isinstance(found, h5py.Dataset):
+            return found
+        problem = f"has no dataset {name!r}"
+        if link is not None:
+            problem = f"has {'a group, not a dataset,' if found is not None else 'a broken link'} at {name!r}"
+        raise unknown_name(self.path, problem, _dataset_names(file))
+
+    def _learn_type(self) -> None:
+        dataset = self._dataset
+        try:
+            dtype = dataset.dtype
+        except (TypeError, ValueError) as error:
+            raise UnsupportedError(f"NumPy has no dtype for {self._what}: {error}") from error
+        if dtype.hasobject:
+            raise UnsupportedError(
+                f"Can't load {self._what}: its values have variable length, or are references.\n"
+                "A tensor's values have one size. Read it with h5py, or store it with a fixed width."
+            )
+        self._memory_type = h5py.h5t.py_create(dtype)
+        if ours.DTYPE in dataset.attrs:
+            saved = dtypes.from_json(json.loads(dataset.attrs[ours.DTYPE]))
+            # Attributes get copied to other datasets, so this counts only if it fits. An enum fits as it is.
+            if ours.file_type(saved) == dataset.id.get_type():
+                dtype, self._memory_type = saved, dataset.id.get_type()
+        if ours.LAYOUT in dataset.attrs:
+            self.layout = from_json(json.loads(dataset.attrs[ours.LAYOUT]))
+        self.dtype, item_shape = dtype.subdtype or (dtype, ())
+        self._extents = (0,) if dataset.shape is None else dataset.shape  # a null dataspace
+        self.shape = self._extents + item_shape
+        is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
+        self.block = (dataset.chunks if is_filtered else (1,) * len(self._extents)) + item_shape
+        self.needs_whole_blocks = bool(item_shape)
+
+    def _learn_checksums(self) -> None:
+        attrs = self._dataset.attrs
+        block, sums = tuple(attrs[ours.BLOCK].tolist()), attrs[ours.CHECKSUMS]
+        if (
+            len(block) != len(self.shape)
+            or 0 in block
+            or sums.shape != (np.prod(grid_shape(self.shape, block)),)
+        ):
+            raise CorruptionError(f"The checksums of {self._what} are for another shape.\n{_EDITED}")
+        self.block, self.needs_whole_blocks, self.identity = block, True, digest_of(sums)
+        self._sums = sums.reshape(grid_shape(self.shape, block))
+
+    def read(self, box: Box, scratch: Array) -> Array:
+        out = array_in(scratch, shape_of(box), self.dtype)
+        own = box[: len(self._extents)]
+        with _reading(self.path, self._what):
+            wanted = room = h5py.h5s.ALL
+            if own:
+                wanted, room = self._dataset.id.get_space(), h5py.h5s.create_simple(shape_of(own))
+                wanted.select_hyperslab(tuple(start for start, _ in own), shape_of(own))
+            try:
+                self._dataset.id.read(room, wanted, out, self._memory_type)
+            except OSError:
+                self._require_filters()
+                raise
+        if self._sums is not None:
+            for coords, checksum in checksums_in(box, out, self.block, self.shape):
+                if checksum != self._sums[coords]:
+                    start = tuple(at * size for at, size in zip(coords, self.block, strict=True))
+                    raise CorruptionError(
+                        f"Dataset {self.name!r} of {self.path} is damaged: the block of shape {self.block} "
+                        f"at {start} fails its checksum.\n{_EDITED}"
+                    )
+        return out
+
+    def _filters(self) -> dict[int, str]:
+        settings = self._dataset.id.get_create_plist()
+        filters = map(settings.get_filter, range(settings.get_nfilters()))
+        return {code: os.fsdecode(name).partition(";")[0] or str(code) for code, _, _, name in filters}
+
+    def _require_filters(self) -> None:
+        for code, name in self._filters().items():
+            if not h5py.h5z.filter_avail(code):
+                raise StorageError(
+                    f"Can't read {self._what}: it needs the HDF5 filter {code} ({name}), which is missing.\n"
+                    "Install hdf5plugin and import it first, or set HDF5_PLUGIN_PATH."
+                )
+
+    def info(self) -> TensorInfo:
+        dataset = self._dataset
+        with _reading(self.path, self._what):
+            compression = dataset.compression
+            if compression in (None, "unknown"):
+                plugins = [name for code, name in self._filters().items() if code >= h5py.h5z.FILTER_RESERVED]
+                compression = ", ".join(plugins) or None
+            return TensorInfo(
+                self.name,
+                self.shape,
+                self.dtype,
+                dataset.chunks,
+                compression,
+                self.layout,
+                ours.BLOCK in dataset.attrs,
+                _users_attributes(dataset),
+                _users_attributes(self._file),
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _users_attributes(holder: Any) -> dict[str, Any]:
+    return {name: holder.attrs[name] for name in holder.attrs if not name.startswith(ours.PREFIX)}

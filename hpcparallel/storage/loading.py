@@ -1,0 +1,117 @@
+"""Loading: ranks read and check batches of a file in turn, and the planner moves them to their shards."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import dtypes
+from ..comm.groups import Group, as_group
+from ..comm.movement import run_move
+from ..device import blocks
+from ..errors import LayoutError, UnsupportedError
+from ..layout import Layout, Mesh, Shape
+from ..layout.costs import check_max_buffer
+from ..layout.layout import slabs
+from ..layout.mesh import line_of
+from ..layout.moves import Move
+from ..layout.placement import Box
+from ..tensor import ShardedTensor
+from .batches import BATCH_BYTES, Batches, whole_box
+from .formats import open_tensor
+from .paths import PathLike, as_path
+from .regions import Selection
+from .stored import Stored
+
+
+def load(
+    path: PathLike,
+    name: str | Layout | None = None,
+    layout: Layout | None = None,
+    *,
+    region: Any = None,
+    dtype: DTypeLike | None = None,
+    verify: bool = True,
+    group: Group | None = None,
+    device: str = "cpu",
+    max_buffer: int | None = None,
+) -> ShardedTensor:
+    """Read a tensor from an HDF5, .npy or safetensors file into any layout. Collective.
+
+    A file with one tensor needs no `name`. Without a `layout`, it takes the saved one if that fits the group,
+    else blocks of dimension 0. `region`, such as `np.s_[10:20, :, 3]`, reads a part, and `dtype` converts.
+    What hpcparallel saved is checked against its checksums, unless `verify` is false.
+
+    Beside its shard a rank holds `max_buffer` bytes, or one checksum block or compressed chunk if larger.
+    """
+    if isinstance(name, Layout) and layout is None:
+        name, layout = None, name
+    group = as_group(group)
+    link = group.link
+    with contextlib.ExitStack() as stack:
+        with link.sharing_errors("load") as facts:
+            stored = stack.enter_context(open_tensor(as_path(path), name, verify))  # type: ignore[arg-type]
+            selection = Selection(stored.shape, region)
+            shape, dtype = selection.shape, _conversion(stored, dtype)
+            layout = link.fitting(first_that_fits(stored.layout, shape, group) if layout is None else layout)
+            max_buffer = check_max_buffer(max_buffer, dtype.itemsize)
+            shard = blocks.empty(layout.local_shape(shape, link.rank), dtype, blocks.resolve(device))
+            if layout.partial:
+                blocks.fill(shard, 0)
+            target = selection.placement(layout)
+            facts.update(name=name, shape=stored.shape, stored=stored.dtype, version=stored.identity)
+            facts.update(block=stored.block, region=tuple(selection.indices))
+            facts.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
+        # A converted batch, and one on a device, lie beside the batch as it was read.
+        most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
+        batches = batches_of(stored, selection.window, most, layout.mesh)
+        scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
+        for turn in batches.turns():
+            move, batch = Move(turn, target, selection), np.empty((0,) * max(1, len(stored.shape)), dtype)
+            with link.sharing_errors("load"):
+                if (box := turn.box_of(link.rank)) is not None and selection.touches(box):
+                    batch = stored.read(box, scratch).astype(dtype, copy=False)
+                if device != "cpu":
+                    batch = blocks.copy_to(batch, blocks.device_of(shard))
+            run_move(link, move, batch, shard, max(max_buffer // 2, dtype.itemsize))
+    return ShardedTensor(shard, shape, layout, group)
+
+
+def check_tensor(path: str, name: str, group: Group) -> Iterator[int]:
+    """Read a whole tensor, checking any checksums, and yield the bytes that each round read. Collective."""
+    link = group.link
+    with contextlib.ExitStack() as stack:
+        with link.sharing_errors("verify") as facts:
+            stored = stack.enter_context(open_tensor(path, name))
+            facts.update(name=name, shape=stored.shape, version=stored.identity)
+        most = BATCH_BYTES // stored.dtype.itemsize
+        batches = batches_of(stored, whole_box(stored.shape), most, line_of(range(link.size)))
+        scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
+        for turn in batches.turns():
+            with link.sharing_errors("verify"):
+                box = turn.box_of(link.rank)
+                nbytes = 0 if box is None else stored.read(box, scratch).nbytes
+            yield int(link.add_up(np.array([nbytes]))[0])
+
+
+def batches_of(stored: Stored, window: Box, most: int, readers: Mesh) -> Batches:
+    bounds = whole_box(stored.shape) if stored.needs_whole_blocks else window
+    return Batches(stored.shape, stored.block, window, bounds, most, readers, stored.order)
+
+
+def first_that_fits(saved: Layout | None, shape: Shape, group: Group) -> Layout:
+    """The saved layout, or else blocks of dimension 0."""
+    with contextlib.suppress(LayoutError):
+        if saved is not None:
+            group.link.fitting(saved).place(shape)
+            return saved
+    return slabs(range(group.size), len(shape))
+
+
+def _conversion(stored: Stored, dtype: DTypeLike | None) -> dtypes.DType:
+    wanted = stored.dtype if dtype is None else dtypes.movable(dtype)
+    if not np.can_cast(stored.dtype, wanted, "unsafe") or (stored.dtype.kind == "c" and wanted.kind in "fiu"):
+        raise UnsupportedError(f"The stored {stored.dtype} values can't be converted to {wanted}.")
+    return wanted

@@ -1,0 +1,52 @@
+"""NumPy's .npy files: one array, with no name, attributes or checksums."""
+
+import io
+import os
+from tokenize import TokenError
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from .. import dtypes
+from ..dtypes import DType
+from ..errors import CorruptionError, Error, UnsupportedError
+from ..layout import Shape
+from .paths import explaining
+from .stored import RawTensor, TensorInfo
+
+
+def name_in(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def open_tensor(path: str) -> RawTensor:
+    with explaining("read", path), open(path, "rb") as file:
+        try:
+            version = npy_format.read_magic(file)
+            if version == (1, 0):
+                shape, is_fortran, dtype = npy_format.read_array_header_1_0(file)
+            else:
+                shape, is_fortran, dtype = npy_format.read_array_header_2_0(file)
+            dtypes.movable(dtype)
+            offset = file.tell()
+            if version > (2, 0):  # NumPy reads a UTF-8 header only as part of opening the array
+                dtype = np.load(path, mmap_mode="r").dtype
+            if min(shape, default=0) < 0:
+                raise ValueError(f"its shape is {shape}")
+        except Error as error:
+            raise UnsupportedError(f"Can't load {path}: {error}") from None
+        except (ValueError, SyntaxError, TokenError) as error:
+            raise CorruptionError(f"{path} is not a .npy file, or is damaged: {error}") from error
+    return RawTensor(path, offset, TensorInfo(name_in(path), shape, dtype), "F" if is_fortran else "C")
+
+
+def header(shape: Shape, dtype: DType) -> bytes:
+    descr = npy_format.dtype_to_descr(npy_format.drop_metadata(dtype))
+    if dtypes.is_extended(dtype) or npy_format.descr_to_dtype(descr) != dtype:
+        raise UnsupportedError(f"A .npy file can't name the dtype {dtype}. Save it to an HDF5 file.")
+    written = io.BytesIO()
+    try:
+        npy_format.write_array_header_1_0(written, {"descr": descr, "fortran_order": False, "shape": shape})
+    except ValueError as error:
+        raise UnsupportedError(f"A .npy header can't hold {dtype}. Save it to an HDF5 file.") from error
+    return written.getvalue()

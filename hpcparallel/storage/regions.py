@@ -1,0 +1,72 @@
+"""The part of a stored tensor that `region=` selects."""
+
+import operator
+from typing import Any
+
+from ..errors import IndexingError
+from ..layout import Layout, Shape
+from ..layout.mapping import Stretch, Stretches
+from ..layout.placement import Box, Placement
+from ..layout.runs import interval
+from ..layout.steps import at_origin
+
+
+class Selection(Stretches):
+    """Maps a stored tensor to `whole[region]`, in which a dimension that an integer picks has extent 1."""
+
+    def __init__(self, stored_shape: Shape, region: Any) -> None:
+        picks = _picks(stored_shape, region)
+        self.indices = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
+        self._dropped = [dim for dim, pick in enumerate(picks) if not isinstance(pick, range)]
+        self.shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
+        super().__init__([[Stretch(len(kept), kept.start, 0, kept.step)] for kept in self.indices])
+
+    @property
+    def window(self) -> Box:
+        """The smallest box around the selection."""
+        return tuple((min(r[0], r[-1]), max(r[0], r[-1]) + 1) if r else (0, 0) for r in self.indices)
+
+    def touches(self, box: Box) -> bool:
+        """Whether anything in `box` is selected. With large steps, most boxes have nothing."""
+        return all(self.targets_of(tuple(interval(start, stop) for start, stop in box)))
+
+    def target_shape(self, local_shape: Shape) -> Shape:
+        return tuple(self._widened(list(local_shape[: len(self.shape)]), 1))
+
+    def placement(self, layout: Layout) -> Placement:
+        """Where `layout` puts the selection, with the dropped dimensions put back."""
+        layout = at_origin(layout)
+        if self._dropped and layout.boxes is not None:
+            boxes = [self._widened([slice(*ends) for ends in box], slice(None)) for box in layout.boxes]
+            layout = Layout.from_boxes(dict(zip(layout.mesh.ranks, boxes, strict=True)))
+        elif self._dropped:
+            layout = Layout(layout.mesh, *self._widened(list(layout.cuts), None))
+        return layout.place(tuple(map(len, self.indices)))
+
+    def _widened(self, entries: list[Any], filler: Any) -> list[Any]:
+        for dim in self._dropped:
+            entries.insert(dim, filler)
+        return entries
+
+
+def _picks(shape: Shape, region: Any) -> list[int | range]:
+    entries = [] if region is None else list(region) if isinstance(region, tuple) else [region]
+    at = next((at for at, entry in enumerate(entries) if entry is ...), len(entries))
+    named = entries[:at] + entries[at + 1 :]
+    if len(named) > len(shape):
+        raise IndexingError(
+            f"region= has {len(named)} entries, but shape {shape} has {len(shape)} dimensions."
+        )
+    named[at:at] = [slice(None)] * (len(shape) - len(named))
+    picks: list[int | range] = []
+    for entry, extent in zip(named, shape, strict=True):
+        try:
+            if isinstance(entry, bool):
+                raise TypeError("a bool would be a mask")
+            picks.append(range(extent)[entry if isinstance(entry, slice) else operator.index(entry)])
+        except (TypeError, ValueError, IndexError) as error:
+            raise IndexingError(
+                f"region= can't take {entry!r} from shape {shape}: {error}.\n"
+                "Give slices and integers, as in np.s_[10:20, :, 3]."
+            ) from error
+    return picks
