@@ -25,8 +25,9 @@ def describe(error: BaseException) -> dict[str, Any]:
 def rebuild(description: dict[str, Any], message: str, ours: type[Error] | None = None) -> Error:
     """An error of ours that is also of the nearest class of the original that this process has loaded."""
     named = getattr(errors, description["ours"] or "", None)
-    known = (_loaded_class(*name) for name in description["theirs"])
-    error = also_a(ours or named or RemoteError, next(filter(None, known), Exception), message)
+    ours = ours or named or RemoteError
+    known = filter(None, (_loaded_class(*name) for name in description["theirs"]))
+    error = also_a(ours, next((kind for kind in known if not issubclass(ours, kind)), Exception), message)
     if isinstance(error, OSError):
         error.errno = description["errno"]
     return error
