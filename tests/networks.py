@@ -134,7 +134,11 @@ def assert_close(found, expected, note=""):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * scale, err_msg=note)
 
 
-def assert_same_result(split, expected, *inputs, note=""):
+def outputs_of(split, *inputs):
     results = split(*inputs)
-    for result, each in zip(results if isinstance(results, tuple) else [results], expected, strict=True):
+    return results if isinstance(results, tuple) else [results]
+
+
+def assert_same_result(split, expected, *inputs, note=""):
+    for result, each in zip(outputs_of(split, *inputs), expected, strict=True):
         assert_close(result.gather(), each, note)

@@ -137,7 +137,8 @@ class Division:
         return costs[len(self._rules)], chosen[::-1]
 
     def _exports(self, rule: Rule, end: int) -> list[str]:
-        return [name for name in rule.node.writes if self._last_reads.get(name, -1) >= end]
+        later = (name for name in rule.node.writes if self._last_reads.get(name, -1) >= end)
+        return [name for name in later if not self._cuts.values.is_constant(name)]  # as an empty result is
 
     def _piece(self, start: int, end: int) -> Piece:
         rules = tuple(self._rules[start:end])

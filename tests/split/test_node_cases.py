@@ -1,0 +1,78 @@
+"""The onnx package's test cases for single operators. Their attributes and inputs are not ours."""
+
+import importlib
+import warnings
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from networks import assert_same_result, one_process
+from onnx.backend.test.case import node
+
+import hpcparallel as hp
+
+pytestmark = pytest.mark.mpi
+
+# As their modules in onnx.backend.test.case.node are named.
+MODULES = """
+    conv convtranspose maxpool averagepool pad resize batch_normalization concat
+    add mul relu leakyrelu prelu sigmoid clip
+"""
+OPERATORS = set(MODULES.replace("_", "").split())
+
+
+def collected():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in node.collect_testcases() if len(case.model.graph.node) == 1]
+
+
+def operator_of(case):
+    return case.model.graph.node[0].op_type.lower()
+
+
+@pytest.fixture(scope="module")
+def listed_cases():
+    """Making the cases of all operators takes seconds, so only those that are needed are imported."""
+    for module in MODULES.split():
+        importlib.import_module(f"{node.__name__}.{module}")
+    with mock.patch.object(node, "import_recursive"):
+        return [case for case in collected() if operator_of(case) in OPERATORS]
+
+
+def prepared(case):
+    """The model and its inputs. The package may write a newer file format than ONNX Runtime reads."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    model.ir_version = min(model.ir_version, 10)
+    return model, [np.asarray(each) for each in case.data_sets[0][0]]
+
+
+def check(case, mode):
+    model, inputs = prepared(case)
+    split = hp.SplitModel(model, mode=mode)
+    assert_same_result(split, one_process(model, *inputs), *inputs, note=f"{case.name}, mode {mode}")
+    if operator_of(case) in OPERATORS and "training_mode" not in case.name:
+        assert "layout changes: none" in split.explain(*inputs), case.name
+
+
+def test_the_listed_operators_pass_their_cases_and_stay_cut(world, listed_cases):
+    assert {operator_of(case) for case in listed_cases} == OPERATORS
+    for place, case in enumerate(listed_cases):
+        check(case, ("H", "W", "COUT", "H", "W", "CIN", "N")[(place + world.size) % 7])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["N", "H", "W", "CIN", "COUT"])
+def test_every_operator_that_onnx_runtime_has_passes_its_cases(mode):
+    passed = 0
+    for case in collected():
+        try:
+            model, inputs = prepared(case)
+            tensors = inputs + one_process(model, *inputs)
+        except Exception:  # a sequence, or what this ONNX Runtime lacks
+            assert operator_of(case) not in OPERATORS, case.name
+            continue
+        if all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in tensors):
+            check(case, mode)
+            passed += 1
+    assert passed > 500
