@@ -12,7 +12,7 @@ from ..layout.mapping import Stretch
 from ..layout.shapes import as_dimension, is_list, whole_number
 from .indexing import allocate, copy_pattern, put, with_dims
 from .operands import NumpyErrors, Operand, as_array_operand, as_dimensions, described, home_of
-from .result_layouts import carried, resized
+from .result_layouts import carried, cut_dims, resized
 from .sharded import ShardedTensor, resolved
 
 
@@ -46,7 +46,7 @@ def reshape(a: ShardedTensor, shape: Any) -> ShardedTensor:
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Any = "same_kind"
 ) -> ShardedTensor:
-    """The result is cut as the first tensor is."""
+    """The result is cut as the largest tensor that is cut, so that a small replica never gathers the rest."""
     link = next(each for each in arrays if isinstance(each, ShardedTensor)).group.link
     with link.agreeing("concatenate") as facts, NumpyErrors("concatenate"):
         parts = [as_array_operand(each) for each in arrays]
@@ -58,9 +58,12 @@ def concatenate(
         facts.update(parts=described(parts), axis=None if axis is None else dim, dtype=dtype)
     if axis is None:
         parts = [part if part.ndim == 1 else part.reshape(-1) for part in parts]
-    first = next(part for part in parts if isinstance(part, ShardedTensor))
-    shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
-    result = allocate(first, shape, resized(first.layout.resolved(), first.shape, shape), dtype)
+    lead = max(
+        (part for part in parts if isinstance(part, ShardedTensor)),
+        key=lambda part: (bool(cut_dims(part.layout, part.shape)), part.size),
+    )
+    shape = (*lead.shape[:dim], sum(part.shape[dim] for part in parts), *lead.shape[dim + 1 :])
+    result = allocate(lead, shape, resized(lead.layout.resolved(), lead.shape, shape), dtype)
     start = 0
     for part in parts:
         picks = [range(extent) for extent in shape]

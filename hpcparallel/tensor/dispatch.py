@@ -4,11 +4,11 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, also_a
 from . import arranging, elementwise, matmul, reductions, summaries
 from .operands import INSTEAD
 from .sharded import ShardedTensor
@@ -103,6 +103,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dic
     if method == "reduce" and ufunc in _REDUCING:
         return _call(name, _REDUCING[ufunc], inputs, {"axis": 0} | options)
     raise UnsupportedError(f"{name} is not supported on a ShardedTensor.\n{INSTEAD}")
+
+
+def refuse_attribute(name: str) -> NoReturn:
+    message = f"numpy.ndarray.{name} is not supported on a ShardedTensor.\n{INSTEAD}"
+    raise also_a(UnsupportedError, AttributeError, message)
 
 
 def _call(name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:

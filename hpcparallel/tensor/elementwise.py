@@ -12,7 +12,7 @@ from .. import dtypes
 from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout, Shape
-from .operands import INSTEAD, NumpyErrors, Operand, aligned, as_operand, home_of
+from .operands import INSTEAD, NumpyErrors, Operand, aligned, as_array_operand, as_operand, home_of
 from .result_layouts import broadcast_layout
 from .sharded import ShardedTensor, in_layout, resolved
 
@@ -135,15 +135,14 @@ def imag(val: ShardedTensor) -> Any:
 def where(condition: Any, *choices: Any) -> Any:
     if len(choices) != 2:
         raise UnsupportedError(f"np.where on a ShardedTensor takes a condition and two values.\n{INSTEAD}")
-    return apply_function("where", condition, *choices)
+    return apply_function("where", as_array_operand(condition), *choices)
 
 
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
-    return apply_function(
-        "clip", a, min if a_min is None else a_min, max if a_max is None else a_max, out=out
-    )
+    bounds = min if a_min is None else a_min, max if a_max is None else a_max
+    return apply_function("clip", as_array_operand(a), *bounds, out=out)
 
 
 def round_to(a: ShardedTensor, decimals: int = 0) -> Any:

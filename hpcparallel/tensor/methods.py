@@ -54,6 +54,13 @@ class ArrayMethods(NDArrayOperatorsMixin):
             "Index it as t[i], or iterate over t.local or t.gather()."
         )
 
+    if not TYPE_CHECKING:  # a type checker would take it to supply any name
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and hasattr(np.ndarray, name) and not hasattr(type(self), name):
+                _module("dispatch").refuse_attribute(name)
+            return object.__getattribute__(self, name)
+
     def astype(self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True) -> ShardedTensor:
         """The values in another dtype. Collective only if a sum is pending."""
         return self._tensor(np.astype, dtype, casting=casting, copy=copy)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..device import blocks
 from ..device.blocks import Block
@@ -130,10 +131,17 @@ def histogram(
     if range is None and not np.ndim(bins) and t.size:
         range = t.min(), t.max()
     with t.group.link.agreeing("histogram") as facts, NumpyErrors("histogram"):
-        edges = np.histogram_bin_edges(np.empty(0, t.dtype), bins, range)
-        counts, _ = blocks.namespace(t.device).histogram(own, bins, range, weights=own_weights)
-        facts.update(edges=tuple(edges.tolist()), density=bool(density))
-    counts = t.group.allreduce(blocks.on_host(counts))
+        no_weights = None if own_weights is None else np.empty(0, own_weights.dtype)
+        zeros, edges = np.histogram(np.empty(0, t.dtype), bins, range, weights=no_weights)
+        if t.device == "cpu":  # equal bins have a faster path than their edges
+            counts, _ = np.histogram(own, bins, range, weights=own_weights)
+        else:  # CuPy would round the edges in its own way
+            counts, _ = blocks.namespace(t.device).histogram(own, edges, weights=own_weights)
+        # Facts are kept in a cache, where many edges would pile up.
+        facts.update(
+            bins=zeros.size, edges=xxhash.xxh3_64_hexdigest(edges.astype(float)), density=bool(density)
+        )
+    counts = t.group.allreduce(blocks.on_host(counts).astype(zeros.dtype, copy=False))
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 

@@ -97,7 +97,8 @@ def test_where_clip_and_isclose(world):
     for rng in seeded(45):
         shape = random_shape(rng, 300)
         function = rng.choice((np.where, np.clip, lambda a, b, c: np.isclose(a, b, atol=abs(np.real(c)))))
-        pairs = [random_operand(rng, shape, world, sharded=not at) for at in range(3)]
+        sharded = rng.choice((0, 0, 1))
+        pairs = [random_operand(rng, shape, world, sharded=at == sharded) for at in range(3)]
         assert_same_outcome(function, *zip(*pairs, strict=True))
 
 
@@ -190,6 +191,7 @@ def test_what_is_unsupported_raises_and_says_what_to_use(world):
     for call in (
         lambda: np.sort(t),
         lambda: np.cumsum(t),
+        lambda: t.tolist(),
         lambda: np.add.accumulate(t),
         lambda: np.vecdot(t, t),
         lambda: np.where(t),
@@ -200,6 +202,8 @@ def test_what_is_unsupported_raises_and_says_what_to_use(world):
     ):
         with pytest.raises(hp.UnsupportedError, match="gather"):
             call()
+    assert not hasattr(t, "tolist")
+    assert not hasattr(t, "nonsense")
 
 
 def test_bad_operands_raise_on_every_rank(world):

@@ -95,6 +95,14 @@ def test_joining(world):
         assert_matches(join(parts, axis), join(wholes, axis))
 
 
+def test_joining_a_replicated_row_gathers_nothing(world):
+    whole, rows = numbered((41, 3)), hp.Layout(world.mesh("x"), "x")
+    t = hp.distribute(whole, rows)
+    joined = np.concatenate([t[-1][None], t])
+    assert joined.layout == rows
+    assert_matches(joined, np.concatenate([whole[-1:], whole]))
+
+
 def test_rolling(world):
     for rng in seeded(40):
         whole = numbered(random_shape(rng) or (3,))

@@ -120,7 +120,9 @@ def test_histogram(world):
         whole = random_values(rng, shape, rng.choice(("u1", "i8", "f4", "f8")), most=50)
         options = rng.choice(({}, {"bins": 7}, {"bins": [-9, 0, 1, 30]}, {"bins": 4, "range": (-5, 20)}))
         options["density"] = rng.random() < 0.3
-        weights = abs(random_values(rng, shape, "f8")) if rng.random() < 0.4 else None
+        weights = (
+            abs(random_values(rng, shape, rng.choice(("i8", "f4", "f8")))) if rng.random() < 0.4 else None
+        )
         sharded_weights = weights if weights is None else spread(rng, np.asarray(weights), world)
         with quietly():
             results = np.histogram(spread(rng, whole, world), weights=sharded_weights, **options)
@@ -165,4 +167,6 @@ def test_bad_input_raises_on_every_rank(world):
             t.sum(axis=min(world.rank, 1))
         with pytest.raises(hp.MismatchError):
             t.max() if world.rank else t.min()
+        with pytest.raises(hp.MismatchError, match="edges="):
+            np.histogram(t, [0, 1 + world.rank, 99])
     assert t.sum() == 45 * 46 // 2
