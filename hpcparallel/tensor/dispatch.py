@@ -31,6 +31,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.copy: elementwise.copy,
     np.real: elementwise.real,
     np.imag: elementwise.imag,
+    np.angle: elementwise.angle,
     np.isclose: elementwise.isclose,
     np.nan_to_num: elementwise.nan_to_num,
     np.round: elementwise.round_to,

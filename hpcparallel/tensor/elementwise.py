@@ -111,6 +111,15 @@ def _on_gpu(name: str, cupy: ModuleType) -> Any:
     return found
 
 
+def power(base: ShardedTensor, exponent: Any, out: ShardedTensor | None = None) -> Any:
+    """For some exponents `**` is not np.power but a faster ufunc, which rounds and promotes differently."""
+
+    def compute(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> Any:
+        return parts[0] ** parts[1] if out is None else into[0].__ipow__(parts[1])
+
+    return elementwise("power", compute, [base, exponent], [out])
+
+
 def astype(x: ShardedTensor, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Any:
     with NumpyErrors("astype"):
         if not np.can_cast(x.dtype, np.dtype(dtype), casting):
@@ -130,6 +139,10 @@ def real(val: ShardedTensor) -> Any:
 
 def imag(val: ShardedTensor) -> Any:
     return elementwise("imag", lambda xp, parts, _: parts[0].imag.copy(), [val])
+
+
+def angle(z: ShardedTensor, deg: bool = False) -> Any:
+    return apply_function("angle", z, deg=deg)
 
 
 def where(condition: Any, *choices: Any) -> Any:

@@ -40,6 +40,12 @@ class ArrayMethods(NDArrayOperatorsMixin):
     ) -> Any:
         return _module("dispatch").call_function(function, arguments, options)
 
+    def __pow__(self, exponent: Any) -> Any:
+        return _module("elementwise").power(self, exponent)
+
+    def __ipow__(self, exponent: Any) -> Any:
+        return _module("elementwise").power(self, exponent, out=self)
+
     def __getitem__(self, index: Any) -> Any:
         """A copy of what integers, slices, None and `...` select. Collective."""
         return _module("indexing").get_item(self, index)
@@ -68,6 +74,12 @@ class ArrayMethods(NDArrayOperatorsMixin):
     def copy(self) -> ShardedTensor:
         """A copy in the same layout, without any ghost cells. Not collective."""
         return self._tensor(np.copy)
+
+    def __copy__(self) -> ShardedTensor:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> ShardedTensor:
+        return self.copy()
 
     @property
     def real(self) -> ShardedTensor:

@@ -60,9 +60,13 @@ class ShardedTensor(Sharded, ArrayMethods):
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         """The size of the whole tensor, with replicas counted once."""
-        return self.size * self.dtype.itemsize
+        return self.size * self.itemsize
 
     @property
     def device(self) -> str:

@@ -139,7 +139,7 @@ def histogram(
             counts, _ = blocks.namespace(t.device).histogram(own, edges, weights=own_weights)
         # Facts are kept in a cache, where many edges would pile up.
         facts.update(
-            bins=zeros.size, edges=xxhash.xxh3_64_hexdigest(edges.astype(float)), density=bool(density)
+            bins=zeros.size, edges=xxhash.xxh3_64_hexdigest(edges.astype(float).data), density=bool(density)
         )
     counts = t.group.allreduce(blocks.on_host(counts).astype(zeros.dtype, copy=False))
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges

@@ -1,3 +1,4 @@
+import copy
 import operator
 
 import ml_dtypes
@@ -93,6 +94,18 @@ def test_operators_broadcast_and_promote_across_layouts(world):
         assert_same_outcome(function, *zip(*pairs, strict=True))
 
 
+def test_powers_promote_as_numpys_operator_does(world):
+    for rng in seeded(20):
+        dtype, exponent = rng.choice((("?", 2), ("i2", 3), ("f4", -1), ("f8", 0.5), ("c8", 2), ("c16", 0.5)))
+        whole = (abs(random_values(rng, (5, 7), "f8")) * 1.3 + 1.1).astype(dtype)
+        whole = whole * (1 - 0.7j) if dtype[0] == "c" else whole
+        t = spread(rng, whole, world)
+        assert_matches(t**exponent, whole**exponent, tolerance_of(whole.dtype))
+        if dtype != "?":
+            assert operator.ipow(t, exponent) is t
+            assert_matches(t, whole**exponent, tolerance_of(whole.dtype))
+
+
 def test_where_clip_and_isclose(world):
     for rng in seeded(45):
         shape = random_shape(rng, 300)
@@ -133,6 +146,9 @@ def test_out_and_where_in_other_layouts(world):
     "function",
     [
         lambda t: t.copy(),
+        copy.copy,
+        copy.deepcopy,
+        np.angle,
         lambda t: t.astype(t.dtype),
         lambda t: t.real.astype("f2"),
         lambda t: t.real,

@@ -128,7 +128,7 @@ def test_a_halo_wider_than_the_neighbours_shards(world, mode):
 def test_map_aligns_others_and_writes_into_out(world):
     def ahead(a, b, c, factor):
         assert a.size
-        assert not (a.flags.writeable or b.flags.writeable or c.flags.writeable)
+        assert not any(block.flags.writeable for block in (a, b, c))
         return (factor * a[1:] + b[1:] > c[:-1]).astype("u1")
 
     for rng in seeded(25):
