@@ -30,6 +30,7 @@ from .tensor import HaloTensor, ShardedTensor, distribute, empty, from_local, fr
 
 if TYPE_CHECKING:
     from .layout import mindspore
+    from .pipeline import DROP, Pipeline, State
     from .storage import create, info, load, save
     from .tensor import fft
 
@@ -46,6 +47,7 @@ _MODULES = {"fft": "tensor.fft", "mindspore": "layout.mindspore"}
 
 __all__ = [
     "ANY",
+    "DROP",
     "ArgumentError",
     "Blocks",
     "Channel",
@@ -64,12 +66,14 @@ __all__ = [
     "MessageError",
     "MismatchError",
     "MissingExtraError",
+    "Pipeline",
     "PipelineError",
     "Plan",
     "RankLeftError",
     "RemoteError",
     "Segments",
     "ShardedTensor",
+    "State",
     "Stopped",
     "StorageError",
     "UnknownNameError",

@@ -1,23 +1,58 @@
-"""The command line. Each module of `commands` has a docstring, `configure(parser)` and `run(arguments)`."""
+"""The command line.
+
+Each module of `commands` has a docstring, `configure(parser)` and `run(arguments)`. One that sets
+`USES_RANKS` gets the option -n, and runs on every rank of the job.
+"""
 
 import argparse
 import importlib
 import pkgutil
+import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import Error
-from . import commands
+from ..comm import world
+from ..comm.lifecycle import is_echo
+from ..errors import Error, RemoteError, Stopped
+from . import commands, launching
+
+_SECONDS_TO_SHARE_A_FAILURE = 3.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    again = sys.orig_argv[1:] if argv is None else ["-m", "hpcparallel", *argv]
+    arguments.command_line = [sys.executable, *again]
     try:
-        return int(arguments.run(arguments) or 0)
-    except Error as error:
-        print(f"hpcparallel: {type(error).__name__}: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _run(arguments)
+    except Stopped:
+        return Stopped.STATUS
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (Error, MemoryError) as error:
+        if isinstance(error, RemoteError) and not isinstance(error, MemoryError | OSError):
+            raise  # a fault of ours, whose report needs the traceback
+        if not is_echo(error):
+            print(f"hpcparallel: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
         return 1
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if not getattr(arguments.command, "USES_RANKS", False):
+        return int(arguments.command.run(arguments) or 0)
+    if launching.is_needed(arguments.ranks):
+        return launching.launch(arguments.ranks, arguments.command_line)
+    # So that an error that all ranks meet is printed once.
+    with world().link.sharing_errors("the end of the command", _SECONDS_TO_SHARE_A_FAILURE):
+        return int(arguments.command.run(arguments) or 0)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"hpcparallel: warning: {message}", file=sys.stderr, flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
             description=text,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        if getattr(command, "USES_RANKS", False):
+            launching.add_option(subparser)
         command.configure(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(command=command)
     return parser

@@ -40,6 +40,7 @@ class Group:
         self.rank, self.size = self.link.rank, self.link.size
         self._mailbox = Mailbox(self.link)
         self._owns_comm = False
+        self.is_guest = True
         self._ends: dict[Sequence[int], Group | None] = {}
         node = node_of(self.link.comm)
         self.node_rank, self.node_size = node.rank, node.size
@@ -75,7 +76,7 @@ class Group:
         comm = self.link.split(members)
         made = Group(comm) if comm else None
         if made:
-            made._owns_comm = True
+            made._owns_comm, made.is_guest = True, self.is_guest
         if name is not None:
             _named[name] = made
         return made
@@ -258,6 +259,7 @@ def world() -> Group:
     if not (everyone := _named.get(_WORLD)):
         start_mpi()
         everyone = _named[_WORLD] = Group(MPI.COMM_WORLD)
+        everyone.is_guest = False
         lifecycle.install()
     return everyone
 

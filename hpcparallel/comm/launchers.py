@@ -10,10 +10,13 @@ from pathlib import Path
 from ..errors import LaunchError
 from .mpi import MPI, library_version, load
 
+LAUNCHED = "HPCPARALLEL_LAUNCHED_RANKS"
+
 # The innermost launcher comes first: mpiexec may itself have been started by srun.
 _SIZE_VARIABLES = {
     "OMPI_COMM_WORLD_SIZE": "Open MPI's mpirun",
     "PMI_SIZE": "mpiexec or srun (PMI)",
+    LAUNCHED: "hpcparallel -n",
     "SLURM_STEP_NUM_TASKS": "srun",
 }
 
@@ -70,6 +73,11 @@ def find_mpiexec() -> str:
 def _belongs_to_open_mpi(mpiexec: str) -> bool:
     version = subprocess.run([mpiexec, "--version"], capture_output=True, text=True, check=False).stdout
     return "Open MPI" in version or "OpenRTE" in version
+
+
+def usable_cores() -> set[int]:
+    """Those that this process is bound to."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
 def launch_environment() -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import LaunchError
 
-__all__ = ["MPI", "library_version", "load"]
+__all__ = ["MPI", "library_version", "load", "thread_level"]
 
 
 @functools.cache
@@ -30,6 +30,11 @@ def load() -> Any:
 def library_version() -> str:
     name, version = MPI.get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
+
+
+def thread_level() -> str:
+    levels = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
+    return next(f"THREAD_{name}" for name in levels if getattr(MPI, f"THREAD_{name}") == MPI.Query_thread())
 
 
 if TYPE_CHECKING:

@@ -1,7 +1,13 @@
 """Opening a tensor in a file of any format, which the file's suffix names."""
 
+import math
+
+import numpy as np
+
+from ..dtypes import Array
 from ..errors import UnsupportedError
 from . import hdf5_reading, npy
+from .batches import whole_box
 from .paths import PathLike, as_path, suffix_of
 from .stored import Stored, TensorInfo
 
@@ -24,6 +30,13 @@ def open_tensor(path: str, name: str | None, verify: bool = True) -> Stored:
             )
         name = names[0]
     return hdf5_reading.Hdf5Tensor(path, name, verify)
+
+
+def read_whole(path: str, name: str | None) -> Array:
+    """A small tensor, read and checked by this process alone."""
+    with open_tensor(path, name) as stored:
+        scratch = np.empty(math.prod(stored.shape) * stored.dtype.itemsize, np.uint8)
+        return stored.read(whole_box(stored.shape), scratch)
 
 
 def info(path: PathLike, name: str | None = None) -> TensorInfo:

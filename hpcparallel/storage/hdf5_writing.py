@@ -92,7 +92,11 @@ class Skeleton:
             file_type = ours.file_type(entry.dtype)
             if self._compression and self._compression.applies_to(entry):
                 dataset = self._file.create_dataset(
-                    entry.name, entry.shape, h5py.Datatype(file_type), chunks=block, **self._compression.settings
+                    entry.name,
+                    entry.shape,
+                    h5py.Datatype(file_type),
+                    chunks=block,
+                    **self._compression.settings,
                 )
             else:
                 self._file[entry.name] = dataset = _allocated(self._file, entry.shape, file_type)

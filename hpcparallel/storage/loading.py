@@ -55,7 +55,9 @@ def load(
             stored = stack.enter_context(open_tensor(as_path(path), name, verify))  # type: ignore[arg-type]
             selection = Selection(stored.shape, region)
             shape, dtype = selection.shape, _conversion(stored, dtype)
-            layout = link.fitting(first_that_fits(stored.layout, shape, group) if layout is None else layout)
+            layout = link.fitting(
+                first_that_fits([stored.layout], shape, group) if layout is None else layout
+            )
             max_buffer = check_max_buffer(max_buffer, dtype.itemsize)
             shard = blocks.empty(layout.local_shape(shape, link.rank), dtype, blocks.resolve(device))
             if layout.partial:
@@ -101,12 +103,12 @@ def batches_of(stored: Stored, window: Box, most: int, readers: Mesh) -> Batches
     return Batches(stored.shape, stored.block, window, bounds, most, readers, stored.order)
 
 
-def first_that_fits(saved: Layout | None, shape: Shape, group: Group) -> Layout:
-    """The saved layout, or else blocks of dimension 0."""
-    with contextlib.suppress(LayoutError):
-        if saved is not None:
-            group.link.fitting(saved).place(shape)
-            return saved
+def first_that_fits(candidates: list[Layout | None], shape: Shape, group: Group) -> Layout:
+    """If none does, blocks of dimension 0."""
+    for layout in filter(None, candidates):
+        with contextlib.suppress(LayoutError):
+            group.link.fitting(layout).place(shape)
+            return layout
     return slabs(range(group.size), len(shape))
 
 

@@ -1,0 +1,79 @@
+"""List a file's tensors, or a work directory's checkpoints. Needs no MPI."""
+
+import argparse
+import os
+import time
+
+from ...errors import Error
+from ...layout.costs import show_bytes
+from ...report import print_table
+from ..arguments import tensor_in_file
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="FILE[:NAME] | DIR", help="an HDF5, .npy or safetensors file")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if os.path.isdir(folder := os.path.expanduser(arguments.path)):
+        _list_checkpoints(folder)
+    else:
+        _list_tensors(*tensor_in_file(arguments.path))
+
+
+def _list_tensors(path: str, only: str | None) -> None:
+    from ...storage.formats import info, names_in
+
+    rows: list[tuple[object, ...]] = []
+    attrs = {}
+    for name in [only] if only else names_in(path):
+        try:
+            tensor = info(path, name)
+        except Error as error:
+            if only:
+                raise
+            rows.append((name, *[""] * 5, _first_line(error)))
+            continue
+        attrs.update(tensor.file_attrs)
+        attrs.update({f"{name}: {key}": value for key, value in tensor.attrs.items()})
+        storage = (
+            tensor.compression,
+            tensor.chunks and f"chunks {tensor.chunks}",
+            "checksums" * tensor.has_checksums,
+        )
+        stored = ", ".join(str(word) for word in storage if word)
+        rows.append(
+            (name, tensor.shape, tensor.dtype, show_bytes(tensor.nbytes), stored, tensor.layout or "", "")
+        )
+    columns = ["tensor", "shape", "dtype", "size", "stored with", "saved layout", "problem"]
+    shown = len(columns) if any(row[-1] for row in rows) else -1
+    print_table(columns[:shown], [row[:shown] for row in rows], title=path)
+    if attrs:
+        print_table(["attribute", "value"], attrs.items())
+
+
+def _list_checkpoints(folder: str) -> None:
+    from ...pipeline.manifests import Manifest
+    from ...pipeline.workdir import checkpoint_numbers, checkpoint_path
+
+    rows: list[tuple[object, ...]] = []
+    params = None
+    for path in (checkpoint_path(folder, number) for number in checkpoint_numbers(folder)):
+        try:
+            manifest, status = Manifest.read(path), os.stat(path)
+        except (Error, OSError) as error:  # a running job may have just removed it
+            rows.append((os.path.basename(path), "", "", "", _first_line(error), ""))
+            continue
+        written, params = time.strftime("%F %T", time.localtime(status.st_mtime)), manifest.params
+        where = (manifest.ranks, manifest.describe(), ", ".join(manifest.values))
+        rows.append((os.path.basename(path), written, show_bytes(status.st_size), *where))
+    if not rows:
+        print(f"{folder} has no checkpoints.")
+        return
+    print_table(["checkpoint", "written", "size", "ranks", "taken", "values"], rows, title=folder)
+    if params:
+        print_table(["param", "value"], params.items())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

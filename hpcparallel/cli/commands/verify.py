@@ -1,0 +1,70 @@
+"""Check every checksum of files, or of a work directory's checkpoints. Exits with 1 on damage.
+
+A tensor that another tool wrote has none of our checksums, and is only read through.
+"""
+
+import argparse
+import os
+from collections.abc import Iterator
+
+from ...comm import Group, world
+from ...errors import StorageError, UnsupportedError
+from ...report import Progress
+from ..arguments import tensor_in_file
+
+USES_RANKS = True
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="FILE[:NAME] | DIR")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    group, failures = world(), 0
+    for path, name in [place for given in arguments.paths for place in _places(given, group)]:
+        for is_sound, line in _check_file(path, name, group):
+            failures += not is_sound
+            if group.rank == 0:
+                print(line, flush=True)
+    if failures:
+        raise StorageError(f"{failures} of the checks failed.")
+    return 0
+
+
+def _places(given: str, group: Group) -> list[tuple[str, str | None]]:
+    from ...pipeline.workdir import checkpoint_numbers, checkpoint_path
+
+    if not os.path.isdir(folder := os.path.expanduser(given)):
+        return [tensor_in_file(given)]
+    if not (numbers := group.broadcast(checkpoint_numbers(folder))):
+        raise StorageError(f"{folder} has no checkpoints. Name the files to check.")
+    return [(checkpoint_path(folder, number), None) for number in numbers]
+
+
+def _check_file(path: str, only: str | None, group: Group) -> Iterator[tuple[bool, str]]:
+    from ...storage.formats import names_in
+
+    try:
+        with group.link.sharing_errors("verify"):
+            names = [only] if only else names_in(path)
+    except StorageError as error:
+        yield False, f"FAILED {error}"
+    else:
+        yield from (_check_tensor(path, name, group) for name in names)
+
+
+def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
+    from ...storage import info
+    from ...storage.loading import check_tensor
+
+    try:
+        with group.link.sharing_errors("verify"):
+            tensor = info(path, name)
+        with Progress(name, tensor.nbytes, show=group.rank == 0) as progress:
+            for nbytes in check_tensor(path, name, group):
+                progress.advance(nbytes)
+    except StorageError as error:
+        return False, f"FAILED {error}"
+    except UnsupportedError:
+        return True, f"skipped {path}:{name} (not a tensor of fixed-size values)"
+    return True, f"ok {path}:{name}{'' if tensor.has_checksums else ' (readable, but has no checksums)'}"

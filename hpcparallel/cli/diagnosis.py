@@ -1,0 +1,94 @@
+"""What `hpcparallel doctor` finds out, as rows of a table."""
+
+import os
+import time
+
+import h5py
+import numpy as np
+
+from ..comm import Group
+from ..comm.launchers import find_mpiexec, launched_by, usable_cores
+from ..comm.mpi import library_version, thread_level
+from ..device.devices import open_device
+from ..errors import Error, LaunchError
+from ..layout import Layout
+from ..tensor import ShardedTensor, fromfunction
+
+Rows = list[tuple[str, str]]
+
+_ELEMENTS_A_RANK = 1 << 22
+_REPEATS = 5
+
+
+def libraries() -> Rows:
+    rows = [
+        ("NumPy", np.__version__),
+        ("HDF5", f"{h5py.version.hdf5_version}, through h5py {h5py.__version__}"),
+    ]
+    for kind in ("cuda", "ascend"):
+        try:
+            rows.append((f"{kind} devices", f"this rank would use {open_device(kind).name}"))
+        except Error as error:
+            rows.append((f"{kind} devices", f"none: {error}"))
+    return rows
+
+
+def mpi(group: Group) -> Rows:
+    """Collective."""
+    try:
+        mpiexec = find_mpiexec() if group.rank == 0 else ""
+    except LaunchError as error:
+        mpiexec = str(error)
+    launcher = launched_by()
+    threads = os.environ.get("OMP_NUM_THREADS") or "unset, so each rank's BLAS may use all of its cores"
+    ranks_on: dict[str, int] = {}
+    cores_of: dict[str, set[int]] = {}
+    for host, cores in group.link.allgather_json([os.uname().nodename, sorted(usable_cores())]):
+        ranks_on[host] = ranks_on.get(host, 0) + 1
+        cores_of.setdefault(host, set()).update(cores)
+    worst = max(ranks_on, key=lambda host: ranks_on[host] / len(cores_of[host]))
+    verdict = "yes, so waiting ranks slow working ones" if ranks_on[worst] > len(cores_of[worst]) else "no"
+    return [
+        ("MPI library", library_version()),
+        ("thread level", thread_level()),
+        ("launcher", f"started by {launcher[0]}" if launcher else "none: a plain process"),
+        ("mpiexec for -n", mpiexec),
+        ("ranks, hosts", f"{group.size}, {len(ranks_on)}"),
+        (
+            "oversubscribed",
+            f"{verdict} (ranks: {ranks_on[worst]}, cores: {len(cores_of[worst])}, on {worst})",
+        ),
+        ("OMP_NUM_THREADS", threads),
+    ]
+
+
+def trial(group: Group) -> Rows:
+    """Collective. Raises if data arrives wrong."""
+    mesh, side = group.mesh("x"), int((_ELEMENTS_A_RANK * group.size) ** 0.5)
+
+    def numbered(layout: Layout) -> ShardedTensor:
+        return fromfunction(lambda i, j: i * side + j, (side, side), layout, np.int64, group=group)
+
+    rows, expected = numbered(Layout(mesh, "x")), numbered(Layout(mesh, None, "x"))
+    columns, times = rows.redistribute(expected.layout), []
+    for _ in range(_REPEATS):
+        group.barrier()
+        start = time.perf_counter()
+        rows.redistribute(columns.layout, out=columns)
+        times.append(time.perf_counter() - start)
+    after = group.isend(np.array(group.rank), (group.rank + 1) % group.size)
+    outcomes = {
+        "redistribute": np.array_equal(columns.local, expected.local),
+        "allreduce": group.allreduce(np.array(group.rank + 1)) == group.size * (group.size + 1) // 2,
+        "broadcast": group.broadcast(group.rank, root=group.size - 1) == group.size - 1,
+        "send": group.recv((group.rank - 1) % group.size) == (group.rank - 1) % group.size,
+    }
+    after.wait()
+    with group.link.sharing_errors("doctor"):
+        if wrong := [name for name, is_right in outcomes.items() if not is_right]:
+            raise LaunchError(f"On rank {group.rank}, {wrong} gave wrong values. Don't trust this MPI setup.")
+    seconds = float(np.median(group.allreduce(np.array(times), op="max")))
+    return [
+        ("correctness", f"ok: {', '.join(outcomes)}"),
+        ("bandwidth", f"{rows.nbytes / seconds / 1e9:.1f} GB/s in all, from rows to columns"),
+    ]

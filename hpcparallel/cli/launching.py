@@ -1,0 +1,72 @@
+"""The option -n: starting a command's ranks with the mpiexec of our MPI library."""
+
+import argparse
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from ..comm.launchers import LAUNCHED, find_mpiexec, launch_environment, launched_by, usable_cores
+from ..errors import LaunchError
+
+# Open MPI kills its ranks half a second after TERM, which is too soon for a checkpoint.
+_FORWARDED = {
+    signal.SIGTERM: signal.SIGUSR1,
+    signal.SIGUSR1: signal.SIGUSR1,
+    signal.SIGINT: signal.SIGINT,
+}
+_PR_SET_PDEATHSIG = 1
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        dest="ranks",
+        type=_rank_count,
+        metavar="N",
+        help="start N ranks (default: join the job of mpirun or srun, or else run as one rank)",
+    )
+
+
+def _rank_count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"the number of ranks is a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def is_needed(ranks: int | None) -> bool:
+    """Whether this process must start the ranks, or else is one of them."""
+    launcher, size = launched_by() or ("", 1)
+    if ranks not in (None, size) and size > 1:
+        raise LaunchError(f"-n asks for {ranks} ranks, but {launcher} has started {size}. Leave out -n.")
+    return ranks not in (None, size)
+
+
+def launch(ranks: int, command: Sequence[str]) -> int:
+    """Run `command` on that many ranks, passing signals on to it. Returns its exit status."""
+    job = subprocess.Popen(
+        [find_mpiexec(), "-n", str(ranks), *command],
+        env=_defaults(ranks) | launch_environment() | {LAUNCHED: str(ranks)},
+        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+    )
+    for received in _FORWARDED:
+        signal.signal(received, lambda number, _: job.send_signal(_FORWARDED[signal.Signals(number)]))
+    status = job.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _defaults(ranks: int) -> dict[str, str]:
+    settings = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, len(usable_cores()) // ranks))}
+    if ranks > len(usable_cores()) and "SLURM_JOB_ID" not in os.environ:  # waiting ranks would spin
+        settings |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
+    if sys.stdout.isatty() and sys.stderr.isatty():  # the ranks see only mpiexec's pipes
+        settings |= {"TTY_COMPATIBLE": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
+    return settings
+
+
+def _end_with_parent() -> None:
+    """Or killing this process would leave the job running, with the lock on its work directory."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,109 @@
+"""Writing a state to a work directory, and finding the newest one there that is whole."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..comm.groups import Group
+from ..errors import CorruptionError, PipelineError
+from ..storage import save
+from . import workdir
+from .encoding import Decoder, Encoded
+from .manifests import DATASET, Manifest, StageReport
+from .state import Stage
+
+
+class Checkpoints:
+    """Those of a work directory that the job has claimed. Making one, and every method, is collective."""
+
+    def __init__(
+        self, folder: str, group: Group, params: dict[str, Any], keep: int, compression: Any
+    ) -> None:
+        self._folder, self._group, self._link = folder, group, group.link
+        self._params, self._keep, self._compression = params, keep, compression
+        with self._link.sharing_errors("Pipeline.run"):
+            found = workdir.checkpoint_numbers(folder) if group.rank == 0 else None
+        self._usable: list[int] = self._link.broadcast_json(found)
+        self._useless: list[int] = []
+        self._next = max(self._usable, default=0) + 1
+
+    def restore(self, stages: Sequence[Stage]) -> tuple[Manifest, dict[str, Any]] | None:
+        """The newest checkpoint that these stages can go on from, with its values."""
+        has_first, damage, lengthened = 1 in self._usable, None, None
+        while self._usable:
+            path = workdir.checkpoint_path(self._folder, self._usable[-1])
+            try:
+                manifest = self._read_manifest(path, stages)
+                if (longer := manifest.lengthened(stages)) is None:
+                    return manifest, self._read_values(path, manifest, stages)
+                lengthened = longer
+            except CorruptionError as error:
+                damage = str(error).partition("\n")[0]
+                self._warn(f"{damage} Falling back to what came before that checkpoint.")
+            self._useless.append(self._usable.pop())
+        if damage and not has_first:
+            with self._link.sharing_errors("Pipeline.run"):
+                raise CorruptionError(
+                    f"No checkpoint in {self._folder} is left to go on from. {damage}\n"
+                    "Restore one from a backup, or delete the directory to start again."
+                )
+        if lengthened:
+            self._warn(
+                f"Stage {lengthened.name!r} has more steps than before, but its checkpoints have made way "
+                "for those of later stages, so the pipeline starts again. A larger keep= avoids this."
+            )
+        return None
+
+    def _read_manifest(self, path: str, stages: Sequence[Stage]) -> Manifest:
+        fields = None
+        with self._link.sharing_errors("Pipeline.run"):
+            if self._link.rank == 0:
+                manifest = Manifest.read(path)
+                manifest.require_match(self._params, stages, self._folder)
+                fields = manifest.to_json()
+        return Manifest.from_json(self._link.broadcast_json(fields))
+
+    def _read_values(self, path: str, manifest: Manifest, stages: Sequence[Stage]) -> dict[str, Any]:
+        unfinished = (
+            stage for stage, done in zip(stages, manifest.stages, strict=True) if done.steps < stage.steps
+        )
+        layouts, decoder = next(unfinished, stages[-1]).layouts, Decoder(path, self._group)
+        return {name: decoder.decode(tree, layouts.get(name)) for name, tree in manifest.values.items()}
+
+    def encode(self, state: Mapping[str, Any]) -> Encoded:
+        """Raises unless a checkpoint can hold every value, and all ranks have the same ones."""
+        link = self._link
+        with link.sharing_errors("checkpoint"):
+            encoded = Encoded(state, self._group)
+            mine = {name: encoded.fingerprint(name) for name in encoded.trees}
+        first = link.broadcast_json(mine)
+        with link.sharing_errors("checkpoint"):
+            if differing := [name for name in first | mine if first.get(name) != mine.get(name)]:
+                raise PipelineError(
+                    f"{', '.join(f'state[{name!r}]' for name in differing)} differs between rank 0 and rank "
+                    f"{link.rank}, but a checkpoint holds one copy.\n"
+                    "Make it equal on all ranks, with allreduce or broadcast, or make it a ShardedTensor.",
+                )
+        return encoded
+
+    def write(self, state: Mapping[str, Any], reports: list[StageReport]) -> str:
+        """Old checkpoints go only once the new one is durable. Returns its path."""
+        encoded, path = self.encode(state), workdir.checkpoint_path(self._folder, self._next)
+        values = {name: encoded.trees[name] for name in state}
+        # Rank 0 speaks for all where they may differ: in the order of a dict, and in their devices.
+        own = Manifest(self._params, reports, values, self._link.size).to_json()
+        manifest = Manifest.from_json(self._link.broadcast_json(own))
+        datasets = encoded.datasets | {DATASET: manifest.to_array()}
+        save(path, datasets, compression=self._compression, group=self._group)
+        self._usable.append(self._next)
+        self._next += 1
+        old, self._usable = self._usable[: -self._keep], self._usable[-self._keep :]
+        with self._link.sharing_errors("checkpoint"):
+            if self._link.rank == 0:
+                workdir.remove_checkpoints(self._folder, self._useless + old)
+        self._useless = []
+        return path
+
+    def _warn(self, message: str) -> None:
+        if self._link.rank == 0:
+            warnings.warn(message, stacklevel=1)

@@ -1,0 +1,146 @@
+"""Pipeline: declaring stages, and what surrounds a run of them."""
+
+import contextlib
+import json
+import numbers
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+import xxhash
+
+from ..comm.groups import Group, as_group
+from ..errors import ArgumentError, PipelineError
+from ..layout import Layout
+from ..layout.shapes import whole_number
+from ..storage.hdf5_writing import Compression
+from ..storage.paths import PathLike, as_path
+from . import workdir
+from .checkpoints import Checkpoints
+from .manifests import StageReport, plain_params
+from .runs import Run
+from .signals import stopping_on_signals
+from .state import Stage, State
+
+Function = TypeVar("Function", bound=Callable[[State], Any])
+
+
+class Pipeline:
+    """Stages that run in order, with a checkpoint in `workdir` after each. Making one is not collective.
+
+    `params` say which run this is: a checkpoint with other ones is an error. A stepped stage also checkpoints
+    between steps, once `every_seconds` have passed (None: never). The newest `keep` checkpoints are kept.
+    `compression` is as in `save`, and `quiet` turns off progress and log lines.
+    """
+
+    def __init__(
+        self,
+        workdir: PathLike,
+        *,
+        params: Mapping[str, Any] | None = None,
+        every_seconds: float | None = 900,
+        keep: int = 2,
+        compression: Any = None,
+        quiet: bool = False,
+        group: Group | None = None,
+    ) -> None:
+        if every_seconds is not None and not (isinstance(every_seconds, numbers.Real) and every_seconds >= 0):
+            raise ArgumentError(f"every_seconds must be None or a number from 0 up, not {every_seconds!r}.")
+        if compression is not None:
+            Compression(compression, None)
+        self.workdir = as_path(workdir)
+        self._plain_params = plain_params({} if params is None else params)
+        self.params: Mapping[str, Any] = types.MappingProxyType(dict(params or {}))
+        self.reports: list[StageReport] = []
+        """For each stage, its `name`, and the `steps`, `seconds` and `bytes_moved` of all runs so far."""
+        self._every_seconds, self._keep = every_seconds, whole_number(keep, "keep", 1)
+        self._compression, self._quiet, self._group = compression, quiet, group
+        self._stages: list[Stage] = []
+        self._is_stopping = False
+
+    @overload
+    def stage(
+        self,
+        function: Function,
+        /,
+        *,
+        name: str | None = None,
+        layouts: Mapping[str, Layout] | None = None,
+        steps: int = 1,
+    ) -> Function: ...
+
+    @overload
+    def stage(
+        self, /, *, name: str | None = None, layouts: Mapping[str, Layout] | None = None, steps: int = 1
+    ) -> Callable[[Function], Function]: ...
+
+    def stage(
+        self,
+        function: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        layouts: Mapping[str, Layout] | None = None,
+        steps: int = 1,
+    ) -> Any:
+        """Add a stage; usually a decorator. Not collective, but every rank adds the same stages.
+
+        The function takes the State, `steps` times, and returns None or a dict to merge into it. It finds the
+        tensors that `layouts` names in those layouts, which is how a restart spreads them over more ranks.
+        """
+        if function is None:
+            return lambda function: self.stage(function, name=name, layouts=layouts, steps=steps)
+        name = getattr(function, "__name__", None) if name is None else name
+        if not callable(function) or not isinstance(name, str):
+            raise ArgumentError(f"A stage is a function with a name, or with name=, unlike {function!r}.")
+        if any(stage.name == name for stage in self._stages):
+            raise PipelineError(f"There is already a stage named {name!r}. Give this one another name=.")
+        layouts = {} if layouts is None else layouts
+        if not isinstance(layouts, Mapping) or not all(isinstance(one, Layout) for one in layouts.values()):
+            raise ArgumentError(
+                f'layouts= gives a Layout for each name, as in {{"u": rows}}, not {layouts!r}.'
+            )
+        self._stages.append(
+            Stage(name, function, dict(sorted(layouts.items())), whole_number(steps, "steps"))
+        )
+        return function
+
+    def stop(self) -> None:
+        """Ask all ranks to checkpoint after the current step, and raise `Stopped`. One rank is enough."""
+        self._is_stopping = True
+
+    def run(self) -> State:
+        """Go on from the newest whole checkpoint, and return the final state. Collective.
+
+        Meanwhile SIGUSR1 and SIGTERM call `stop`, unless the group wraps a communicator of your own.
+        """
+        group = as_group(self._group)
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_is_stopping", False)
+            if not group.is_guest:
+                stack.enter_context(stopping_on_signals(self.stop))
+            self._agree(group)
+            with group.link.sharing_errors("Pipeline.run"):
+                if group.rank == 0:
+                    stack.enter_context(workdir.claimed(self.workdir))
+            checkpoints = Checkpoints(self.workdir, group, self._plain_params, self._keep, self._compression)
+            run = Run(group, checkpoints, self._every_seconds, lambda: self._is_stopping, self._quiet)
+            state, self.reports = run.resume(self._stages, self.params)
+            for stage, report in zip(self._stages, self.reports, strict=True):
+                run.complete(stage, report)
+        return state
+
+    def _agree(self, group: Group) -> None:
+        with group.link.sharing_errors("Pipeline.run") as facts:
+            if not self._stages:
+                raise PipelineError("The pipeline has no stages. Add some with @pipe.stage.")
+            for stage in self._stages:
+                for layout in stage.layouts.values():
+                    group.link.fitting(layout)
+            params = json.dumps(self._plain_params, sort_keys=True)
+            facts.update(
+                workdir=self.workdir,
+                keep=self._keep,
+                params=params if len(params) < 500 else xxhash.xxh3_64_hexdigest(params.encode()),
+                stages=tuple((stage.name, stage.steps, *stage.layouts.items()) for stage in self._stages),
+            )

@@ -1,0 +1,64 @@
+"""A work directory, as one process sees it: its lock and its numbered checkpoints."""
+
+import contextlib
+import os
+import re
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+
+from ..errors import PipelineError
+from ..storage.atomic import clear_drafts, sync_folder, try_lock
+from ..storage.paths import explaining
+
+LOCK = "lock"
+
+# The ranks of a job that was just killed may take a moment to die.
+_SECONDS_TO_WAIT_FOR_LOCK = 2.0
+
+
+def checkpoint_path(folder: str, number: int) -> str:
+    return os.path.join(folder, f"checkpoint-{number:06}.h5")
+
+
+def checkpoint_numbers(folder: str) -> list[int]:
+    """Oldest first."""
+    with explaining("read", folder):
+        found = (
+            re.fullmatch(r"checkpoint-([0-9]{6}|[1-9][0-9]{6,})\.h5", name) for name in os.listdir(folder)
+        )
+        return sorted(int(match[1]) for match in found if match)
+
+
+def remove_checkpoints(folder: str, numbers: list[int]) -> None:
+    for path in (checkpoint_path(folder, number) for number in numbers):
+        with explaining("remove", path), contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+@contextlib.contextmanager
+def claimed(folder: str) -> Iterator[None]:
+    """Make the folder, and keep other jobs out of it. The lock dies with the process."""
+    with contextlib.ExitStack() as stack:
+        with explaining("use the work directory", folder):
+            if not os.path.lexists(folder):
+                os.makedirs(folder, exist_ok=True)
+                sync_folder(os.path.dirname(os.path.abspath(folder)))
+            lock = stack.enter_context(open(os.path.join(folder, LOCK), "a+"))
+            tempfile.TemporaryFile(dir=folder).close()  # better now than after the first stage
+            deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
+            while (is_ours := try_lock(lock.fileno())) is False and time.monotonic() < deadline:
+                time.sleep(0.05)
+        if is_ours is False:
+            raise PipelineError(
+                f"Another job is running in the work directory {folder}.\n"
+                "Wait for it to end, or use another directory."
+            )
+        if is_ours is None:
+            warnings.warn(
+                f"The file system of {folder} has no locks, so nothing keeps a second job out of it.",
+                stacklevel=1,
+            )
+        clear_drafts(folder)
+        yield

@@ -1,0 +1,48 @@
+"""What the tests of files share."""
+
+import contextlib
+import os
+
+import numpy as np
+
+NOBODY = 65534
+
+
+def on_first(world, action):
+    """Rank 0 acts while the others wait, and all get the result."""
+    world.comm.Barrier()
+    return world.comm.bcast(action() if world.rank == 0 else None)
+
+
+def assert_same_bits(found, expected):
+    """NaN equals NaN, and a structure's padding doesn't count."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    for name in expected.dtype.names or ():
+        assert_same_bits(found[name], expected[name])
+    if not expected.dtype.names:
+        assert found.tobytes() == expected.tobytes()
+
+
+def assert_holds(tensor, whole):
+    assert (tensor.shape, tensor.dtype) == (whole.shape, whole.dtype)
+    if tensor.is_member:
+        assert_same_bits(np.asarray(tensor.local), whole[(*tensor.index, ...)])
+
+
+def flip_byte(path, offset):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 0x10]))
+
+
+@contextlib.contextmanager
+def without_privileges():
+    """Permissions don't bind root, whom CI may run as."""
+    user = os.geteuid()
+    os.seteuid(user or NOBODY)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
