@@ -15,8 +15,8 @@ from ..layout import Layout, Shape
 from ..layout.shapes import is_list, whole_number
 from .local_fft import LocalTransform
 from .operands import as_dimensions, widened
-from .result_layouts import also_cut_by, axes_of, cut_dims, even_blocks, resized
-from .sharded import ShardedTensor, in_layout, resolved
+from .result_layouts import also_cut_by, axes_of, cut_dims, even_blocks, have_equal_shards, resized
+from .sharded import ShardedTensor, resolved
 
 __all__ = ["fftn", "ifftn", "irfftn", "rfftn"]
 
@@ -130,7 +130,9 @@ def _transform(
             pending = [dim for dim in pending if dim not in dims]
         else:
             work = work.redistribute(_next_layout(job, work.layout, work.shape, pending))
-    return work if layout is None else in_layout(work, layout)
+    if layout is None or have_equal_shards(work.layout, layout, work.shape):
+        return ShardedTensor(work.local, work.shape, layout or work.layout, t.group)
+    return work.redistribute(layout)
 
 
 def _check_values(kind: str, dtype: DType, norm: Any) -> None:

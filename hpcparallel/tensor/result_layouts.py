@@ -25,6 +25,14 @@ def cut_dims(layout: Layout, shape: Shape) -> frozenset[int]:
     )
 
 
+def have_equal_shards(a: Layout, b: Layout, shape: Shape) -> bool:
+    """Whether two layouts differ at most in where they put mesh axes of size 1."""
+    dims = cut_dims(a, shape)
+    if (a.mesh, a.boxes, a.partial, dims) != (b.mesh, b.boxes, b.partial, cut_dims(b, shape)):
+        return False
+    return all(a.cut(dim) == b.cut(dim) for dim in dims)
+
+
 @functools.lru_cache(maxsize=256)
 def carried(layout: Layout, shape: Shape, origins: Origins, new_shape: Shape) -> Layout:
     """Each cut follows its dimension into `new_shape`. The axes of one that is left behind replicate.

@@ -66,6 +66,8 @@ def test_slabs_and_pencils_come_back_as_they_were(world, names, spectral, compon
     assert world.bytes_received - before <= 1.3 * len(names) * spectrum.nbytes / world.size
     if min(mesh.shape) > 1:
         assert spectrum.layout == hp.Layout(mesh, *[None] * len(components), *spectral)
+    asked = hp.Layout(mesh, *[None] * len(components), *spectral)
+    assert assert_transforms("rfftn", t, whole, asked, axes=axes).layout == asked
     back = hp.fft.irfftn(spectrum, s=shape, axes=axes)
     assert back.layout == t.layout
     assert_matches(back, whole, 1e-6)
