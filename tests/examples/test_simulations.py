@@ -1,0 +1,60 @@
+"""The two simulations, run small, and resumed on another rank count."""
+
+import h5py
+import numpy as np
+import pytest
+from jobs import ROOT, python_on, succeeded
+from matplotlib.image import imread
+
+
+def run(example, ranks, folder, **options):
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    path = ROOT / "scripts" / "examples" / f"{example}.py"
+    return succeeded(
+        python_on(ranks, path, f"--out={folder}", *flags, env={"OMP_NUM_THREADS": 1}, timeout=120)
+    )
+
+
+def printed_error(job):
+    return float(job.stdout.partition("error is ")[2].partition(". ")[0])
+
+
+def heat_error(folder):
+    with h5py.File(folder / "temperature.h5") as file:
+        u, time = file["u"][...], file.attrs["time"]
+    assert time == pytest.approx(5 / 8 / 9**2)
+    x, y, z = np.pi * (np.indices(u.shape) + 0.5) / len(u)
+    decay = np.exp(-(np.pi**2) * time)
+    exact = decay * np.cos(x)
+    exact += decay**6 * np.cos(x) * np.cos(2 * y) * np.cos(z)
+    exact += decay**14 * np.cos(3 * x) * np.cos(y) * np.cos(2 * z)
+    return abs(u - exact).max()
+
+
+def test_heat_diffusion_converges_to_the_analytic_solution(tmp_path):
+    coarse, fine = tmp_path / "coarse", tmp_path / "fine"
+    run("heat_diffusion", 1, coarse, size=9, steps=5)
+    run("heat_diffusion", 4, fine, size=27, steps=20)
+    job = run("heat_diffusion", 3, fine, size=27, steps=45)
+    assert "resuming" in job.stderr
+    assert heat_error(fine) < 2e-3
+    assert heat_error(coarse) / heat_error(fine) == pytest.approx(9, rel=0.2)  # second order
+    assert printed_error(job) == pytest.approx(heat_error(fine), rel=0.01)
+    assert imread(fine / "temperature.png").std() > 0
+
+
+def test_the_taylor_green_vortex_drifts_and_decays(tmp_path):
+    options = {"size": 9, "dt": 0.02, "viscosity": 0.3}
+    run("navier_stokes", 4, tmp_path, steps=6, **options)
+    job = run("navier_stokes", 2, tmp_path, steps=15, **options)
+    assert "resuming" in job.stderr
+    with h5py.File(tmp_path / "velocity.h5") as file:
+        u, energy = file["u"][...], file["energy"][...]
+    time = 15 * 0.02
+    x, y, _ = 2 * np.pi * np.indices((9, 9, 9)) / 9
+    x, y, decay = x - time, y - 0.5 * time, np.exp(-2 * 0.3 * time)
+    exact = [1 + decay * np.sin(x) * np.cos(y), 0.5 - decay * np.cos(x) * np.sin(y), np.full_like(x, 0.25)]
+    np.testing.assert_allclose(u, exact, rtol=0, atol=1e-8)
+    np.testing.assert_allclose(energy, np.exp(-4 * 0.3 * 0.02 * np.arange(16)) / 4, rtol=1e-7)
+    assert printed_error(job) == pytest.approx(abs(u - exact).max(), rel=0.01)
+    assert imread(tmp_path / "vortex.png").std() > 0
