@@ -20,9 +20,9 @@ def cut_dims(layout: Layout, shape: Shape) -> frozenset[int]:
     if isinstance(placement, Grid):
         return frozenset(dim for dim, axes in enumerate(placement.dim_axes) if axes)
     assert isinstance(placement, Boxes)
-    return frozenset(
-        dim for box in placement.boxes for dim, ends in enumerate(box) if ends != (0, shape[dim])
-    )
+    cut = {dim for box in placement.boxes for dim, ends in enumerate(box) if ends != (0, shape[dim])}
+    # Any boxes tile an empty shape, but they might overlap if its empty dimension were to grow or go.
+    return frozenset(cut and cut | {dim for dim, extent in enumerate(shape) if not extent})
 
 
 def have_equal_shards(a: Layout, b: Layout, shape: Shape) -> bool:

@@ -103,6 +103,22 @@ def test_joining_a_replicated_row_gathers_nothing(world):
     assert_matches(joined, np.concatenate([whole[-1:], whole]))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: t.sum(axis=0),
+        lambda t: np.concatenate([t, np.ones((3, 9))]),
+        lambda t: t + np.ones(9),
+        lambda t: t + t.sum(axis=0, keepdims=True),
+        lambda t: np.fft.fftn(t, s=[2], axes=[0]),
+    ],
+)
+def test_boxes_that_tile_only_because_the_tensor_is_empty(world, function):
+    whole = np.empty((0, 9))
+    boxes = hp.Layout.from_boxes({rank: np.s_[:, : rank + 1] for rank in range(world.size)})
+    assert_matches(function(hp.distribute(whole, boxes)), function(whole))
+
+
 def test_rolling(world):
     for rng in seeded(40):
         whole = numbered(random_shape(rng) or (3,))
