@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -19,6 +20,9 @@ _FORWARDED = {
     signal.SIGINT: signal.SIGINT,
 }
 _PR_SET_PDEATHSIG = 1
+
+# mpiexec would take an argument ":" for the start of another program, so it gets them all as one.
+_UNWRAP = "import json, os, sys; command = json.loads(sys.argv[1]); os.execv(command[0], command)"
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +52,7 @@ def is_needed(ranks: int | None) -> bool:
 def launch(ranks: int, command: Sequence[str]) -> int:
     """Run `command` on that many ranks, passing signals on to it. Returns its exit status."""
     job = subprocess.Popen(
-        [find_mpiexec(), "-n", str(ranks), *command],
+        [find_mpiexec(), "-n", str(ranks), sys.executable, "-ISc", _UNWRAP, json.dumps(command)],
         env=_defaults(ranks) | launch_environment() | {LAUNCHED: str(ranks)},
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )
