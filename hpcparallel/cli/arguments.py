@@ -1,6 +1,11 @@
 """Arguments that several commands take."""
 
 import os
+import re
+
+from ..errors import ArgumentError
+
+_UNITS = {"": 1, "B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def tensor_in_file(text: str) -> tuple[str, str | None]:
@@ -11,3 +16,12 @@ def tensor_in_file(text: str) -> tuple[str, str | None]:
     colons = [at for at, letter in enumerate(text) if letter == ":"]
     at = next((at for at in colons if os.path.isfile(text[:at])), colons[-1])
     return text[:at], text[at + 1 :] or None
+
+
+def byte_count(text: str | None, option: str) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+)\s*(B|[KMG]iB|)\s*", text)
+    if match is None:
+        raise ArgumentError(f"{option} takes bytes, KiB, MiB or GiB, as in 16MiB, not {text!r}.")
+    return int(match[1]) * _UNITS[match[2]]

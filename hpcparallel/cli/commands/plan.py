@@ -18,15 +18,12 @@ A layout is MESH[@RANKS][:ENTRIES][:partial=AXES], with one entry for each dimen
 import argparse
 import dataclasses
 import json
-import re
 
 from ...dtypes import movable
-from ...errors import ArgumentError
 from ...layout import plan
 from ...layout.layout import to_json
 from ...layout.text import parse_layout, parse_shape
-
-_UNITS = {"": 1, "B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+from ..arguments import byte_count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     dtype = movable(arguments.dtype.strip())
-    max_buffer = None if arguments.max_buffer is None else _read_size(arguments.max_buffer)
+    max_buffer = byte_count(arguments.max_buffer, "--max-buffer")
     planned = plan(
         parse_shape(arguments.shape),
         parse_layout(arguments.src),
@@ -60,10 +57,3 @@ def run(arguments: argparse.Namespace) -> None:
 
         draw_plan(planned, dtype, arguments.plot)
     print(text)
-
-
-def _read_size(text: str) -> int:
-    match = re.fullmatch(r"\s*(\d+)\s*(B|[KMG]iB|)\s*", text)
-    if match is None:
-        raise ArgumentError(f"--max-buffer takes bytes, KiB, MiB or GiB, as in 16MiB, not {text!r}.")
-    return int(match[1]) * _UNITS[match[2]]
