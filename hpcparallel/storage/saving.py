@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
@@ -234,20 +234,30 @@ def create(
     Use it in a `with` block, and `write` the pieces. What is never written is zero. After an error the old
     file stays. `attrs` are the tensor's attributes.
     """
-    group = as_group(group)
+    return create_several(path, [(name, shape, dtype, attrs)], as_group(group))[0]
+
+
+def create_several(
+    path: PathLike, tensors: Sequence[tuple[str, ShapeLike, DTypeLike, Any]], group: Group
+) -> list[TensorFile]:
+    """`create` for each name, shape, dtype and attributes, in one file. Close only the first. Collective."""
     with group.link.sharing_errors("create") as facts:
-        path = _writable(path)
-        (name,) = _named(path, {name: None})
-        entry = Entry(name, as_shape(shape), dtypes.movable(dtype), None, _mapping(attrs, "attrs"))
-        _check_npy(path, [entry], False)
-        facts.update(path=path, name=name, shape=entry.shape, dtype=entry.dtype)
-        file = TensorFile(writer := Writer(group, path, [entry], None), entry, group)
+        path, entries = _writable(path), []
+        for name, shape, dtype, attrs in tensors:
+            (name,) = _named(path, {name: None})
+            entries.append(
+                Entry(name, as_shape(shape), dtypes.movable(dtype), None, _mapping(attrs, "attrs"))
+            )
+        _check_npy(path, entries, False)
+        facts.update(path=path, tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))
+        writer = Writer(group, path, entries, None)
+        files = [TensorFile(writer, entry, group) for entry in entries]
     try:
         writer.start({})
     except BaseException:
         writer.discard()
         raise
-    return file
+    return files
 
 
 def _writable(path: PathLike) -> str:
