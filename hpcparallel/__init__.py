@@ -31,6 +31,7 @@ from .tensor import HaloTensor, ShardedTensor, distribute, empty, from_local, fr
 if TYPE_CHECKING:
     from .layout import mindspore
     from .pipeline import DROP, Pipeline, State
+    from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
     from .storage import create, info, load, save
     from .tensor import fft
 

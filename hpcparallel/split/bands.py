@@ -30,7 +30,16 @@ class Bands(NamedTuple):
         )
 
 
-def bands_for(trace: Trace, settings: Settings) -> Bands | None:
+def bands_for(whole: Schedule) -> Bands | None:
+    """The bands to run in place of `whole`, if there are any that do as well."""
+    bands = _best(whole.cuts.trace, whole.settings)
+    # A classifier is local along its batch, but `auto` cuts a few large images by their rows.
+    if bands and not whole.domain.is_local and peak_memory(whole) <= max(whole.settings.memory, bands.memory):
+        return None
+    return bands
+
+
+def _best(trace: Trace, settings: Settings) -> Bands | None:
     """None unless some rows of each output need only some rows of the inputs."""
     computed = {name for rule in trace.rules for name in rule.node.writes}
     if not computed.issuperset(trace.graph.outputs):

@@ -10,6 +10,7 @@ from ..comm.groups import Group
 from ..errors import ArgumentError
 from ..layout import Layout
 from ..layout.placement import Box, Placement
+from ..storage.saving import create_several
 from ..tensor import ShardedTensor
 from .arguments import check_input
 from .graph import Graph, Port
@@ -53,18 +54,22 @@ class OutputFiles(contextlib.ExitStack):
 
     def __init__(self, names: Sequence[str], places: Sequence[Place], group: Group) -> None:
         super().__init__()
-        self._names, self._places, self._group = names, places, group
-        self._files: dict[int, Any] = {}
+        self._group, self._names = group, _datasets(names, places)
+        self._files: dict[int, storage.TensorFile] = {}
 
-    def start(self, output: int, value: Value) -> None:
-        if output not in self._files:
-            path, name = self._places[output]
-            file = storage.create(path, name or self._names[output], *value, group=self._group)
-            self._files[output] = self.enter_context(file)
+    def start(self, values: Sequence[Value | None]) -> None:
+        """Start the files of which all outputs have a known shape."""
+        for path, names in self._names.items():
+            tensors = [(name, *value, None) for output, name in names.items() if (value := values[output])]
+            if len(tensors) == len(names) and self._files.keys().isdisjoint(names):
+                files = create_several(path, tensors, self._group)
+                self.enter_context(files[0])
+                self._files.update(zip(names, files, strict=True))
 
-    def write(self, output: int, tensor: ShardedTensor) -> None:
-        self.start(output, Value(tensor.shape, tensor.dtype))
-        self._files[output].write(tensor)
+    def write(self, tensors: Sequence[ShardedTensor]) -> None:
+        self.start([Value(tensor.shape, tensor.dtype) for tensor in tensors])
+        for output, tensor in enumerate(tensors):
+            self._files[output].write(tensor)
 
     def write_band(self, output: int, band: Stored) -> None:
         for placement, block in band:
@@ -81,14 +86,24 @@ def check_places(graph: Graph, sources: Sequence[Place], targets: Sequence[Place
             f"The model has inputs {names} and outputs {graph.outputs}, but {len(sources) + len(targets)} "
             "tensors were named.\nName one for each input, and then one for each output."
         )
-    taken = {os.path.realpath(path) for path, _ in sources}
-    for path, _ in targets:
-        if os.path.realpath(path) in taken:
+    read = {os.path.realpath(path) for path, _ in sources}
+    for path, datasets in _datasets(graph.outputs, targets).items():
+        if path in read:
             raise ArgumentError(
-                f"An output replaces its whole file, but {os.fspath(path)} also holds an input or another "
-                "output.\nGive each output a file of its own."
+                f"An output replaces its whole file, but {path} also holds an input.\nWrite to another file."
             )
-        taken.add(os.path.realpath(path))
+        if len({name.strip("/") for name in datasets.values()}) < len(datasets):
+            raise ArgumentError(
+                f"The outputs in {path} are named {list(datasets.values())}.\nGive each a name of its own."
+            )
+
+
+def _datasets(names: Sequence[str], places: Sequence[Place]) -> dict[str, dict[int, str]]:
+    """For each file, the numbers of its outputs and their names there, by default the model's."""
+    files: dict[str, dict[int, str]] = {}
+    for output, (path, name) in enumerate(places):
+        files.setdefault(os.path.realpath(path), {})[output] = name or names[output]
+    return files
 
 
 class _Part(NamedTuple):

@@ -25,7 +25,7 @@ from .resources import share_of_node
 from .running import Runner, Stored
 from .schedules import Schedule
 from .sessions import Engine, check_graph
-from .settings import Settings, checked_count, checked_mode, checked_rates
+from .settings import CHANNEL_MODES, Settings, checked_count, checked_mode, checked_rates
 from .spans import Value
 from .tracing import Trace, shaping_inputs
 
@@ -81,6 +81,8 @@ class SplitModel:
             self._engine, threads = Engine(device), checked_count(threads, "threads")
             self._graph = Graph(model)
             check_graph(self._graph)
+            if mode not in (*CHANNEL_MODES, "auto"):  # then the files are no longer needed
+                self._graph.weights.keep_all()
             chosen = dict(facts)
             facts.update(model=self._graph.source.digest)
         share = share_of_node(link)
@@ -237,13 +239,9 @@ class SplitModel:
         )
 
 
-def trace_of(graph: Graph, inputs: _Inputs) -> Trace:
+def _plan(graph: Graph, settings: Settings, inputs: _Inputs) -> Schedule:
     known = {
         port.name: value if data is None else np.frombuffer(data, value.dtype).reshape(value.shape)
         for port, (value, data) in zip(graph.inputs, inputs, strict=True)
     }
-    return Trace(graph, known)
-
-
-def _plan(graph: Graph, settings: Settings, inputs: _Inputs) -> Schedule:
-    return schedule_for(trace_of(graph, inputs), settings)
+    return schedule_for(Trace(graph, known), settings)

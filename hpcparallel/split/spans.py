@@ -91,4 +91,5 @@ def within(outer: Box, inner: Box) -> tuple[slice, ...]:
 def part_of(array: Array, outer: Box, inner: Box) -> Array:
     """A view of `inner`, in an array that holds `outer`."""
     index: Any = (*within(outer, inner), ...)
-    return array[index]
+    part: Array = array[index]
+    return part

@@ -11,7 +11,7 @@ from .bands import Bands, bands_for
 from .choosing import peak_memory
 from .explaining import describe_change, explain
 from .files import InputFile, OutputFiles, Place, check_places
-from .model import SplitModel, trace_of
+from .model import SplitModel
 from .running import Runner, Stored
 from .schedules import Schedule
 
@@ -39,8 +39,9 @@ class Stream:
         }
         with link.sharing_errors("infer"):
             described = model._described(known)
-            self._bands = bands_for(trace_of(graph, described), model._settings)
-            self.schedule = self._bands.typical if self._bands else model._schedule(described)
+            whole = model._schedule(described)
+            self._bands = bands_for(whole)
+            self.schedule = self._bands.typical if self._bands else whole
 
     def explain(self) -> str:
         """Not collective."""
@@ -62,19 +63,18 @@ class Stream:
                 done += fraction / number
                 bar.advance(round(done * bar.total) - bar.done)
 
-            for output, name in enumerate(names):  # first, so that a bad path is found before the work
-                if name in self.schedule.values:
-                    outputs.start(output, self.schedule.values[name])
+            outputs.start(list(map(self.schedule.values.get, names)))  # a bad path is found before the work
             if self._bands:
                 self._run_bands(self._bands, outputs, advance)
             else:
                 tensors = {name: self._load(name, self.schedule.layout(name)) for name in self._inputs}
-                for output, result in enumerate(self._model._run(tensors, advance)):
-                    outputs.write(output, result)
+                outputs.write(self._model._run(tensors, advance))
 
     def _run_bands(self, bands: Bands, outputs: OutputFiles, advance: Callable[[float], None]) -> None:
         group = self._group
         runner = Runner(group.link, self._model._engine, bands.typical)
+        with group.link.sharing_errors("infer"):
+            runner.keep_weights()
         for schedule in bands.schedules():
             stored: dict[str, Stored] = {
                 name: [(each, self._inputs[name].read(each, group)) for each in schedule.placements(name)]

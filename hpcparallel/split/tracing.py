@@ -35,7 +35,8 @@ class Trace:
             if wanted.intersection(rule.node.writes):
                 used.append(rule)
                 wanted.update(rule.node.reads)
-        self.rules = sorted(used[::-1], key=lambda rule: isinstance(rule, Unknown))
+        used.reverse()
+        self.rules = sorted(used, key=lambda rule: isinstance(rule, Unknown))
 
     def _visit(self, node: Node) -> Rule | None:
         values = self.values

@@ -15,7 +15,28 @@ from onnx import helper, numpy_helper
 from ..dtypes import Array
 from ..errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
 from ..layout.placement import Box
+from .outlines import parse_outline
 from .spans import Value, contains, part_of
+
+
+class _Stored(NamedTuple):
+    """Where a weight is in a file, with the file's size and time."""
+
+    path: Path
+    offset: int
+    stamp: tuple[int, int]
+
+    def mapped(self, value: Value) -> Array:
+        if _stamp(self.path) != self.stamp:
+            raise StorageError(
+                f"{self.path} has changed since the model was loaded, and this rank needs weights from it.\n"
+                "Make a new SplitModel."
+            )
+        if not value.nbytes:  # which can't be mapped
+            return np.empty(*value)
+        with _reading(str(self.path)):
+            flat = np.memmap(self.path, value.dtype, "r", self.offset, (math.prod(value.shape),))
+        return flat.reshape(value.shape)
 
 
 class Source:
@@ -31,17 +52,25 @@ class Source:
             )
         self.name = str(model) if isinstance(self._data, Path) else "The model"
         self.folder = self._data.parent if isinstance(self._data, Path) else Path.cwd()
-        self.digest = ""
+        self.left: dict[str, _Stored] = {}
+        """The weights whose data `parse` leaves in the file."""
+        if isinstance(self._data, bytes):
+            self.digest = xxhash.xxh3_64_hexdigest(self._data)
+            return
+        self._stamp, hashed = _stamp(self._data), xxhash.xxh3_64()
+        with _reading(self.name), self._data.open("rb") as file:
+            while block := file.read(1 << 20):
+                hashed.update(block)
+        self.digest = hashed.hexdigest()
 
     def parse(self) -> onnx.ModelProto:
-        with _reading(self.name):
-            data = self._data.read_bytes() if isinstance(self._data, Path) else self._data
-        digest = xxhash.xxh3_64_hexdigest(data)
-        if self.digest not in ("", digest):
-            raise _changed(self.name)
-        self.digest = digest
+        if isinstance(self._data, bytes):
+            with self.decoding():
+                return onnx.load_model_from_string(self._data)
+        data = _Stored(self._data, 0, self._stamp).mapped(Value(self._stamp[:1], np.dtype(np.uint8)))
         with self.decoding():
-            model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+            model, offsets = parse_outline(data.data)
+        self.left = {name: _Stored(self._data, offset, self._stamp) for name, offset in offsets.items()}
         return model
 
     def damaged(self, fault: object) -> CorruptionError:
@@ -58,14 +87,6 @@ class Source:
             raise
         except Exception as error:
             raise self.damaged(f"{type(error).__name__}: {error}") from error
-
-
-class _Stored(NamedTuple):
-    """A weight in a file of its own."""
-
-    path: Path
-    offset: int
-    stamp: tuple[int, int]
 
 
 class Weights:
@@ -92,12 +113,7 @@ class Weights:
         if name not in self._stored:
             self._take_in(self._source.parse())
             return self.read(name, box)
-        path, offset, stamp = self._stored[name]
-        if _stamp(path) != stamp:
-            raise _changed(str(path))
-        with _reading(str(path)):
-            mapped = np.memmap(path, value.dtype, "r", offset, (math.prod(value.shape),))
-            return np.array(part_of(mapped.reshape(value.shape), value.box(), box), order="C")
+        return np.array(part_of(self._stored[name].mapped(value), value.box(), box), order="C")
 
     def keep(self, boxes: Mapping[str, Sequence[Box]]) -> None:
         """Of the weights that are named, hold these boxes and no more."""
@@ -107,10 +123,14 @@ class Weights:
                     self.read(name, box)
         for name, wanted in boxes.items():
             held = dict(self._held.get(name, ()))
-            self._held[name] = [
-                (box, held[box] if box in held else np.array(self.read(name, box), order="C"))
-                for box in wanted
-            ]
+            self._held[name] = [(box, held[box] if box in held else self._copy(name, box)) for box in wanted]
+
+    def keep_all(self) -> None:
+        self.keep({name: [value.box()] for name, value in self.values.items()})
+
+    def _copy(self, name: str, box: Box) -> Array:
+        part = self.read(name, box)
+        return part if part.flags.owndata else part.copy()
 
     def _take_in(self, model: onnx.ModelProto) -> None:
         with self._source.decoding():
@@ -119,7 +139,9 @@ class Weights:
                 self.values[name] = value
                 if min(value.shape, default=0) < 0:
                     raise self._source.damaged(f"weight {name!r} has shape {value.shape}.")
-                if tensor.data_location == tensor.EXTERNAL and value.nbytes and value.dtype.kind in "biufc":
+                if name in self._source.left:
+                    self._stored[name] = self._source.left[name]
+                elif tensor.data_location == tensor.EXTERNAL and value.nbytes and value.dtype.kind in "biufc":
                     self._stored[name] = self._locate(name, tensor)
                 else:
                     array = numpy_helper.to_array(tensor, str(self._source.folder))
@@ -157,13 +179,6 @@ def _stamp(path: Path) -> tuple[int, int]:
     with _reading(str(path)):
         status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def _changed(name: str) -> StorageError:
-    return StorageError(
-        f"{name} has changed since the model was loaded, and this rank needs weights from it.\n"
-        "Make a new SplitModel."
-    )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """Whole networks."""
 
+import shutil
+
 import h5py
 import numpy as np
+import onnx
 import pytest
 from networks import Net, assert_close, assert_same_result, chain, noise, one_process, resnet, unet
 
@@ -41,16 +44,19 @@ def test_an_empty_batch_gives_an_empty_result():
     assert hp.SplitModel(chain([3, 4, 2]))(noise(0, 3, 9, 5)).gather().shape == (0, 2, 9, 5)
 
 
-def test_a_3d_unet_on_an_mri_volume(world, test_data):
-    with h5py.File(test_data / "mni152_t1.h5") as file:
-        shape = (1, 1, *file["t1"].shape)
-        net = unet(3, width=2)
-        expected = on_rank_0(world, lambda: one_process(net, file["t1"][()].reshape(shape) / np.float32(255)))
+@pytest.mark.parametrize(
+    "region", [np.s_[:, 90:131, 70:107], pytest.param(..., marks=pytest.mark.slow)], ids=["core", "whole"]
+)
+def test_a_3d_unet_on_an_mri_volume(world, test_data, region):
+    with h5py.File(path := test_data / "mni152_t1.h5") as file:
+        whole = file["t1"][region][None, None] / np.float32(255)
+    net, shape = unet(3), whole.shape
+    expected = on_rank_0(world, lambda: one_process(net, whole))
     model = hp.SplitModel(net)
-    volume = hp.load(test_data / "mni152_t1.h5", "t1", hp.Layout(world.mesh("x"), "x"), dtype="f4")
+    volume = hp.load(path, "t1", hp.Layout(world.mesh("x"), "x"), region=region, dtype="f4")
     x, before = volume.reshape(shape, layout=model.input_layout(shape)) / 255, world.bytes_received
     y = model(x)
-    assert world.bytes_received - before < 40 * 233 * 189 * 4  # a few slices, of 197
+    assert world.bytes_received - before < 40 * whole[:, :, 0].nbytes  # a few slices, of 197
     assert_close(y.local, np.array_split(expected[0], world.size, 2)[world.rank])
     assert "layout changes: none" in model.explain(shape)
 
@@ -123,3 +129,10 @@ def test_an_operator_that_cannot_keep_the_cut_is_named_and_gives_the_right_resul
     model = hp.SplitModel(proto)
     assert_same_result(model, one_process(proto, x), x)
     assert f'layout changes:\n  {op} "{name}" can\'t' in model.explain(x.shape)
+
+
+def test_a_model_that_keeps_all_its_weights_outlives_its_files(tmp_path):
+    onnx.save(chain([64, 64]), tmp_path / "net.onnx", save_as_external_data=True, location="weights")
+    model, x = hp.SplitModel(tmp_path / "net.onnx"), noise(1, 64, 9, 3)
+    shutil.rmtree(tmp_path)
+    assert_same_result(model, one_process(chain([64, 64]), x), x)

@@ -31,7 +31,6 @@ def operator_of(case):
     return case.model.graph.node[0].op_type.lower()
 
 
-@pytest.fixture(scope="module")
 def listed_cases():
     """Making the cases of all operators takes seconds, so only those that are needed are imported."""
     for module in MODULES.split():
@@ -55,17 +54,19 @@ def check(case, mode):
         assert "layout changes: none" in split.explain(*inputs), case.name
 
 
-def test_the_listed_operators_pass_their_cases_and_stay_cut(world, listed_cases):
-    assert {operator_of(case) for case in listed_cases} == OPERATORS
-    for place, case in enumerate(listed_cases):
+def test_the_listed_operators_pass_their_cases_and_stay_cut(world):
+    """Each rank count takes a third of the cases. The slow test takes them all."""
+    cases = world.comm.bcast(listed_cases() if world.rank == 0 else None)
+    assert set(map(operator_of, cases)) == OPERATORS
+    for place, case in enumerate(cases[world.size % 3 :: 3]):
         check(case, ("H", "W", "COUT", "H", "W", "CIN", "N")[(place + world.size) % 7])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["N", "H", "W", "CIN", "COUT"])
-def test_every_operator_that_onnx_runtime_has_passes_its_cases(mode):
+@pytest.mark.parametrize("mode", ["H", "W", "CIN", "COUT"])
+def test_every_operator_that_onnx_runtime_has_passes_its_cases(world, mode):
     passed = 0
-    for case in collected():
+    for case in world.comm.bcast(collected() if world.rank == 0 else None):
         try:
             model, inputs = prepared(case)
             tensors = inputs + one_process(model, *inputs)

@@ -40,9 +40,9 @@ def test_a_random_graph_equals_one_process_and_stays_cut(world, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", range(100))
-def test_many_random_graphs_in_every_mode(world, case):
-    check(world, 1000 * world.size + case, [*CUT_DIMS, "auto", None])
+def test_many_random_graphs_in_every_mode(world):
+    for case in range(100):
+        check(world, 1000 * world.size + case, [*CUT_DIMS, "auto", None])
 
 
 @pytest.mark.parametrize("kind", ["convolve", "transpose", "pool", "pad", "resize"])

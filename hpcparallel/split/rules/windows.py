@@ -11,6 +11,8 @@ from ..spans import Span, Spans, Value, clamp, with_span
 from ..tiles import Tile
 from .base import SUM, Rule, Sources, dim_of
 
+_CHANNEL_BLOCK = 16  # with AVX-512; other processors have smaller ones
+
 
 class Axis(NamedTuple):
     """One spatial dimension of an operator. `reach` is the kernel's extent with its dilation."""
@@ -206,6 +208,14 @@ class Conv(Window):
     @property
     def work(self) -> float:
         return super().work + math.prod(self.output.shape) * math.prod(self.input(1).shape[1:])
+
+    @property
+    def scratch(self) -> int:
+        """A 2-D result is first made in whole blocks of channels, many times its size if it has few."""
+        filters = self.output.shape[1]
+        if len(self.axes) != 2 or not filters % _CHANNEL_BLOCK:
+            return 0
+        return self.output.nbytes // filters * (filters + -filters % _CHANNEL_BLOCK)
 
     def _convolutions(self, dim: int | None, span: Span) -> Iterator[tuple[int, list[Box]]]:
         """The number of groups, and the boxes of input, weight and bias, of what makes up `span`.
