@@ -1,0 +1,31 @@
+# Sourced by the scripts that set themselves up. `enter FOLDER EXTRAS` makes the virtual environment FOLDER,
+# installs this checkout there with those extras, unless that is done, and puts it on the PATH.
+# The caller sets `root` to the checkout. PYTHON picks the interpreter.
+
+find_python() {
+    for candidate in ${PYTHON:+"$PYTHON"} python3 python python3.{14,13,12,11}; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+        [ -z "${PYTHON:-}" ] || break
+    done
+    echo "hpcparallel needs Python 3.11 or later. Put one on the PATH, or name it in PYTHON." >&2
+    return 1
+}
+
+enter() {
+    local folder=$1 extras=$2 python wanted
+    local stamp="$folder/installed-$extras"
+    wanted=$(echo "$root" | cat - "$root/setup.cfg" | cksum)
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+        echo "Setting up $folder with $extras. This happens once." >&2
+        if ! "$folder/bin/python" -m pip --version >/dev/null 2>&1; then
+            python=$(find_python)
+            "$python" -m venv "$folder" >&2
+        fi
+        (cd "$root" && "$folder/bin/python" -m pip install -q --disable-pip-version-check -e ".[$extras]" >&2)
+        echo "$wanted" >"$stamp"
+    fi
+    export PATH="$folder/bin:$PATH"
+}
