@@ -37,7 +37,9 @@ def to_json(dtype: DType) -> Any:
         return [to_json(dtype.subdtype[0]), list(dtype.subdtype[1])]
     if dtype.names is not None and dtype.fields is not None:
         fields = [dtype.fields[name] for name in dtype.names]
+        titles = [str(field[2]) if len(field) > 2 else None for field in fields]
         return {
+            **({"titles": titles} if any(len(field) > 2 for field in fields) else {}),
             "names": list(dtype.names),
             "formats": [to_json(field[0]) for field in fields],
             "offsets": [field[1] for field in fields],

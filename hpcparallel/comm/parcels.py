@@ -52,7 +52,8 @@ def parcels_of(
 
 def _apart(views: Iterable[View], least: int) -> Iterator[Iterable[View]]:
     for is_large, group in itertools.groupby(views, lambda view: math.prod(view.shape) >= least):
-        yield from ([view] for view in group) if is_large else [group]
+        batch = list(group)
+        yield from ([view] for view in batch) if is_large else [batch]
 
 
 def copies_of(

@@ -1,0 +1,102 @@
+"""Whole jobs that go wrong. Each must end soon, with a failing status and a message that names the cause."""
+
+import sys
+
+import pytest
+from jobs import PRELUDE, finish, script_on, start, succeeded
+
+START = "world = hp.world()\n"
+
+
+def failure_of(source, ranks=3, **env):
+    job = script_on(ranks, START + source, env=env, timeout=30)
+    assert job.returncode, job.stdout + job.stderr
+    return job
+
+
+@pytest.mark.parametrize(
+    ("last_rank", "others", "told"),
+    [
+        ("1 / 0", "world.barrier()", ["ZeroDivisionError", "on rank 2"]),
+        ("1 / 0", "world.comm.Barrier()", ["ZeroDivisionError", "on rank 2"]),
+        ("sys.exit(1)", "world.allreduce(1)", ["rank 2", "status 1"]),
+        ("sys.exit(1)", "time.sleep(100)", ["rank 2 exited with status 1"]),
+        ("raise SystemExit(1)", "world.barrier()", ["rank 2 has finished", "barrier"]),
+        ("pass", "world.broadcast(1)", ["rank 2 has finished", "broadcast"]),
+        ("pass", "world.recv(2)", ["rank 2 finished", "a message with tag 0"]),
+        ("pass", "world.send(np.zeros(1 << 20), 2)", ["rank 2 finished"]),
+        ("world.barrier()", "world.allreduce(1)", ["rank 2: barrier", "ranks 0, 1: allreduce"]),
+    ],
+)
+def test_one_rank_goes_its_own_way(last_rank, others, told):
+    job = failure_of(f"if world.rank == 2:\n    {last_rank}\nelse:\n    {others}")
+    assert all(words in job.stderr for words in told), job.stderr
+
+
+def test_a_rank_that_leaves_a_subgroup_is_noticed():
+    job = failure_of("pair = world.subgroup([2, 0])\nif world.rank == 0:\n    pair.barrier()")
+    assert "has finished and left" in job.stderr
+
+
+def test_a_neighbour_that_leaves_a_halo_loop_is_noticed():
+    job = failure_of(
+        "h = hp.zeros((9, 4), hp.Layout(world.mesh('x'), 'x')).with_halo(1)\n"
+        "for _ in range(3 if world.rank == 2 else 9):\n    h.update_halo()"
+    )
+    assert "rank 2 finished" in job.stderr
+
+
+def test_a_slow_rank_is_waited_for_until_the_timeout():
+    source = "time.sleep({} * world.rank)\nworld.barrier()"
+    patient = succeeded(script_on(2, START + source.format(2.2), env={"HPCPARALLEL_TIMEOUT": 3.6}))
+    assert "rank 0 has waited 2 s for the other ranks in barrier" in patient.stderr
+    job = failure_of(source.format(100), 2, HPCPARALLEL_TIMEOUT=2)
+    assert "rank 0 timed out after 2 s waiting for the other ranks in barrier" in job.stderr
+
+
+def test_ranks_may_finish_at_different_times_with_messages_unread():
+    source = "world.send('unread', 0)\nworld.irecv(hp.ANY, 5)\ntime.sleep(world.rank / 2)"
+    assert succeeded(script_on(3, START + source)).stderr == ""
+
+
+def test_a_job_may_finalize_mpi_itself():
+    succeeded(script_on(2, START + "world.barrier()\nfrom mpi4py import MPI\nMPI.Finalize()"))
+
+
+def test_without_checks_results_are_the_same():
+    source = (
+        "whole = np.arange(35.0).reshape(5, 7)\nmesh = world.mesh('x')\n"
+        "t = hp.distribute(whole, hp.Layout(mesh, 'x')).redistribute(hp.Layout(mesh, None, 'x'))\n"
+        "assert (t.gather() == whole).all() and t.sum() == whole.sum()"
+    )
+    succeeded(script_on(3, START + source, env={"HPCPARALLEL_CHECK": 0}))
+
+
+def test_a_guest_installs_nothing():
+    source = (
+        "from mpi4py import MPI\nbefore = sys.excepthook, sys.exit\n"
+        "assert hp.Group(MPI.COMM_WORLD).allreduce(1) == 2\nassert before == (sys.excepthook, sys.exit)"
+    )
+    succeeded(script_on(2, source))
+
+
+@pytest.mark.parametrize("name", ["HPCPARALLEL_TIMEOUT", "HPCPARALLEL_CHECK"])
+def test_a_setting_that_makes_no_sense_is_named(name):
+    assert f"{name} must be" in failure_of("", 1, **{name: "soon"}).stderr
+
+
+def alone(source, **env):
+    return finish(start([sys.executable, "-c", PRELUDE + source], env))
+
+
+def test_a_step_of_lone_ranks_is_refused_but_a_plain_process_in_an_allocation_runs():
+    job = alone(START, SLURM_STEP_NUM_TASKS=4)
+    assert job.returncode
+    assert "srun started 4 tasks, but each is alone" in job.stderr
+    assert "srun --mpi=pmi" in job.stderr
+    succeeded(alone(START, SLURM_NTASKS=4, SLURM_JOB_ID=1))
+
+
+def test_importing_and_planning_start_no_mpi():
+    source = "x = hp.Mesh({'x': 4})\nhp.plan((8, 8), hp.Layout(x, 'x'), hp.Layout(x)).explain()\n"
+    succeeded(alone(source + "assert 'mpi4py.MPI' not in sys.modules"))

@@ -1,0 +1,123 @@
+"""Device data through the runtime, on ranks: on the fake Ascend, and on a GPU where there is one."""
+
+import contextlib
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from owner_map import numbered
+
+import hpcparallel as hp
+from hpcparallel.device import blocks
+
+pytestmark = pytest.mark.mpi
+
+
+def assert_on(device, block, expected):
+    assert blocks.device_of(blocks.as_block(block)).startswith(device)
+    assert_array_equal(blocks.on_host(block), expected, strict=True)
+
+
+def piece(world, whole, axis):
+    return np.array_split(whole, world.size, axis)[world.rank]
+
+
+def slabs(world, axis):
+    return hp.Layout(world.mesh("x"), *[None] * axis, "x")
+
+
+def test_ranks_take_the_devices_of_their_node_in_turn(world, acl):
+    assert hp.zeros((4,), slabs(world, 0)).to("ascend").device == f"ascend:{world.node_rank % 2}"
+
+
+@pytest.mark.parametrize(("shape", "max_buffer"), [((5, 7), None), ((61, 67), 1200), ((521, 1031), None)])
+def test_redistribute_and_reshape(world, accelerator, shape, max_buffer):
+    whole = numbered(shape)
+    t = hp.distribute(whole, slabs(world, 0)).to(accelerator)
+    columns = t.redistribute(slabs(world, 1), max_buffer=max_buffer)
+    assert_on(accelerator, columns.local, piece(world, whole, 1))
+    assert_on(accelerator, columns.redistribute(hp.Layout(world.mesh("x"))).local, whole)
+    dealt = t.redistribute(hp.Layout(world.mesh("x"), hp.Cyclic("x")), max_buffer=max_buffer)
+    assert_on(accelerator, dealt.local, whole[world.rank :: world.size])
+    assert_on(accelerator, t.reshape(-1, layout=slabs(world, 0)).local, piece(world, whole.ravel(), 0))
+
+
+def test_some_ranks_may_stay_on_the_host(world, accelerator):
+    whole, device = numbered((521, 1031)), accelerator if world.rank % 2 else "cpu"
+    t = hp.distribute(whole, slabs(world, 0)).to(device)
+    assert_on(device, t.redistribute(slabs(world, 1)).local, piece(world, whole, 1))
+
+
+def test_a_halo_follows_changes_to_the_shard(world, accelerator):
+    whole = numbered((17, 5))
+    h = hp.zeros(whole.shape, slabs(world, 0), whole.dtype).to(accelerator).with_halo(2, boundary="wrap")
+    blocks.assign(h.local, piece(world, whole, 0))
+    h.update_halo()
+    rows = piece(world, np.arange(17), 0)
+    assert_on(accelerator, h.padded, np.pad(whole, 2, "wrap")[rows[0] : rows[-1] + 5])
+
+
+@pytest.mark.parametrize("length", [7, 100_003])
+def test_collectives(world, accelerator, length):
+    parts = [np.arange(length, dtype="f4") + rank for rank in range(world.size)]
+    mine = blocks.copy_to(parts[world.rank], accelerator)
+    assert_on(accelerator, world.allreduce(mine), sum(parts))
+    assert_on(accelerator, world.allgather(mine), np.concatenate(parts))
+    assert_on(accelerator, world.reduce_scatter(mine), piece(world, sum(parts), 0))
+    assert_on(accelerator, world.broadcast({"w": mine}, root=world.size - 1)["w"], parts[-1])
+    assert_on(accelerator, world.scatter(mine), piece(world, parts[0], 0))
+    assert_on(accelerator, world.alltoall(mine), np.concatenate([piece(world, part, 0) for part in parts]))
+
+
+def test_no_receive_races_the_zeroing_of_its_buffer(world, accelerator):
+    ones = np.ones(100_000, "f4")
+    sent = blocks.copy_to(ones, accelerator)
+    for _ in range(100 if world.size == 2 else 2):
+        out = blocks.empty(ones.shape, ones.dtype, blocks.device_of(sent))
+        if accelerator == "cuda":
+            out.fill(0)  # left queued
+        else:
+            blocks.fill(out, 0)
+        receiving = world.irecv((world.rank - 1) % world.size, out=out)
+        world.send(sent, (world.rank + 1) % world.size)
+        receiving.wait()
+        assert_on(accelerator, out, ones)
+
+
+@pytest.mark.parametrize("length", [3, 100_003])
+def test_a_message_lands_on_its_kind_of_device_or_where_asked(world, accelerator, length):
+    before, data = (world.rank - 1) % world.size, np.arange(length)
+    receivings = world.irecv(before), world.irecv(before, device="cpu")
+    for _ in receivings:
+        world.send(blocks.copy_to(data + world.rank, accelerator), (world.rank + 1) % world.size)
+    assert_on(accelerator, receivings[0].wait(), data + before)
+    assert_on("cpu", receivings[1].wait(), data + before)
+
+
+@pytest.mark.parametrize("options", [{}, {"wait": False}, {"compression": "gzip"}])
+def test_save_and_load(world, accelerator, shared_path, options):
+    whole, path = numbered((31, 37)), shared_path / "t.h5"
+    saving = hp.save(path, {"t": hp.distribute(whole, slabs(world, 1)).to(accelerator)}, **options)
+    if saving:
+        saving.wait()
+    with h5py.File(path) as file:
+        assert_array_equal(file["t"], whole)
+    loaded = hp.load(path, "t", slabs(world, 0), device=accelerator)
+    assert_on(accelerator, loaded.local, piece(world, whole, 0))
+
+
+def test_a_pipeline_restores_tensors_to_their_device(world, accelerator, shared_path):
+    whole = numbered((11, 3))
+    for _ in range(2):
+        pipe = hp.Pipeline(shared_path, quiet=True)
+
+        @pipe.stage
+        def start(_, pipe=pipe):
+            pipe.stop()
+            return {"u": hp.distribute(whole, slabs(world, 0)).to(accelerator)}
+
+        pipe.stage(lambda state: {"v": state["u"].redistribute(slabs(world, 1))}, name="turn")
+        with contextlib.suppress(hp.Stopped):
+            state = pipe.run()
+    assert_on(accelerator, state["v"].local, piece(world, whole, 1))
