@@ -84,6 +84,11 @@ class RandomNet(Net):
             options["ceil_mode"] = self.pick(0, 1)
         if op == "AveragePool":
             options["count_include_pad"] = self.pick(0, 1)
+        # ONNX Runtime ends the process on a pool without output rows, which takes a window this long.
+        pads = options.get("pads", [0] * 2 * self.dims)
+        is_empty = shape[2] + pads[0] + pads[self.dims] + options["strides"][0] <= kernel[0]
+        if is_empty and "SAME" not in options.get("auto_pad", ""):
+            return self.pool(x, shape)
         return self.op(op, x, **options)
 
     def pad(self, x, shape):

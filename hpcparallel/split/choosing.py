@@ -10,6 +10,8 @@ from .tracing import Trace
 
 # A mode is passed over if its busiest rank has this many times the work that it has in another.
 _UNEVEN = 1.2
+# Nor is a saving of memory worth this many times the time, as long as the quicker mode fits.
+_SLOWER = 1.5
 
 
 def cuts_for(trace: Trace, settings: Settings) -> Iterator[Cuts]:
@@ -19,16 +21,18 @@ def cuts_for(trace: Trace, settings: Settings) -> Iterator[Cuts]:
 
 
 def schedule_for(trace: Trace, settings: Settings) -> Schedule:
-    schedules = []
+    times: dict[Schedule, float] = {}
     for cuts in cuts_for(trace, settings):
-        domain = Domain(cuts)
-        schedules.append(Schedule(cuts, settings, domain, divide(cuts, settings, domain).pieces))
-    if len(schedules) == 1:
-        return schedules[0]
-    memory = {schedule: peak_memory(schedule) for schedule in schedules}
+        division = divide(cuts, settings, domain := Domain(cuts))
+        times[Schedule(cuts, settings, domain, division.pieces)] = division.time
+    if len(times) == 1:
+        return next(iter(times))
+    memory = {schedule: peak_memory(schedule) for schedule in times}
     room = max(settings.memory, min(memory.values()))
-    fitting = evenest([schedule for schedule in schedules if memory[schedule] <= room])
-    return min(fitting, key=lambda schedule: memory[schedule] + _traffic(schedule))
+    fitting = evenest([schedule for schedule in times if memory[schedule] <= room])
+    limit = _SLOWER * min(map(times.__getitem__, fitting))
+    quick = (schedule for schedule in fitting if times[schedule] <= limit)
+    return min(quick, key=lambda schedule: memory[schedule] + _traffic(schedule))
 
 
 def evenest(schedules: list[Schedule]) -> list[Schedule]:

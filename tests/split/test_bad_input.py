@@ -95,6 +95,13 @@ def test_shapes_that_the_model_does_not_declare_are_checked_at_each_operator():
             model(noise(*shape))
 
 
+def test_a_pool_without_output_rows_is_refused_before_it_crashes_onnx_runtime():
+    net = Net()
+    y = net.op("MaxPool", net.input(["n", 16, "h", "w"]), kernel_shape=[4, 3], strides=[2, 2])
+    with pytest.raises(hp.ArgumentError, match="dimension 2 is too short"):
+        hp.SplitModel(net.model(y))(noise(2, 16, 2, 5))
+
+
 def test_a_fixed_size_and_the_number_of_inputs():
     net = Net()
     model = hp.SplitModel(net.model(net.conv(net.input([1, 3, 8, 7]), 3, 2)))

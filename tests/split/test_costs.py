@@ -164,6 +164,17 @@ def test_auto_picks_by_traffic_and_memory(world):
     assert picked([256] * 3, (1, 256, 14, 14)) in ("mode COUT", "mode CIN")
 
 
+@pytest.mark.mpi(min_size=2)
+def test_auto_pays_much_traffic_for_a_share_of_the_weights_only_if_memory_is_short(world):
+    def picked(memory):
+        model = hp.SplitModel(net, mode="auto", memory=memory)
+        return model.explain((world.size, 224, 4, 4)).partition(",")[0]
+
+    net = chain([224] * 9, kernel=(1, 1))
+    assert picked(1 << 30) == "mode N"
+    assert picked(3 << 20) in ("mode COUT", "mode CIN")
+
+
 def test_explain_gives_each_ranks_rows_and_overlap(world):
     text = hp.SplitModel(chain([3, 8, 2])).explain((1, 3, 41, 5))
     rows = np.array_split(range(41), world.size)[world.rank]
