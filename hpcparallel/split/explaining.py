@@ -38,11 +38,11 @@ def explain(schedule: Schedule) -> str:
 
 def describe_change(schedule: Schedule, rule: Rule) -> str:
     was, dim = schedule.cuts.changes[rule], schedule.cuts.dims[rule]
-    lost = "can't be cut as the mode asks" if was is None else f"can't keep the cut of dimension {was}"
-    now = (
-        f"runs whole on rank {schedule.settings.fastest}" if dim is None else f"is cut along dimension {dim}"
-    )
-    return f"{rule.node} {lost}, as {rule.obstacle}. It {now}."
+    lost = "be cut as the mode asks" if was is None else f"keep its input's cut along dimension {was}"
+    now = f"Its result is cut along dimension {dim}"
+    if dim is None:
+        now = f"It runs whole on rank {schedule.settings.fastest}"
+    return f"{rule.node} can't {lost}, as {rule.obstacle}. {now}."
 
 
 def _changes(schedule: Schedule) -> Iterator[str]:

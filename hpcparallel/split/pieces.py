@@ -60,7 +60,6 @@ class Division:
         limit = min(settings.memory, least * _NEAR_FACTOR + _NEAR_BYTES) if settings.tile else settings.memory
         limit = max(limit, least)
         self.time, chosen = self._best(lambda before, o: before + o.time if o.memory <= limit else math.inf)
-        self.memory = max((option.memory for option, _ in chosen), default=resident)
         self.pieces = [self._piece(option.start, end) for option, end in chosen]
 
     def _barrier(self, rule: Rule) -> int:

@@ -41,7 +41,7 @@ class Domain:
             if set(trace.graph.outputs).intersection(rule.node.writes):
                 extent = rule.extent(cuts.dims[rule])
                 targets[rule] = merged([(extent * band // bands, extent * (band + 1) // bands)])
-        self.targets, walked = targets, walk(cuts, trace.rules, targets)
+        walked = walk(cuts, trace.rules, targets)
         self.rules = walked.spans
         self.inputs: dict[str, Spans] = {
             name: ((0, trace.values[name].extent(cuts.stored[name])),) for name in trace.inputs

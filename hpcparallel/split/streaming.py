@@ -25,8 +25,8 @@ class Stream:
     def __init__(
         self, model: SplitModel, sources: Sequence[Place], targets: Sequence[Place], *, adapt: bool = False
     ) -> None:
-        self._model, self._group, self._targets = model, model.group, targets
-        graph, link = model._graph, model.group.link
+        self._split, self._group, self._targets = model._split, model.group, targets
+        graph, link = self._split.graph, model.group.link
         with link.sharing_errors("infer") as facts:
             check_places(graph, sources, targets)
             ports = zip(graph.inputs, sources, strict=True)
@@ -34,12 +34,13 @@ class Stream:
             facts.update(inputs=tuple(file.value for file in self._inputs.values()))
         everywhere = Layout(model.group.mesh("x"))
         known = {
-            name: self._load(name, everywhere).local if model._shapes_others(name, file.value) else file.value
+            name: self._load(name, everywhere).local
+            if self._split.shapes_others(name, file.value)
+            else file.value
             for name, file in self._inputs.items()
         }
         with link.sharing_errors("infer"):
-            described = model._described(known)
-            whole = model._schedule(described)
+            whole = self._split.schedule(known)
             self._bands = bands_for(whole)
             self.schedule = self._bands.typical if self._bands else whole
 
@@ -49,12 +50,12 @@ class Stream:
             return f"{self._bands.number} bands, one after another. The middle one:\n{explain(self.schedule)}"
         return explain(self.schedule)
 
-    def run(self, show_progress: bool = True) -> None:
+    def run(self) -> None:
         """Collective."""
-        group, names = self._group, self._model.output_names
+        group, names = self._group, self._split.graph.outputs
         with group.link.sharing_errors("infer"):
             self._require_room()
-        shows = show_progress and group.rank == self.schedule.settings.fastest
+        shows = group.rank == self.schedule.settings.fastest
         with Progress("infer", 1000, show=shows) as bar, OutputFiles(names, self._targets, group) as outputs:
             done, number = 0.0, self._bands.number if self._bands else 1
 
@@ -68,11 +69,11 @@ class Stream:
                 self._run_bands(self._bands, outputs, advance)
             else:
                 tensors = {name: self._load(name, self.schedule.layout(name)) for name in self._inputs}
-                outputs.write(self._model._run(tensors, advance))
+                outputs.write(self._split.run(tensors, advance))
 
     def _run_bands(self, bands: Bands, outputs: OutputFiles, advance: Callable[[float], None]) -> None:
         group = self._group
-        runner = Runner(group.link, self._model._engine, bands.typical)
+        runner = Runner(group.link, self._split.engine, bands.typical)
         with group.link.sharing_errors("infer"):
             runner.keep_weights()
         for schedule in bands.schedules():
@@ -81,7 +82,7 @@ class Stream:
                 for name in schedule.cuts.trace.inputs
             }
             runner.run(schedule, stored, advance)
-            for output, name in enumerate(self._model.output_names):
+            for output, name in enumerate(self._split.graph.outputs):
                 outputs.write_band(output, stored[name])
             stored.clear()
 

@@ -2,6 +2,7 @@
 
 import re
 
+import fake_acl
 import numpy as np
 import onnx
 import onnxruntime
@@ -80,6 +81,7 @@ LAYERS = {
     "mean": lambda net, x: net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
     "pad": lambda net, x: net.op("Pad", x, net.constant([0, 0, 2, 1] * 2), mode="reflect"),
     "resize": lambda net, x: net.op("Resize", x, "", net.constant([1, 1, 1.7, 2], "f4"), mode="cubic"),
+    "shuffled": lambda net, x: net.op("DepthToSpace", x, blocksize=2),
     "residual": lambda net, x: net.op("Add", net.op("Relu", net.batch_norm(net.conv(x, 4, 4), 4)), x),
     "skip": lambda net, x: net.op("Concat", x, net.conv(x, 4, 4), axis=1),
 }
@@ -92,6 +94,40 @@ def test_a_rank_computes_only_near_its_own_rows(world, runs, layer):
     assert received_by(world, hp.SplitModel(proto), proto, x) <= neighbours(world) * 4 * x[:, :, 0].nbytes
     (ours, _), _ = runs
     assert ours[2] <= own(world, 211) + 8
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 23, 2, 3, 2), (1, 2, 46 * 6), (2, 2, 23, 6)])
+def test_a_reshape_that_divides_or_merges_rows_keeps_their_cut(world, shape):
+    """PyTorch exports a pixel unshuffle so, and a detector's head."""
+    net, x = Net(), noise(1, 2, 46, 6)
+    y = net.op("Reshape", net.conv(net.input(x.shape), 2, 2), net.constant(shape))
+    proto = net.model(net.op("Neg", y))
+    model = hp.SplitModel(proto, tile=5)
+    assert_same_result(model, one_process(proto, x), x)
+    assert "layout changes: none" in model.explain(x.shape)
+
+
+def test_each_rank_runs_on_its_own_device(world, monkeypatch):
+    """The CPU stands in for the NPU that the last rank asks for."""
+    asked, is_last = [], world.rank == world.size - 1
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, options, providers, **others):
+            asked.append(providers[0])
+            super().__init__(model, options, ["CPUExecutionProvider"], **others)
+
+        def get_providers(self):
+            return [asked[-1][0]]
+
+    net, x = chain([3, 2]), noise(1, 3, 9, 5)
+    expected = one_process(net, x)
+    with fake_acl.installed(), monkeypatch.context() as patch:
+        patch.setattr(onnxruntime, "get_available_providers", lambda: ["CANNExecutionProvider"])
+        patch.setattr(onnxruntime, "InferenceSession", Session)
+        assert_same_result(hp.SplitModel(net, device="ascend:1" if is_last else "cpu"), expected, x)
+    assert asked[-1] == (
+        ("CANNExecutionProvider", {"device_id": 1}) if is_last else ("CPUExecutionProvider", {})
+    )
 
 
 def test_rates_give_unequal_shares(world):

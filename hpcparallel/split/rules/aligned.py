@@ -108,21 +108,6 @@ class Transpose(Rule):
         return {0: self.node.get("perm", range(len(self.output.shape))[::-1])[dim]}
 
 
-class Reshape(Rule):
-    obstacle = "it merges or divides that dimension"
-
-    def sources(self, dim: int) -> Sources | None:
-        old, new = self.input(0).shape, self.output.shape
-        for source, extent in enumerate(old):
-            if extent == new[dim] and math.prod(old[:source]) == math.prod(new[:dim]):
-                return {0: source}
-        return None
-
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
-        shape = tile.literal(shape_of(self.output.box(dim, span)))
-        return [tile.add("Reshape", self.taken(tile, dim, span)[0], shape)]
-
-
 class Expand(Elementwise):
     def sources(self, dim: int) -> Sources | None:
         return self._broadcast(dim, [0] if self.node.op == "Expand" else [])
@@ -185,7 +170,6 @@ RULES: dict[str, type[Rule]] = {
     **_each("Softmax LogSoftmax Hardmax LRN LpNormalization Split", AlongAxes),
     **_each("LayerNormalization RMSNormalization", AlongAxes),
     **_each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduction),
-    **_each("Reshape Flatten Squeeze Unsqueeze", Reshape),
     **_each("Expand ConstantOfShape", Expand),
     **_each("Gemm MatMul", Product),
     "CastLike": Elementwise,

@@ -1,9 +1,12 @@
 """Operators that move rows without mixing them."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-from ..spans import Span, Spans, Value, clamp, merged
+from ...layout.placement import Box
+from ..spans import Span, Spans, Value, clamp, merged, shape_of
 from ..tiles import Tile
 from .base import Rule, Sources
 
@@ -139,7 +142,30 @@ class Pad(Rule):
         return np.where(rows < start, 2 * start - rows, np.where(rows < stop, rows, 2 * stop - 2 - rows))
 
 
-class Shuffle(Rule):
+class Regrouping(Rule):
+    """Each input row makes several output rows, or the other way round."""
+
+    def rows(self, dim: int, position: int, span: Span) -> Spans:
+        old, new = self._extents(dim)
+        return ((span[0] * old // new, -(-span[1] * old // new)),)
+
+    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+        made = span
+        if dim is not None:
+            (old, new), ((start, stop),) = self._extents(dim), self.rows(dim, 0, span)
+            made = start * new // old, stop * new // old
+        local = self._regrouped(tile, self.taken(tile, dim, span), box := self.output.box(dim, made))
+        return [tile.crop(local, box, self.output.box(dim, span))]
+
+    def _regrouped(self, tile: Tile, inputs: list[str], made: Box) -> str:
+        return tile.repeat(self.node, inputs)[0]
+
+    def _extents(self, dim: int) -> tuple[int, int]:
+        _, _, source = self.reads(dim)[0]
+        return self.input(0).extent(source), self.extent(dim)
+
+
+class Shuffle(Regrouping):
     """DepthToSpace and SpaceToDepth."""
 
     obstacle = "it moves channels to or from the rows"
@@ -147,18 +173,23 @@ class Shuffle(Rule):
     def sources(self, dim: int) -> Sources | None:
         return None if dim == 1 else {0: dim}
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
-        old, new = self.input(0).shape[dim], self.output.shape[dim]
-        return ((span[0] * old // new, -(-span[1] * old // new)),)
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
-        (local,) = super().emit(tile, dim, span)
-        if dim is None:
-            return [local]
-        start, stop = (
-            row * self.extent(dim) // self.input(0).shape[dim] for row in self.rows(dim, 0, span)[0]
-        )
-        return [tile.crop(local, self.output.box(dim, (start, stop)), self.output.box(dim, span))]
+class Reshape(Regrouping):
+    """A cut carries over to a dimension that starts at the same place in the flat order."""
+
+    obstacle = "it spreads that dimension's rows over the result"
+
+    def sources(self, dim: int) -> Sources | None:
+        old, new = self.input(0).shape, self.output.shape
+        for source, extent in enumerate(old):
+            fewer, more = sorted((extent, new[dim]))
+            nests = fewer == more or (fewer > 1 and not more % fewer)
+            if nests and math.prod(old[:source]) == math.prod(new[:dim]):
+                return {0: source}
+        return None
+
+    def _regrouped(self, tile: Tile, inputs: list[str], made: Box) -> str:
+        return tile.add("Reshape", inputs[0], tile.literal(shape_of(made)))
 
 
 RULES: dict[str, type[Rule]] = {
@@ -167,4 +198,5 @@ RULES: dict[str, type[Rule]] = {
     "Pad": Pad,
     "Slice": Slice,
     "SpaceToDepth": Shuffle,
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), Reshape),
 }
