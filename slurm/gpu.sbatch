@@ -1,0 +1,18 @@
+#!/bin/bash
+# One rank a GPU:  sbatch slurm/gpu.sbatch script.py ARGS
+# Submit from a shell in which hpcparallel's environment is active. sbatch's options override those below.
+#SBATCH --job-name=hpcparallel
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=4
+#SBATCH --time=01:00:00
+#SBATCH --signal=USR1@300
+
+# Every rank sees all its node's GPUs, and t.to("cuda") picks one by the rank's place on the node.
+export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
+
+# pmi2 suits MPICH and Intel MPI. For Open MPI, export SLURM_MPI_TYPE=pmix.
+# --wait ends the others if a rank is killed. --kill-on-bad-exit could turn a status of 75 into 137.
+srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=30 --kill-on-bad-exit=0 \
+    python "$@"
