@@ -1,0 +1,102 @@
+"""Check and measure a real GPU: mpiexec -n 2 python scripts/bench/gpu.py [--mib 256]
+
+Every result is first compared with NumPy's. Exits with 1 if a target is missed, and with 2 without a GPU.
+"""
+
+import argparse
+import sys
+
+import numpy as np
+from timing import median_seconds
+
+import hpcparallel as hp
+from hpcparallel.device import blocks
+
+COLUMNS = 8192
+
+
+def finished(device, action):
+    """`action`, followed by a wait for what it queued."""
+    return lambda: (action(), blocks.synchronize(device))
+
+
+def numbered(rows, columns):
+    """Part of the tensor in which each value names its place."""
+    return np.add.outer(np.asarray(rows, "u4") * np.uint32(COLUMNS), np.asarray(columns, "u4"))
+
+
+def check(what, got, expected):
+    if not np.array_equal(got, expected):
+        raise AssertionError(f"{what} gave wrong values")
+
+
+def copies(cupy, device, host):
+    tensor, array = hp.DeviceTensor.from_host(host, device), cupy.asarray(host)
+    check("from_host", cupy.asarray(tensor).get(), host)
+    check("to_host", hp.DeviceTensor.from_dlpack(array).to_host(), host)
+    yield (
+        "from_host",
+        lambda: hp.DeviceTensor.from_host(host, device),
+        "cupy.asarray",
+        lambda: cupy.asarray(host),
+        1,
+    )
+    yield "to_host", tensor.to_host, "ndarray.get", array.get, 1
+
+
+def redistribution(world, cupy, host):
+    mesh = world.mesh("x")
+    rows, columns = hp.Layout(mesh, "x"), hp.Layout(mesh, None, "x")
+    shape = (len(host) * world.size, COLUMNS)
+    tensor = hp.from_local(cupy.asarray(host), rows, shape=shape)
+
+    def staged():
+        return tensor.redistribute(columns).local
+
+    def pageable():
+        moved = hp.from_local(tensor.local.get(), rows, shape=shape).redistribute(columns).local
+        result = cupy.empty(moved.shape, moved.dtype)
+        result.set(moved)  # asarray would pin it
+        return result
+
+    expected = numbered(np.arange(shape[0]), np.array_split(np.arange(COLUMNS), world.size)[world.rank])
+    check("redistribute", staged().get(), expected)
+    check("the baseline", pageable().get(), expected)
+    yield "redistribute", staged, "down, move, up", pageable, 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=256, help="MiB a rank (default: 256)")
+    parser.add_argument("--repeats", type=int, default=7)
+    options = parser.parse_args()
+    world = hp.world()
+    say = print if world.rank == 0 else lambda *_: None
+    try:
+        device = blocks.resolve("cuda")
+    except hp.DeviceError as error:
+        say(f"Nothing was measured. {error}")
+        return 2
+    cupy = blocks.namespace(device)
+    model = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+    say(f"{world.comm.allgather(device)}, {model}, CuPy {cupy.__version__}, {options.mib} MiB a rank")
+    count = (options.mib << 20) // (4 * COLUMNS)
+    host = numbered(world.rank * count + np.arange(count), np.arange(COLUMNS))
+    missed = False
+    for name, ours, rival, theirs, target in [
+        *copies(cupy, device, host),
+        *redistribution(world, cupy, host),
+    ]:
+        actions = {name: finished(device, ours), rival: finished(device, theirs)}
+        our_time, their_time = median_seconds(world.comm, actions, options.repeats).values()
+        ratio = their_time / our_time
+        missed |= ratio < target
+        say(
+            f"{name:13}{our_time * 1e3:8.1f} ms   {rival:15}{their_time * 1e3:8.1f} ms   "
+            f"{ratio:.2f} times as fast, target {target}: {'met' if ratio >= target else 'MISSED'}"
+        )
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
