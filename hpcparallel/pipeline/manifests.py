@@ -63,9 +63,10 @@ class Manifest:
         """The last stage that had made a step."""
         return max((at for at, stage in enumerate(self.stages) if stage.steps), default=0)
 
-    def describe(self) -> str:
+    def describe(self, is_stepped: bool = False) -> str:
         stage = self.stages[self.position]
-        return f"after {stage.steps:,} steps of {stage.name}" if stage.steps > 1 else f"after {stage.name}"
+        step = f"step {stage.steps:,} of " if is_stepped or stage.steps > 1 else ""
+        return f"after {step}{stage.name}"
 
     def require_match(self, params: Mapping[str, Any], stages: Sequence[Stage], folder: str) -> None:
         """Raise unless the checkpoint is of this very pipeline."""

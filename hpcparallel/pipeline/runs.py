@@ -43,7 +43,7 @@ class Run:
             manifest, values = restored
             self._state.update(values)
             self._state.step, self._reports = manifest.stages[manifest.position].steps - 1, manifest.stages
-            self._log(f"resuming {manifest.describe()}")
+            self._log(f"resuming {manifest.describe(stages[manifest.position].steps > 1)}")
             if manifest.ranks < self._link.size:
                 self._point_out_idle_ranks(manifest.ranks)
         self._last_checkpoint = time.monotonic()

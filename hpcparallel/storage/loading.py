@@ -114,6 +114,9 @@ def first_that_fits(candidates: list[Layout | None], shape: Shape, group: Group)
 
 def _conversion(stored: Stored, dtype: DTypeLike | None) -> dtypes.DType:
     wanted = stored.dtype if dtype is None else dtypes.movable(dtype)
-    if not np.can_cast(stored.dtype, wanted, "unsafe") or (stored.dtype.kind == "c" and wanted.kind in "fiu"):
+    # NumPy would try to parse text and raw bytes as numbers, and would drop imaginary parts.
+    was_bytes, is_bytes = (issubclass(each.type, np.flexible) for each in (stored.dtype, wanted))
+    loses_meaning = (was_bytes and not is_bytes) or (stored.dtype.kind == "c" and wanted.kind not in "cb")
+    if loses_meaning or not np.can_cast(stored.dtype, wanted, "unsafe"):
         raise UnsupportedError(f"The stored {stored.dtype} values can't be converted to {wanted}.")
     return wanted

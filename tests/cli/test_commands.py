@@ -63,7 +63,7 @@ def test_inspect(capsys, tmp_path):
         "fields/u",
         "(5, 7)",
         "float32",
-        "after 3 steps of evolve",
+        "after step 3 of evolve",
         "[red]words",
         "variable length",
     ):
