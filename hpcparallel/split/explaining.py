@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..layout.costs import show_bytes
 from .rules import SUM, Rule, Unknown
-from .schedules import Schedule, Usage
+from .schedules import Schedule, Usage, lacking
 from .spans import Spans, length
 
 _MOST_RANKS_LISTED = 16
@@ -78,9 +78,7 @@ def _piece(schedule: Schedule, piece: int, usages: dict[int, Usage]) -> Iterator
     for rank, usage in usages.items():
         reads, overlap = needed[rank] if needed else (), "-"
         if reads and along is not None and cuts.stored[name] == along:
-            own = schedule.shares(((0, cuts.values[name].shape[along]),))[rank]
-            shared = sum(max(min(b, d) - max(a, c), 0) for a, b in reads for c, d in own)
-            overlap = str(length(reads) - shared)
+            overlap = str(length(lacking(schedule.placements(name), rank, along, reads)))
         computed = _spans(schedule.targets(piece, rank)[last], dim)
         sizes = map(show_bytes, usage)
         rows.append((rank, computed, _spans(reads, along), overlap, len(schedule.tiles(piece, rank)), *sizes))

@@ -83,8 +83,8 @@ def check_places(graph: Graph, sources: Sequence[Place], targets: Sequence[Place
     names = [port.name for port in graph.inputs]
     if (len(sources), len(targets)) != (len(names), len(graph.outputs)):
         raise ArgumentError(
-            f"The model has inputs {names} and outputs {graph.outputs}, but {len(sources) + len(targets)} "
-            "tensors were named.\nName one for each input, and then one for each output."
+            f"The model has inputs {names} and outputs {graph.outputs}, but the command names "
+            f"{len(sources) + len(targets)}.\nName one tensor for each input, and then one for each output."
         )
     read = {os.path.realpath(path) for path, _ in sources}
     for path, datasets in _datasets(graph.outputs, targets).items():

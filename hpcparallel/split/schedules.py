@@ -110,6 +110,8 @@ class Schedule:
             )
             for each in (self.weights(piece, rank).items() for piece in pieces)
         ]
+        # Each session has its own copy of the weights, and the first, middle and last tiles one session each.
+        kept = sum(weights[piece] * (1 + min(self.estimate(piece, rank).tiles, 3)) for piece in pieces)
         stored, result = {name: self._stored(name, rank) for name in self.cuts.trace.inputs}, []
         for piece in pieces:
             received = fetched = 0
@@ -125,8 +127,7 @@ class Schedule:
                     if self.cuts.dims[rule] == SUM:
                         received += _received(self.summation(name).steps, rank, values[name])
                         fetched += values[name].nbytes
-            # ONNX Runtime has its own copy of the weights, laid out for its kernels.
-            memory = sum(stored.values()) + fetched + self.estimate(piece, rank).memory + 2 * sum(weights)
+            memory = sum(stored.values()) + fetched + self.estimate(piece, rank).memory + kept
             result.append(Usage(received, weights[piece], memory))
             for name in set(self.pieces[piece].releases).difference(self.cuts.trace.inputs):
                 stored.pop(name, None)
@@ -209,18 +210,23 @@ def whole_rows(placement: Placement, rank: int, dim: int | None) -> Span | None:
     return (0, 1) if dim is None else box[dim]
 
 
+def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: Spans) -> Spans:
+    for source in sources:
+        if rows := whole_rows(source, rank, dim):
+            needed = without(needed, rows)
+    return needed
+
+
 @functools.lru_cache(maxsize=1024)
 def margins(
     sources: tuple[Placement, ...], value: Value, dim: int | None, needs: tuple[Spans, ...]
 ) -> list[Margin]:
     """What the ranks need beyond the whole rows that they hold, which they use where they lie."""
     slots: list[dict[int, Box]] = []
-    for rank, lacking in enumerate(needs):
-        for source in sources:
-            if rows := whole_rows(source, rank, dim):
-                lacking = without(lacking, rows)
-        slots += [{} for _ in lacking[len(slots) :]]
-        for slot, span in zip(slots, lacking, strict=False):
+    for rank, needed in enumerate(needs):
+        spans = lacking(sources, rank, dim, needed)
+        slots += [{} for _ in spans[len(slots) :]]
+        for slot, span in zip(slots, spans, strict=False):
             slot[rank] = value.box(dim, span)
     targets = [Boxes(value.shape, slot) for slot in slots]
     return [

@@ -1,5 +1,7 @@
 """From files to files, in bands."""
 
+import re
+
 import h5py
 import numpy as np
 import pytest
@@ -52,6 +54,14 @@ def test_a_unet_in_bands_from_bytes_without_a_batch(shared_path):
     check(shared_path, stream, one_process(net, x[None, None].astype("f4")))
 
 
+def test_the_overlap_of_a_band_is_counted_from_the_rows_that_a_rank_reads_of_it(world, shared_path):
+    net = Net()
+    proto = net.model(net.conv(net.input([1, 1, 210, 7]), 1, 1, (1, 1)))
+    text = stream_of(shared_path, proto, noise(1, 1, 210, 7)).explain()
+    assert " bands" in text
+    assert re.findall(r"\n  \d +\d+:\d+ +\d+:\d+ +(\d+)", text) == ["0"] * world.size
+
+
 def test_several_inputs_and_outputs_and_a_wrapped_edge(shared_path):
     net, inputs = Net(), [noise(1, 2, 41, 7), noise(1, 2, 1, 7), np.float32([1, 1, 1.5, 1])]
     x, row, scales = (net.input(each.shape) for each in inputs)
@@ -89,7 +99,7 @@ def test_auto_streams_a_classifier_by_its_batch_unless_that_leaves_ranks_idle(wo
 @pytest.mark.parametrize(
     ("targets", "words"),
     [
-        ([("out.h5", "y")], "2 tensors were named"),
+        ([("out.h5", "y")], "the command names 2"),
         ([("out.h5", "y"), ("in.h5", "z")], "also holds an input"),
         ([("out.h5", "y"), ("out.h5", "/y")], "a name of its own"),
         ([("out.npy", None), ("out.npy", None)], "can hold one tensor"),
