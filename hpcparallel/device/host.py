@@ -11,36 +11,59 @@ from .memory import Memory, Strided
 
 _BYTE = np.dtype(np.uint8)
 
+# A block this large won't stay in a core's share of the cache, so writes to it go straight to memory.
+LEAST_BYTES_PAST_CACHE = 8 << 20
+
+
+def copy_runs_with_numpy(
+    target: Array,
+    target_offset: int,
+    target_strides: tuple[int, ...] | None,
+    source: Array,
+    source_offset: int,
+    source_strides: tuple[int, ...] | None,
+    shape: tuple[int, ...],
+    width: int,
+    past_cache: bool,
+    /,
+) -> int:
+    """Copy a run of `width` bytes for each point of `shape`, and return how many bytes that was.
+
+    Strides of None mean end to end. `past_cache` is a hint, which NumPy can't take.
+    """
+    runs = np.ndarray(shape, _item(width), source, source_offset, source_strides)
+    np.ndarray(shape, runs.dtype, target, target_offset, target_strides)[...] = runs
+    return runs.nbytes
+
+
+try:
+    from ._strided import copy_runs
+except ImportError:  # installed without a C compiler
+    copy_runs = copy_runs_with_numpy
+
 
 class HostMemory(Memory):
-    __slots__ = ("_bytes", "_origin")
+    __slots__ = ("_bytes", "_is_large", "_origin")
 
     def __init__(self, array: Array) -> None:
-        self.strides = array.strides
+        self.strides, self._is_large = array.strides, array.nbytes >= LEAST_BYTES_PAST_CACHE
         self._bytes, self._origin = (array, 0) if array.flags.forc else _spanned_bytes(array)
-
-    def view(self, part: Strided) -> Array:
-        offset, shape, strides, width = part
-        return np.ndarray(shape, _item(width), self._bytes, self._origin + offset, strides)
 
     def pack(self, parts: Sequence[Strided], into: Array) -> None:
         at = 0
-        for part in parts:
-            view = self.view(part)
-            np.ndarray(part.shape, view.dtype, into, at)[...] = view
-            at += view.nbytes
+        for offset, shape, strides, width in parts:
+            at += copy_runs(into, at, None, self._bytes, self._origin + offset, strides, shape, width, False)
 
     def unpack(self, data: Array, parts: Sequence[Strided]) -> None:
-        at = 0
-        for part in parts:
-            view = self.view(part)
-            view[...] = np.ndarray(part.shape, view.dtype, data, at)
-            at += view.nbytes
+        at, own, origin = 0, self._bytes, self._origin
+        for offset, shape, strides, width in parts:
+            at += copy_runs(own, origin + offset, strides, data, at, None, shape, width, self._is_large)
 
     def copy_from(self, source: Memory, pairs: Sequence[Sequence[Strided]]) -> None:
         assert isinstance(source, HostMemory)
-        for theirs, ours in pairs:
-            self.view(ours)[...] = source.view(theirs)
+        for (start, shape, steps, width), (offset, _, strides, _) in pairs:
+            start, offset = source._origin + start, self._origin + offset
+            copy_runs(self._bytes, offset, strides, source._bytes, start, steps, shape, width, self._is_large)
 
     def exposed(self, part: Strided) -> Array:
         return np.ndarray(part.width, _BYTE, self._bytes, self._origin + part.offset)

@@ -1,0 +1,142 @@
+/* Strided copies between host buffers. host.py does the same with NumPy where this isn't built. */
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define MOST_DIMS 64
+#define LINE 64
+#define SHORTEST_STREAMED_RUN 512
+#define LEAST_BYTES_WITHOUT_GIL (64 << 10)
+
+/* `count` runs of `width` bytes, `to_step` and `from_step` bytes apart. */
+typedef struct {
+    Py_ssize_t count, width, to_step, from_step;
+} Row;
+
+#define EACH_RUN(statement) \
+    for (Py_ssize_t left = row.count; left--; to += row.to_step, from += row.from_step) statement
+
+static void copy_row(char *to, const char *from, Row row) {
+    /* With a constant size, memcpy is a move or two and not a call. */
+#define FIXED(width) case width: EACH_RUN(memcpy(to, from, width)); return
+#define FROM_BOTH_ENDS(size) \
+    EACH_RUN((memcpy(to, from, size), memcpy(to + row.width - size, from + row.width - size, size)))
+    switch (row.width) {
+        FIXED(1); FIXED(2); FIXED(4); FIXED(8); FIXED(16); FIXED(32); FIXED(64);
+    }
+    if (row.width < 4) FROM_BOTH_ENDS(2);
+    else if (row.width < 8) FROM_BOTH_ENDS(4);
+    else if (row.width < 16) FROM_BOTH_ENDS(8);
+    else if (row.width < 32) FROM_BOTH_ENDS(16);
+    else if (row.width < 64) FROM_BOTH_ENDS(32);
+    else EACH_RUN(memcpy(to, from, row.width));
+}
+
+#ifdef __SSE2__
+static inline void stream(char *to, const char *from, Py_ssize_t length) {
+    for (Py_ssize_t at = 0; at < length; at += 16)
+        _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+}
+
+static void stream_whole_lines(char *to, const char *from, Py_ssize_t length) {
+    Py_ssize_t head = -(uintptr_t)to % LINE, body = (length - head) / LINE * LINE;
+    memcpy(to, from, head);
+    stream(to + head, from + head, body);
+    memcpy(to + head + body, from + head + body, length - head - body);
+}
+
+/* A store that bypasses the cache needn't first read its line from memory. It pays only on whole lines. */
+static void stream_row(char *to, const char *from, Row row) {
+    int fills_lines = row.to_step == row.width && row.count * row.width >= SHORTEST_STREAMED_RUN &&
+                      row.width % 16 == 0 && (uintptr_t)to % 16 == 0;
+    if (fills_lines && row.width == 16) EACH_RUN(stream(to, from, 16));
+    else if (fills_lines) EACH_RUN(stream(to, from, row.width));
+    else if (row.width >= SHORTEST_STREAMED_RUN) EACH_RUN(stream_whole_lines(to, from, row.width));
+    else copy_row(to, from, row);
+}
+#else
+#define stream_row copy_row
+#define _mm_sfence()
+#endif
+
+typedef struct {
+    Py_ssize_t dims, width, shape[MOST_DIMS], to_strides[MOST_DIMS], from_strides[MOST_DIMS];
+    int streams;
+} Copy;
+
+static void copy_from_dim(const Copy *copy, Py_ssize_t dim, char *to, const char *from) {
+    Row row = {1, copy->width, 0, 0};
+    if (dim < copy->dims)
+        row = (Row){copy->shape[dim], copy->width, copy->to_strides[dim], copy->from_strides[dim]};
+    if (dim + 1 < copy->dims) EACH_RUN(copy_from_dim(copy, dim + 1, to, from));
+    else if (copy->streams) stream_row(to, from, row);
+    else copy_row(to, from, row);
+}
+
+static int read_numbers(PyObject *tuple, Py_ssize_t count, Py_ssize_t *numbers) {
+    if (count > MOST_DIMS || !PyTuple_Check(tuple) || PyTuple_Size(tuple) != count) {
+        PyErr_SetString(PyExc_ValueError, "shape and strides must be tuples of one length, at most 64");
+        return 0;
+    }
+    for (Py_ssize_t at = 0; at < count; at++)
+        if ((numbers[at] = PyLong_AsSsize_t(PyTuple_GetItem(tuple, at))) == -1 && PyErr_Occurred()) return 0;
+    return 1;
+}
+
+/* None stands for runs that lie end to end. */
+static int read_strides(PyObject *given, const Copy *copy, Py_ssize_t *strides) {
+    if (given != Py_None) return read_numbers(given, copy->dims, strides);
+    Py_ssize_t step = copy->width;
+    for (Py_ssize_t dim = copy->dims; dim--; step *= copy->shape[dim]) strides[dim] = step;
+    return 1;
+}
+
+static int fits(const Copy *copy, const Py_buffer *buffer, Py_ssize_t offset, const Py_ssize_t *strides) {
+    __int128 low = offset, high = (__int128)offset + copy->width;
+    for (Py_ssize_t dim = 0; dim < copy->dims && low >= 0 && high <= buffer->len; dim++)
+        *(strides[dim] < 0 ? &low : &high) += (__int128)(copy->shape[dim] - 1) * strides[dim];
+    if (low >= 0 && high <= buffer->len) return 1;
+    PyErr_SetString(PyExc_ValueError, "a copy reaches outside its buffer");
+    return 0;
+}
+
+static PyObject *copy_runs(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    if (count != 9) return PyErr_Format(PyExc_TypeError, "copy_runs takes 9 arguments, not %zd", count);
+    Copy copy;
+    Py_ssize_t to_offset = PyLong_AsSsize_t(given[1]), from_offset = PyLong_AsSsize_t(given[4]);
+    copy.dims = PyTuple_Size(given[6]);
+    copy.width = PyLong_AsSsize_t(given[7]);
+    copy.streams = given[8] == Py_True;
+    if (PyErr_Occurred() || !read_numbers(given[6], copy.dims, copy.shape)) return NULL;
+    Py_ssize_t nbytes = copy.width;
+    for (Py_ssize_t dim = 0; dim < copy.dims; dim++)
+        if (copy.shape[dim] < 0 || __builtin_mul_overflow(nbytes, copy.shape[dim], &nbytes) || nbytes < 0)
+            return PyErr_Format(PyExc_ValueError, "no copy has the shape %R", given[6]);
+    if (nbytes <= 0) return PyLong_FromLong(0);
+    if (!read_strides(given[2], &copy, copy.to_strides) || !read_strides(given[5], &copy, copy.from_strides))
+        return NULL;
+
+    Py_buffer to = {0}, from = {0};
+    int ready = !PyObject_GetBuffer(given[0], &to, PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE) &&
+                !PyObject_GetBuffer(given[3], &from, PyBUF_ANY_CONTIGUOUS) &&
+                fits(&copy, &to, to_offset, copy.to_strides) && fits(&copy, &from, from_offset, copy.from_strides);
+    if (ready) {
+        PyThreadState *thread = nbytes >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+        copy_from_dim(&copy, 0, (char *)to.buf + to_offset, (const char *)from.buf + from_offset);
+        if (copy.streams) _mm_sfence();
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&from);
+    return ready ? PyLong_FromSsize_t(nbytes) : NULL;
+}
+
+static PyMethodDef functions[] = {{"copy_runs", (PyCFunction)(void (*)(void))copy_runs, METH_FASTCALL, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_strided", NULL, 0, functions};
+
+PyMODINIT_FUNC PyInit__strided(void) { return PyModuleDef_Init(&definition); }
