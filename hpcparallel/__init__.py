@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .pipeline import DROP, Pipeline, State
     from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
     from .storage import create, info, load, save
+    from .storage.resharding import reshard
     from .tensor import fft
 
 __version__ = "0.1.0"
@@ -92,6 +93,7 @@ __all__ = [
     "load",
     "mindspore",
     "plan",
+    "reshard",
     "save",
     "world",
     "zeros",

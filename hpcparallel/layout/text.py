@@ -35,6 +35,18 @@ def parse_shape(text: str) -> Shape:
     return tuple(_integer(extent, what) for extent in re.split("[x,]", inner)) if inner else ()
 
 
+def parse_mesh(text: str) -> Mesh:
+    """Read "x=2,y=4"."""
+    if not re.fullmatch(r"\s*\w+\s*=[^=,@]+(,\s*\w+\s*=[^=,@]+)*", text):
+        raise LayoutError(f"A mesh is written as in pp=2,tp=4, not {text!r}.")
+    return _read_mesh(text)
+
+
+def parse_entries(text: str) -> tuple[Cut | None, ...]:
+    """Read the part of a layout that says how each dimension is cut, such as "x,-,y"."""
+    return tuple(map(_read_entry, _items(text, ","))) if text else ()
+
+
 def _read_grid(text: str) -> Layout:
     mesh, *sections = _items(text, ":")
     partial = None
@@ -42,8 +54,7 @@ def _read_grid(text: str) -> Layout:
         partial = _items(sections.pop().partition("=")[2], "+")
     if len(sections) > 1:
         raise LayoutError("Only partial= can follow the entries, as in x=2,y=4:x:partial=y.")
-    entries = _items(sections[0], ",") if any(sections) else []
-    return Layout(_read_mesh(mesh), *map(_read_entry, entries), partial=partial)
+    return Layout(_read_mesh(mesh), *parse_entries("".join(sections)), partial=partial)
 
 
 def _read_mesh(text: str) -> Mesh:

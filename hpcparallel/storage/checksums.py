@@ -62,6 +62,10 @@ class Tally:
         for coords, checksum in checksums_in(box, data, self.block, self.shape):
             self.sums[coords] = checksum
 
+    def note_all_written(self, sums: Array) -> None:
+        """In place of `expect`, afterwards. `sums` are all ranks' so far: 0 where none saw a block whole."""
+        self._touched[...], self._in_pieces[...] = True, sums.reshape(self.sums.shape) == 0
+
     @property
     def has_pieces(self) -> bool:
         return bool(self._in_pieces.any())

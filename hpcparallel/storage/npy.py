@@ -12,6 +12,7 @@ from ..dtypes import DType
 from ..errors import CorruptionError, Error, UnsupportedError
 from ..layout import Shape
 from .paths import explaining
+from .raw import Extent
 from .stored import RawTensor, TensorInfo
 
 
@@ -37,7 +38,8 @@ def open_tensor(path: str) -> RawTensor:
             raise UnsupportedError(f"Can't load {path}: {error}") from None
         except (ValueError, SyntaxError, TokenError) as error:
             raise CorruptionError(f"{path} is not a .npy file, or is damaged: {error}") from error
-    return RawTensor(path, offset, TensorInfo(name_in(path), shape, dtype), "F" if is_fortran else "C")
+    extent = Extent(offset, shape[::-1] if is_fortran else shape, dtype.itemsize)
+    return RawTensor(path, extent, TensorInfo(name_in(path), shape, dtype), "F" if is_fortran else "C")
 
 
 def header(shape: Shape, dtype: DType) -> bytes:

@@ -25,6 +25,10 @@ class Extent(NamedTuple):
     shape: Shape
     itemsize: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * self.itemsize
+
     def runs(self, box: Box, data: Array) -> Iterator[tuple[int, Array]]:
         """The file offset and the bytes of each contiguous run of `box`, whose values `data` holds."""
         if not data.size:

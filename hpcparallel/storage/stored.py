@@ -11,6 +11,7 @@ from ..errors import CorruptionError
 from ..layout import Layout, Shape
 from ..layout.placement import Box
 from .batches import shape_of, tile_shape
+from .packed import PackedExtent
 from .paths import explaining
 from .raw import Extent, array_in
 
@@ -70,15 +71,16 @@ class RawTensor(Stored):
     # Below a page, a read costs as much as the whole page.
     needs_whole_blocks = True
 
-    def __init__(self, path: str, offset: int, info: TensorInfo, order: str = "C") -> None:
+    def __init__(self, path: str, extent: Extent | PackedExtent, info: TensorInfo, order: str = "C") -> None:
+        """In order "F", the extent is that of the transpose."""
         self.path, self.shape, self.dtype, self.order, self._info = path, info.shape, info.dtype, order, info
         self._way = 1 if order == "C" else -1
-        self._extent = Extent(offset, self.shape[:: self._way], self.dtype.itemsize)
+        self._extent = extent
         self.block = tile_shape(self._extent.shape, _PAGE_BYTES // self.dtype.itemsize)[:: self._way]
         with explaining("read", path):
-            if (size := os.path.getsize(path)) < offset + info.nbytes:
+            if (size := os.path.getsize(path)) < extent.end:
                 raise CorruptionError(
-                    f"{path} is truncated: it has {size} bytes, but should have {offset + info.nbytes}."
+                    f"{path} is truncated: it has {size} bytes, but should have {extent.end}."
                 )
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115
 

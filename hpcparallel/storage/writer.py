@@ -136,16 +136,27 @@ class Writer:
             finally:
                 os.close(fd)
 
+    def note_stored_in_any_order(self) -> None:
+        """Collective. Say that all was written by calls of `store` alone, whose boxes ignored the blocks."""
+        for tally in self._tallies.values():
+            tally.note_all_written(self.link.add_up(tally.sums.reshape(-1)))
+
     def commit(self) -> None:
         """Collective. Returns once the file is in place."""
+        draft = self.seal()
+        with self.together():
+            if draft:
+                draft.commit()
+
+    def seal(self) -> Draft | None:
+        """Collective. Finish the file, and give rank 0 its draft to put in place."""
         with self.together():
             self.flush()
         checksums = {} if self._is_npy else {name: self._checksums(name) for name in self._entries}
         with self.together():
             if self._skeleton:
                 self._skeleton.finish(checksums)
-            if self._draft:
-                self._draft.commit()
+        return self._draft
 
     def _checksums(self, name: str) -> Array:
         link, tally = self.link, self._tallies[name]

@@ -1,0 +1,62 @@
+"""Where a checkpoint lies: a file or a folder for each position of a mesh, named by a pattern."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ...errors import ArgumentError
+from ...layout import Mesh
+
+INDEX_SUFFIX = ".safetensors.index.json"
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc")
+
+_MOST_POSITIONS = 65_536
+_FIELD = re.compile(r"\{(\w+)(?::(0[0-9]{1,2})d?)?\}")
+
+
+def check_size(mesh: Mesh) -> Mesh:
+    if mesh.ranks[-1] >= _MOST_POSITIONS:
+        raise ArgumentError(f"A checkpoint may have {_MOST_POSITIONS:,} positions, and {mesh!r} has more.")
+    return mesh
+
+
+def has_fields(pattern: str) -> bool:
+    return bool(_FIELD.search(pattern))
+
+
+class Places:
+    """`option` is the argument that gave the mesh. `root` is the innermost folder that all places are in."""
+
+    def __init__(self, pattern: str, mesh: Mesh, option: str) -> None:
+        self.pattern, self.mesh, self.option = pattern, mesh, option
+        named = [field[1] for field in _FIELD.finditer(pattern)]
+        if (unknown := [axis for axis in named if axis not in mesh.names]) and not os.path.exists(pattern):
+            raise ArgumentError(
+                f"{pattern} names the axis {unknown[0]}, but {option} has {mesh.axes or 'no axes'}.\n"
+                f"Give the size of each axis in {option}."
+            )
+        if unnamed := [axis for axis, size in mesh.axes.items() if size > 1 and axis not in named]:
+            raise ArgumentError(
+                f"{option} has {mesh.axes}, so each position needs a file of its own, but {pattern} "
+                f"has no {{{unnamed[0]}}}.\nPut that in the name. An unsharded model needs no mesh."
+            )
+        self.paths = [
+            self._path(dict(zip(mesh.names, mesh.coords(at) or (), strict=True))) for at in mesh.ranks
+        ]
+        starts = (field.start() for field in _FIELD.finditer(pattern) if field[1] in mesh.names)
+        self.root = None if (start := next(starts, None)) is None else os.path.dirname(pattern[:start])
+
+    def _path(self, coords: dict[str, int]) -> str:
+        return _FIELD.sub(
+            lambda field: format(coords[field[1]], field[2] or "") if field[1] in coords else field[0],
+            self.pattern,
+        )
+
+    def past_the_mesh(self) -> Iterator[str]:
+        """What exists one step past the end of an axis: a sign that the mesh is larger than was said."""
+        for axis, size in self.mesh.axes.items():
+            path = self._path(dict.fromkeys(self.mesh.names, 0) | {axis: size})
+            if path not in self.paths and (
+                os.path.isfile(path) or (os.path.isdir(path) and os.listdir(path))
+            ):
+                yield path

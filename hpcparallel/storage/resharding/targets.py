@@ -1,0 +1,143 @@
+"""The files being written. They stay hidden drafts until all of them are whole and durable."""
+
+import contextlib
+import os
+
+from ...comm.groups import Group
+from ...dtypes import Array
+from ...layout.placement import Box
+from .. import safetensors
+from ..atomic import Draft, sync_folder
+from ..hdf5_writing import Entry
+from ..paths import explaining
+from ..raw import write_at
+from ..writer import Writer
+from .outputs import Output, Outputs
+from .sources import Shards, Sources
+
+
+class Targets:
+    """Call `discard` whatever happens. Ranks share out the drafts, and any rank writes to any of them."""
+
+    def __init__(self, outputs: Outputs, sources: Sources, group: Group) -> None:
+        self._outputs, self._sources, self._group, self._link = outputs, sources, group, group.link
+        self._shards: dict[str, Shards] = {}
+        self._drafts: dict[int, Draft] = {}
+        self._documents: list[Draft] = []
+        self._writers: dict[int, Writer] = {}
+        self._fds: dict[int, int] = {}
+
+    def start(self) -> None:
+        """Collective."""
+        files = self._outputs.files
+        with self._link.sharing_errors("reshard"):
+            for number, file in enumerate(files):
+                with explaining("write", file.path):
+                    self._start(number, file)
+        made = self._link.allgather_json([(number, draft.path) for number, draft in self._drafts.items()])
+        self._draft_paths: dict[int, str] = dict(pair for own in made for pair in own)
+        for number, file in enumerate(files):
+            if file.is_hdf5:
+                entries = [
+                    Entry(*shard, None, self._sources.tensors[shard[0]].attrs) for shard in file.shards()
+                ]
+                self._writers[number] = Writer(self._group, file.path, entries, None)
+                self._writers[number].start(self._sources.metadata)
+
+    def _start(self, number: int, file: Output) -> None:
+        shards, offsets = file.shards(), dict[str, int]()
+        if self._link.rank == (0 if file.is_hdf5 else number % self._link.size):
+            _make_folders(os.path.dirname(file.path))
+        if not file.is_hdf5:
+            _, offsets, size = safetensors.lay_out(shards, self._outputs.metadata_of(file))
+            if self._link.rank == number % self._link.size:
+                self._drafts[number] = Draft(file.path)
+                os.ftruncate(self._drafts[number].fd, size)
+        for name, shape, dtype in shards:
+            own = self._shards.get(name) or self._shards.setdefault(name, Shards(dtype))
+            own.add(file.position, number, offsets.get(name, 0), shape)
+
+    def write(self, name: str, position: int, box: Box, data: Array) -> None:
+        shards = self._shards[name]
+        at = shards.find(position) or 0
+        number = shards.files[at]
+        with explaining("write", self._outputs.files[number].path):
+            if writer := self._writers.get(number):
+                writer.store(name, (box, data))
+                return
+            if number not in self._fds:
+                self._fds[number] = os.open(self._draft_paths[number], os.O_RDWR)
+            slot = safetensors.Slot(shards.shapes[at], shards.dtype, shards.offsets[at])
+            safetensors.extent_of(slot).write(self._fds[number], box, data.astype(shards.dtype, copy=False))
+
+    def commit(self) -> None:
+        """Collective. Returns once every file is in place."""
+        outputs, link = self._outputs, self._link
+        with link.sharing_errors("reshard"):
+            for number, fd in self._fds.items():
+                with explaining("write", outputs.files[number].path):
+                    os.fsync(fd)
+            self._sources.require_unchanged()
+        drafts = list(self._drafts.values())
+        for writer in self._writers.values():
+            writer.note_stored_in_any_order()
+            drafts += filter(None, [writer.seal()])
+        with link.sharing_errors("reshard"):
+            self._write_headers()
+        # Old and new files never mix: a job that is killed from here on leaves shards missing.
+        with link.sharing_errors("reshard"):
+            if len(outputs.files) > 1 or outputs.obsolete:
+                _remove(
+                    [draft.target for draft in self._documents + drafts] + outputs.obsolete * (link.rank == 0)
+                )
+        for own in (drafts, self._documents):
+            with link.sharing_errors("reshard"):
+                for draft in own:
+                    with explaining("write", draft.target):
+                        draft.commit()
+
+    def _write_headers(self) -> None:
+        """Last, so that not even a draft looks whole before it is."""
+        outputs = self._outputs
+        for number, draft in self._drafts.items():
+            file = outputs.files[number]
+            _finish(draft, safetensors.lay_out(file.shards(), outputs.metadata_of(file))[0])
+        for path, data in outputs.documents.items() if self._link.rank == 0 else ():
+            with explaining("write", path):
+                self._documents.append(Draft(path))
+            _finish(self._documents[-1], data)
+
+    def discard(self) -> None:
+        """Close everything, and remove what is not in place. Not collective."""
+        with contextlib.ExitStack() as closing:
+            for draft in (*self._drafts.values(), *self._documents):
+                closing.callback(draft.discard)
+            for writer in self._writers.values():
+                closing.callback(writer.discard)
+            while self._fds:
+                with contextlib.suppress(OSError):
+                    os.close(self._fds.popitem()[1])
+
+
+def _finish(draft: Draft, start: bytes) -> None:
+    with explaining("write", draft.target):
+        write_at(draft.fd, 0, memoryview(start))
+        os.fsync(draft.fd)
+
+
+def _make_folders(folder: str) -> None:
+    if folder and not os.path.isdir(folder):
+        _make_folders(parent := os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        sync_folder(parent or os.curdir)
+
+
+def _remove(paths: list[str]) -> None:
+    folders = set()
+    for path in paths:
+        with explaining("replace", path), contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+            folders.add(os.path.dirname(path) or os.curdir)
+    for folder in folders:
+        with explaining("write", folder):
+            sync_folder(folder)
