@@ -9,6 +9,7 @@ import numpy as np
 from ..comm import Group
 from ..comm.launchers import find_mpiexec, launched_by, usable_cores
 from ..comm.mpi import library_version, thread_level
+from ..device import host
 from ..device.devices import open_device
 from ..errors import Error, LaunchError
 from ..layout import Layout
@@ -21,8 +22,13 @@ _REPEATS = 5
 
 
 def libraries() -> Rows:
+    is_compiled = host.copy_runs is not host.copy_runs_with_numpy
     rows = [
         ("NumPy", np.__version__),
+        (
+            "copying loop",
+            "compiled" if is_compiled else "NumPy's: reinstall with a C compiler for a faster one",
+        ),
         ("HDF5", f"{h5py.version.hdf5_version}, through h5py {h5py.__version__}"),
     ]
     for kind in ("cuda", "ascend"):
@@ -43,10 +49,10 @@ def mpi(group: Group) -> Rows:
     threads = os.environ.get("OMP_NUM_THREADS") or "unset, so each rank's BLAS may use all of its cores"
     ranks_on: dict[str, int] = {}
     cores_of: dict[str, set[int]] = {}
-    for host, cores in group.link.allgather_json([os.uname().nodename, sorted(usable_cores())]):
-        ranks_on[host] = ranks_on.get(host, 0) + 1
-        cores_of.setdefault(host, set()).update(cores)
-    worst = max(ranks_on, key=lambda host: ranks_on[host] / len(cores_of[host]))
+    for node, cores in group.link.allgather_json([os.uname().nodename, sorted(usable_cores())]):
+        ranks_on[node] = ranks_on.get(node, 0) + 1
+        cores_of.setdefault(node, set()).update(cores)
+    worst = max(ranks_on, key=lambda node: ranks_on[node] / len(cores_of[node]))
     verdict = "yes, so waiting ranks slow working ones" if ranks_on[worst] > len(cores_of[worst]) else "no"
     return [
         ("MPI library", library_version()),

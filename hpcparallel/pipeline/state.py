@@ -21,7 +21,10 @@ DROP = _Drop.DROP
 
 
 class State(dict[str, Any]):
-    """A pipeline's values by name. `step` counts a stage's steps from 0, and `params` are the pipeline's."""
+    """A pipeline's values by name. `step` counts a stage's steps from 0, and `params` are the pipeline's.
+
+    What a stage returns is merged into it. Returning `hp.DROP` for a name deletes that.
+    """
 
     def __init__(self, values: Mapping[str, Any], params: Mapping[str, Any]) -> None:
         super().__init__(values)
