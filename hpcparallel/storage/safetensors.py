@@ -28,6 +28,7 @@ LARGEST_HEADER = 100_000_000  # the format's own limit
 
 _LENGTH_BYTES = 8
 _MOST_DIMENSIONS = 64
+_MOST_ELEMENTS = 1 << 60  # NumPy counts even an empty array's bytes in 63 bits
 _METADATA = "__metadata__"
 
 # In the order in which the library stores tensors, which keeps each aligned.
@@ -155,7 +156,8 @@ def _read_slot(name: str, entry: Any, start: int) -> Slot:
             numbers = (*shape, low, high)
         case _:
             raise ValueError(f"{name!r} needs a dtype, a shape and two data_offsets")
-    if len(shape) > _MOST_DIMENSIONS or not all(type(n) is int and 0 <= n < 1 << 63 for n in numbers):
+    are_counts = len(shape) <= _MOST_DIMENSIONS and all(type(n) is int and n >= 0 for n in numbers)
+    if not are_counts or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
         raise ValueError(f"the shape or the data_offsets of {name!r} are out of range")
     if code not in _DTYPES:
         raise UnsupportedError(f"{name!r} has the dtype {code!r}, which is none of {', '.join(_DTYPES)}.")

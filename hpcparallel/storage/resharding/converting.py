@@ -134,7 +134,9 @@ def reshard(
 def _side(
     path: str, axes: MeshLike | None, rules: PathLike | None, config: Config, side: str
 ) -> tuple[Scheme, Places]:
-    mesh = check_size(Mesh(axes.axes if isinstance(axes, Mesh) else {} if axes is None else axes))
+    sizes = axes.axes if isinstance(axes, Mesh) else {} if axes is None else axes
+    check_size(sizes.values() if isinstance(sizes, Mapping) else ())
+    mesh = Mesh(sizes)
     if rules is None:
         places = Places(path, mesh, f"{side}_mesh")
         if mesh.size > 1:
@@ -144,9 +146,7 @@ def _side(
             )
         return Unsharded(mesh), places
     if suffix_of(rules := as_path(rules)) in (".ckpt", ".pb"):
-        raise ArgumentError(
-            f"{rules} seems to be a protobuf strategy. Have MindSpore save it under a .json name."
-        )
+        raise ArgumentError(f"{rules} seems to be a protobuf strategy. Have MindSpore save it as .json.")
     if suffix_of(rules) != ".json":
         return Model(Rules(rules), mesh, config), Places(path, mesh, f"{side}_mesh")
     strategy = Strategy(rules)
@@ -166,7 +166,7 @@ def _config_beside(sources: Sources) -> str | None:
 def _doubts(sources: Sources, after: Scheme, new: Places, tensors: Sequence[Tensor]) -> Iterator[str]:
     """What may well be meant, but is worth a look."""
     if sources.varying_metadata:
-        yield f"The sources' metadata differ in {sorted(sources.varying_metadata)}. The first file's are kept."
+        yield f"The sources' metadata differ in {sorted(sources.varying_metadata)}. The first's are kept."
     for path in new.past_the_mesh():
         yield f"{path} is left from a larger mesh. Remove such files before reading the new ones."
     if isinstance(after, Model):

@@ -1,11 +1,13 @@
 """Where a checkpoint lies: a file or a folder for each position of a mesh, named by a pattern."""
 
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, LayoutError
 from ...layout import Mesh
+from ...layout.shapes import whole_number
 
 INDEX_SUFFIX = ".safetensors.index.json"
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc")
@@ -14,10 +16,10 @@ _MOST_POSITIONS = 65_536
 _FIELD = re.compile(r"\{(\w+)(?::(0[0-9]{1,2})d?)?\}")
 
 
-def check_size(mesh: Mesh) -> Mesh:
-    if mesh.ranks[-1] >= _MOST_POSITIONS:
-        raise ArgumentError(f"A checkpoint may have {_MOST_POSITIONS:,} positions, and {mesh!r} has more.")
-    return mesh
+def check_size(sizes: Iterable[int]) -> None:
+    """Raise if a mesh with axes of these sizes is past the limit."""
+    if (count := math.prod(whole_number(size, "A mesh axis's size", 1) for size in sizes)) > _MOST_POSITIONS:
+        raise LayoutError(f"A checkpoint may have {_MOST_POSITIONS:,} positions, not {count:,}.")
 
 
 def has_fields(pattern: str) -> bool:

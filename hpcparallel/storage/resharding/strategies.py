@@ -46,7 +46,8 @@ class Strategy(Scheme):
             )
         if any(self._devices % size for size in sizes):
             raise LayoutError(f"The device matrices in {path} are for different counts: {sorted(sizes)}.")
-        self.mesh = check_size(Mesh({RANK: self._stage_count * self._devices}))
+        check_size([self._stage_count, self._devices])
+        self.mesh = Mesh({RANK: self._stage_count * self._devices})
 
     def learn(self, names: Collection[str], is_source: bool) -> None:
         if not any(name in self._layouts for name in names):
@@ -84,6 +85,7 @@ class Strategy(Scheme):
 def _read_item(item: Any) -> Layout:
     if not isinstance(item, dict) or not {"dev_matrix", "tensor_map"} <= item.keys():
         raise LayoutError("An entry needs a dev_matrix and a tensor_map.")
+    check_size(item["dev_matrix"] if isinstance(item["dev_matrix"], list) else ())
     layout = mindspore.layout(item["dev_matrix"], item["tensor_map"])
     field, step, size = (
         whole_number(item.get(key, 0), key, -1)
