@@ -12,8 +12,8 @@ from hpcparallel.storage.stored import TensorInfo
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 HEADING = """# API reference
 
-`import hpcparallel as hp`. A collective call is made by every rank of its group. What this manual doesn't name
-is internal, and may change. `scripts/api_reference.py` makes this page from the docstrings.
+`import hpcparallel as hp`. A collective call is made by every rank of its group. What this manual doesn't
+name is internal, and may change. `scripts/api_reference.py` makes this page from the docstrings.
 """
 SECTIONS = {
     "Layouts and plans": "Mesh Layout Blocks Cyclic Segments plan Plan mindspore",

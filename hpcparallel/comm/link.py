@@ -50,7 +50,6 @@ class Link:
         self.checks = True
         self._streams = 0
         self._lines: dict[Lines, MPI.Intracomm] = {}
-        self._votes = array.array("q", bytes(32))
         open_links[self] = None
         with self.agreeing("Group") as settings:
             longest_wait()
@@ -84,21 +83,21 @@ class Link:
         self.require_usable()
         fingerprint, text = _fingerprint(call, *facts.items())
         failed = self.size - self.rank if error else 0
-        request = self.comm.Iallreduce(
-            array.array("q", (fingerprint, ~fingerprint, failed, 0)), self._votes, MPI.MAX
-        )
+        votes = array.array("q", (fingerprint, ~fingerprint, failed, 0))
+        request = self.comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX)
         try:
             complete(
                 request,
                 f"{text} that failed with {error!r}" if error else text,
                 self.comm,
+                votes,
                 idle=True,
                 timeout=timeout,
             )
         except BaseException:
             self.unusable = f"This rank gave up waiting in {call}, so the group's ranks are out of step."
             raise
-        highest, lowest, failed, left = self._votes
+        highest, lowest, failed, left = votes
         if left:
             self._raise_shared(
                 RankLeftError(
@@ -116,9 +115,8 @@ class Link:
 
     def leave(self) -> tuple[MPI.Request, array.array[int]]:
         """Join the next vote as a rank that has ended. Once all have, the result starts with 0."""
-        votes = array.array("q", bytes(32))
-        mine = array.array("q", (0, 0, 0, self.rank + 1))
-        return self.comm.Iallreduce(mine, votes, MPI.MAX), votes
+        votes = array.array("q", (0, 0, 0, self.rank + 1))
+        return self.comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX), votes
 
     def require_usable(self) -> None:
         if self.unusable:
@@ -184,13 +182,13 @@ class Link:
         mine = json.dumps(value).encode() + b","
         lengths = self.allgather_numbers(len(mine))[:, 0].tolist()
         joined = bytearray(sum(lengths))
-        complete(self.comm.Iallgatherv(mine, [joined, lengths]), "an allgather", self.comm)
+        self.comm.Allgatherv(mine, [joined, lengths])  # all ranks are here, so it may block
         return list(json.loads(b"[" + joined[:-1] + b"]"))
 
     def add_up(self, numbers: Array) -> Array:
         """Collective. The sum over all ranks of a few integers."""
         total = np.empty_like(numbers)
-        complete(self.comm.Iallreduce(numbers, total), "a sum", self.comm)
+        complete(self.comm.Iallreduce(numbers, total), "a sum", self.comm, numbers, total)
         return total
 
     def new_stream(self) -> int:

@@ -19,7 +19,7 @@ from .mpi import MPI
 from .parcels import Copies, Parcel, Strides, copies_of, parcels_of
 from .reductions import Reduction
 from .schedules import Schedule
-from .waiting import complete
+from .waiting import assemble_ranks, complete
 
 # MPI 3.1 counts in 32 bits.
 LARGEST_COUNT = 2**31 - 1
@@ -105,8 +105,9 @@ class CollectiveRun:
             self.source.pack(out.parts, staged[into.offsets[self.comm.rank] :])
         self.source.synchronize()
         self.target.synchronize()
-        request = self.comm.Iallgatherv(MPI.IN_PLACE, [buffer, (into.counts, places), MPI.BYTE])
-        self._finish(request, "an Allgather", staged, into, [])
+        assemble_ranks("an Allgather", self.comm)
+        self.comm.Allgatherv(MPI.IN_PLACE, [buffer, (into.counts, places), MPI.BYTE])
+        self._unpack(staged, into)
         self.link.bytes_received += into.nbytes - out.nbytes
 
     def _alltoall(self, round_: _Round) -> None:
@@ -128,12 +129,12 @@ class CollectiveRun:
         if how.working != how.dtype:
             sent = sent.view(how.dtype).astype(how.working).view(np.uint8)
             total = np.empty(into.nbytes // how.dtype.itemsize * how.working.itemsize, np.uint8)
+        assemble_ranks(f"a {how.op} over ranks", self.comm)
         if call is Call.Allreduce:
-            request = self.comm.Iallreduce([sent, datatype], [total, datatype], op)
+            self.comm.Allreduce([sent, datatype], [total, datatype], op)
         else:
             counts = [count // how.dtype.itemsize for count in out.counts]
-            request = self.comm.Ireduce_scatter([sent, datatype], [total, datatype], counts, op)
-        complete(request, f"a {how.op} over ranks", self.comm)
+            self.comm.Reduce_scatter([sent, datatype], [total, datatype], counts, op)
         if how.op == "mean":
             total.view(how.working)[...] /= self.length
         if total is not result:

@@ -62,14 +62,28 @@ def wait_until(
 
 
 def complete(
-    request: MPI.Request, what: object, comm: MPI.Comm, *, idle: bool = False, timeout: float | None = None
+    request: MPI.Request,
+    what: object,
+    comm: MPI.Comm,
+    *buffers: object,
+    idle: bool = False,
+    timeout: float | None = None,
 ) -> None:
-    """Wait for a collective call."""
+    """Wait for a collective call. Pass the `buffers` of an Iallreduce: mpi4py doesn't keep those alive."""
     try:
         wait_until(request.Test, what, comm, idle=idle, timeout=timeout)
     except BaseException:
-        abandoned.append(request)
+        abandoned.append((request, buffers))
         raise
+
+
+def assemble_ranks(what: object, comm: MPI.Comm) -> None:
+    """Wait until all ranks are here, after which a blocking call can't hang.
+
+    mpi4py frees the counts of an Iallgatherv or Ireduce_scatter while MPI may still read them, so those
+    calls must block.
+    """
+    complete(comm.Ibarrier(), what, comm)
 
 
 def drive(steps: Steps, what: object, comm: MPI.Comm) -> None:

@@ -20,13 +20,13 @@ LARGEST_ALLTOALL_SHARD = 256 << 10
 
 
 class Call(enum.Enum):
-    """The MPI collectives that a move may be. Each value names the non-blocking call that is made."""
+    """The MPI collectives that a move may be. Each value names the call that is made."""
 
     Bcast = "Ibcast"
-    Allgather = "Iallgatherv"
+    Allgather = "Allgatherv"
     Alltoall = "Ialltoallv"
-    Reduce_scatter = "Ireduce_scatter"
-    Allreduce = "Iallreduce"
+    Reduce_scatter = "Reduce_scatter"
+    Allreduce = "Allreduce"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hpcparallel.comm import link, movement
 pytestmark = pytest.mark.mpi
 
 LINE, SQUARE = hp.Mesh({"x": 4}), hp.Mesh({"x": 2, "y": 2})
-DATA_CALLS = {"Ibcast", "Iallgatherv", "Ialltoallv", "Ireduce_scatter", "Iallreduce", "Isend", "Irecv"}
+DATA_CALLS = {"Ibcast", "Allgatherv", "Ialltoallv", "Reduce_scatter", "Allreduce", "Isend", "Irecv"}
 
 
 class Recording:
@@ -42,13 +42,13 @@ def calls(world, monkeypatch):
     ("side", "src", "dst", "expected"),
     [
         (11, hp.Layout(hp.Mesh({"x": 1}, ranks=[2])), hp.Layout(LINE), {"Ibcast"}),
-        (11, hp.Layout(LINE, "x"), hp.Layout(LINE), {"Iallgatherv"}),
-        (1009, hp.Layout(LINE, None, "x"), hp.Layout(LINE), {"Iallgatherv"}),
-        (11, hp.Layout(SQUARE, "x", "y"), hp.Layout(SQUARE, "x"), {"Iallgatherv"}),
+        (11, hp.Layout(LINE, "x"), hp.Layout(LINE), {"Allgatherv"}),
+        (1009, hp.Layout(LINE, None, "x"), hp.Layout(LINE), {"Allgatherv"}),
+        (11, hp.Layout(SQUARE, "x", "y"), hp.Layout(SQUARE, "x"), {"Allgatherv"}),
         (11, hp.Layout(LINE, "x"), hp.Layout(LINE, None, "x"), {"Ialltoallv"}),
         (1009, hp.Layout(LINE, "x"), hp.Layout(LINE, None, "x"), {"Isend", "Irecv"}),
-        (11, hp.Layout(LINE, partial="x"), hp.Layout(LINE, "x"), {"Ireduce_scatter"}),
-        (11, hp.Layout(SQUARE, "x", partial="y"), hp.Layout(SQUARE, "x"), {"Iallreduce"}),
+        (11, hp.Layout(LINE, partial="x"), hp.Layout(LINE, "x"), {"Reduce_scatter"}),
+        (11, hp.Layout(SQUARE, "x", partial="y"), hp.Layout(SQUARE, "x"), {"Allreduce"}),
         (11, hp.Layout(LINE, "x"), hp.Layout(LINE, hp.Cyclic("x")), {"Isend", "Irecv"}),
         (11, hp.Layout(LINE), hp.Layout(LINE, "x"), set()),
     ],
@@ -58,7 +58,7 @@ def test_explain_names_the_calls_that_are_made(world, calls, side, src, dst, exp
     t = hp.distribute(whole, src)
     calls.clear()
     moved = t.redistribute(dst)
-    named = set(re.findall(r"\bI[a-z_]+", hp.plan(whole.shape, src, dst).explain("f4")))
+    named = DATA_CALLS & set(re.findall(r"\w+", hp.plan(whole.shape, src, dst).explain("f4")))
     assert set().union(*world.comm.allgather(calls)) == named == expected
     np.testing.assert_array_equal(moved.local, whole[moved.index])
 
@@ -67,4 +67,4 @@ def test_broadcast_and_allgather_are_mpis_own(world, calls):
     world.broadcast(np.zeros(1 << 16))
     assert calls == {"Ibcast"}
     world.allgather(np.zeros(world.rank))
-    assert calls == {"Ibcast", "Iallgatherv"}
+    assert calls == {"Ibcast", "Allgatherv"}
