@@ -55,10 +55,10 @@ def check(case, mode):
 
 
 def test_the_listed_operators_pass_their_cases_and_stay_cut(world):
-    """Each rank count takes a third of the cases. The slow test takes them all."""
+    """Each rank count takes a fifth of the cases. The slow test takes them all."""
     cases = world.comm.bcast(listed_cases() if world.rank == 0 else None)
     assert set(map(operator_of, cases)) == OPERATORS
-    for place, case in enumerate(cases[world.size % 3 :: 3]):
+    for place, case in enumerate(cases[min(world.size, 5) - 1 :: 5]):
         check(case, ("H", "W", "COUT", "H", "W", "CIN", "N")[(place + world.size) % 7])
 
 

@@ -33,10 +33,10 @@ def check(world, seed, modes):
                 assert result.local.shape == share.shape, note
 
 
-@pytest.mark.parametrize("case", range(12))
+@pytest.mark.parametrize("case", range(8))
 def test_a_random_graph_equals_one_process_and_stays_cut(world, case):
     others = ("N", "W", "CIN", "COUT", "auto", None)
-    check(world, 100 * world.size + case, ["H", others[case % 6]])
+    check(world, 100 * world.size + case, ["H", others[(case + world.size) % 6]])
 
 
 @pytest.mark.slow

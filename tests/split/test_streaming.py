@@ -89,7 +89,9 @@ def test_a_model_that_is_not_local_runs_whole_or_is_refused(shared_path):
 
 @pytest.mark.mpi(min_size=2)
 def test_auto_streams_a_classifier_by_its_batch_unless_that_leaves_ranks_idle(world, shared_path):
-    net = resnet(width=2, classes=5)
+    builder = Net()
+    features = builder.conv(builder.conv(builder.input(["n", 3, "h", "w"]), 3, 16), 16, 16)
+    net = builder.model(builder.op("GlobalAveragePool", features))
     stream = stream_of(shared_path, net, noise(1, 3, 1024, 256), mode="auto")
     assert stream.explain().startswith(("mode H", "mode W"))
     stream = stream_of(shared_path, net, noise(8 * world.size, 3, 8, 8), mode="auto")
