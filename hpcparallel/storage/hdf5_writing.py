@@ -129,9 +129,17 @@ class Skeleton:
         assert disk.place is not None, "HDF5 passes a direct chunk straight to its file driver"
         return disk.place
 
+    def put_away(self) -> None:
+        """Close the file until `finish`, with no `place` to come. HDF5 holds some 20 KiB for each dataset."""
+        self._datasets.clear()
+        self._file.close()
+        self._disk.raise_failure()
+
     def finish(self, checksums: Mapping[str, Array]) -> None:
+        if not self._file:
+            self._file = h5py.File(self._disk, "r+", libver=ours.LIBRARY_VERSIONS)
         for name, sums in checksums.items():
-            self._datasets[name].attrs[ours.CHECKSUMS] = sums.reshape(-1)
+            self._file[name].attrs[ours.CHECKSUMS] = sums.reshape(-1)
         self._file.close()
         self._disk.raise_failure()
 

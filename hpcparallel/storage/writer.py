@@ -57,6 +57,12 @@ class Writer:
                 made = [self._draft.path, self._make_room(self._draft.fd, attrs)]
         self._draft_path, self._offsets = self.link.broadcast_json(made)
 
+    def put_records_away(self) -> None:
+        """Collective. Frees rank 0's memory while one of many uncompressed files is being written."""
+        with self.together():
+            if self._skeleton:
+                self._skeleton.put_away()
+
     def _make_room(self, fd: int, attrs: Mapping[str, Any]) -> dict[str, int | None]:
         if self._is_npy:
             (entry,) = self._entries.values()

@@ -33,7 +33,6 @@ from .targets import Targets
 
 MeshLike = Mapping[str, int] | Mesh
 
-_DATA_AXIS = "dp"
 _LARGEST_FILE = 5 << 30
 _SPARE_DESCRIPTORS = 256
 
@@ -170,7 +169,7 @@ def _doubts(sources: Sources, after: Scheme, new: Places, tensors: Sequence[Tens
     for path in new.past_the_mesh():
         yield f"{path} is left from a larger mesh. Remove such files before reading the new ones."
     if isinstance(after, Model):
-        known = after.rules.axes | {after.rules.stage_axis, _DATA_AXIS}
+        known = (*after.rules.axes, after.rules.stage_axis)
         if unused := [axis for axis, size in after.mesh.axes.items() if size > 1 and axis not in known]:
             yield f"No rule of {after.rules.name} uses the axes {unused}, so the files along them are copies."
     if isinstance(after, Strategy):

@@ -23,7 +23,7 @@ class Model(Scheme):
         for position in mesh.ranks:
             self._positions[self.stage_at(position)].append(position)
         self._axes = {axis: size for axis, size in mesh.axes.items() if axis != rules.stage_axis}
-        self._axes |= {axis: 1 for axis in sorted(rules.axes) if axis not in self._axes}
+        self._axes |= {axis: 1 for axis in rules.axes if axis not in self._axes}
         self._outlines: dict[tuple[Rule, int], Layout] = {}
         self._head_size: tuple[int, str] | None = None
 

@@ -16,7 +16,7 @@ from .documents import read_bytes
 _SHIPPED = {path.stem: str(path) for path in sorted(Path(__file__).parent.glob("*.toml"))}
 _LAYER = "{layer}"
 _STAGES = ("first", "last", "all")
-_FILE_KEYS = ("prefixes", "tensor_axis", "stage_axis", "config", "rule")
+_FILE_KEYS = ("prefixes", "tensor_axis", "stage_axis", "other_axes", "config", "rule")
 _CONFIG_KEYS = ("heads", "kv_heads", "head_size", "hidden_size", "layers", "tied")
 _RULE_KEYS = ("names", "layout", "heads", "fused", "stage", "tied_to")
 
@@ -55,6 +55,9 @@ class Rules:
         _check_keys(document, _FILE_KEYS, "The file")
         self.tensor_axis = _text(document, "tensor_axis") or "tp"
         self.stage_axis = _text(document, "stage_axis") or "pp"
+        self.axes = (self.tensor_axis, *_texts(document, "other_axes"))
+        if self.stage_axis in self.axes:
+            raise ArgumentError(f"The stage axis, {self.stage_axis}, can't also cut tensors.")
         self._prefixes = _texts(document, "prefixes") or ("",)
         config, tables = document.get("config", {}), document.get("rule")
         _check_keys(config, _CONFIG_KEYS, "[config]")
@@ -78,10 +81,10 @@ class Rules:
             raise ArgumentError('It has no names. Give some, as in names = ["norm.weight"].')
         if stage not in (None, *_STAGES):
             raise ArgumentError(f"stage is one of {list(_STAGES)}, not {stage!r}.")
-        if self.stage_axis in axes or len(set(axes)) < len(axes) or not all(map(str.isidentifier, axes)):
+        if not set(axes) <= set(self.axes) or len(set(axes)) < len(axes) or ("layout" in table and not cuts):
             raise ArgumentError(
-                f'A layout is written as in "tp" or "-,tp", not {table["layout"]!r}. '
-                f"It names each axis at most once, and never {self.stage_axis}."
+                f'A layout is written as in "tp" or "-,tp", not {table["layout"]!r}.\n'
+                f"It may name each of {list(self.axes)} once. Declare more in other_axes."
             )
         if not set(heads) <= {"heads", "kv_heads"}:
             raise ArgumentError(f'heads is "heads", "kv_heads" or a list of them, not {table["heads"]!r}.')
@@ -101,10 +104,6 @@ class Rules:
         wild = {"*": ".*?", _LAYER: "(?<![0-9])([0-9]{1,9})(?![0-9])"}
         body = "".join(wild.get(part) or re.escape(part) for part in re.split(r"(\*|\{layer\})", name))
         return re.compile(f"(?:{'|'.join(map(re.escape, self._prefixes))}){body}", re.DOTALL)
-
-    @property
-    def axes(self) -> set[str]:
-        return {axis for rule in self._rules for cut in rule.cuts if cut for axis in cut.axes}
 
     def match(self, name: str) -> tuple[Rule, int | None] | None:
         """The first rule for a tensor, and the tensor's layer if it has one."""

@@ -25,6 +25,8 @@ from ..stored import Stored
 from .documents import listing, read_json
 from .places import INDEX_SUFFIX, Places
 
+_MOST_OPEN_TENSORS = 32  # HDF5 holds about half a MiB for each open file
+
 
 class Shards:
     """One tensor's shards, by ascending position. In columns, since a large model has millions in all."""
@@ -177,6 +179,8 @@ class Sources:
             self._close_tensors()
             self._opened_name = name
         if file not in self._opened:
+            if len(self._opened) == _MOST_OPEN_TENSORS:  # they are read in a cycle, so the newest goes
+                self._opened.popitem()[1].close()
             self._opened[file] = formats.open_tensor(self.paths[file], name)
         return self._opened[file]
 

@@ -1,5 +1,6 @@
 """MindSpore's JSON strategy files, in place of rules."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -110,19 +111,21 @@ def _optimizer_sharded(layout: Layout, size: int, step: int) -> Layout:
     stride = math.prod(mesh.shape[mesh.names.index(spare[0]) + 1 :]) if len(spare) == 1 else step
     if stride != step:
         raise LayoutError(f"opt_weight_shard_step is {step}, but the replicas are {stride} ranks apart.")
-    wanted = replicas if size == -1 else size
+    wanted = replicas if size == -1 or size % replicas == 0 else size
     axes: list[tuple[str, int]] = []
     sharing: list[str] = []
-    for axis, extent in reversed(mesh.axes.items()):
-        taken = min(extent, wanted) if axis in spare else 1
-        if extent % taken or wanted % taken:
-            break
-        if taken > 1:
-            sharing.insert(0, f"{axis} optimizer")
-            axes.insert(0, (sharing[0], taken))
-        axes.insert(0, (axis, extent // taken))
-        wanted //= taken
-    if wanted != 1:
-        raise LayoutError(f"opt_weight_shard_size is {size}, which doesn't fit the {replicas} replicas.")
+    long_axes = [axis for axis in reversed(mesh.names) if axis in used or axis in spare]
+    for is_spare, run in itertools.groupby(long_axes, spare.__contains__):
+        neighbours = [(axis, mesh.axes[axis]) for axis in run]
+        if is_spare:  # side by side, such axes act as one
+            name, extent = neighbours[0][0], math.prod(extent for _, extent in neighbours)
+            taken = min(extent, wanted)
+            if extent % taken or wanted % taken:
+                raise LayoutError(
+                    f"opt_weight_shard_size is {size}, which doesn't fit the {replicas} replicas."
+                )
+            sharing.insert(0, f"{name} optimizer")
+            neighbours, wanted = [(sharing[0], taken), (name, extent // taken)], wanted // taken
+        axes += neighbours
     rows = [*(cut.axes if (cut := layout.cut(0)) else ()), *sharing]
-    return Layout(Mesh(dict(axes)), rows or None, *layout.cuts[1:])
+    return Layout(Mesh(dict(reversed(axes))), rows or None, *layout.cuts[1:])

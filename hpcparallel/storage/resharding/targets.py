@@ -43,6 +43,7 @@ class Targets:
                 ]
                 self._writers[number] = Writer(self._group, file.path, entries, None)
                 self._writers[number].start(self._sources.metadata)
+                self._writers[number].put_records_away()
 
     def _start(self, number: int, file: Output) -> None:
         shards, offsets = file.shards(), dict[str, int]()

@@ -175,6 +175,21 @@ def test_more_files_than_a_process_may_have_open(shared_path, once):
     assert_same_tensors(read(shared_path / "100.safetensors"), {"w": whole[:, 100:]})
 
 
+def test_more_hdf5_shards_than_are_kept_open(shared_path, once):
+    def save():
+        (shared_path / "rules.toml").write_text(BY_COLUMNS)
+        for at, column in enumerate(np.split(whole, 35, 1)):
+            with h5py.File(shared_path / f"{at}.h5", "w") as file:
+                file["w"] = column
+
+    whole, dst = random_bits((2, 35), "u2"), shared_path / "one.safetensors"
+    once(save)
+    hp.reshard(
+        shared_path / "{tp}.h5", dst, src_mesh={"tp": 35}, rules=shared_path / "rules.toml", max_buffer=280
+    )
+    assert_same_tensors(read(dst), {"w": whole})
+
+
 def test_a_subgroup_works_alone(shared_path, world, once):
     tensors, config = gpt2()
     src, dst = once(save_model, shared_path / "in", tensors, config), shared_path / "{tp}.safetensors"

@@ -15,6 +15,7 @@ from hpcparallel.storage.resharding.rules import Rules
 FUSED = """
 tensor_axis = "model"
 stage_axis = "stage"
+other_axes = ["data"]
 
 [[rule]]
 names = "*blocks.{layer}.qkv"
@@ -82,8 +83,7 @@ def test_any_layout_to_any_other(world, shared_path, once, shape, before, after,
             index = np.ix_(*(CUTS[cut](np.arange(extent), at, count) for cut, extent, at, count in rows))
             files[folder / f"{name}{''.join(map(str, coords))}.safetensors"] = {"w": whole[index]}
         layout = ",".join(cut.format(axis) for cut, axis in zip(cuts, axes, strict=True))
-        # The second rule matches nothing, but names every axis.
-        text = f'[[rule]]\nnames = "w"\nlayout = "{layout}"\n[[rule]]\nnames = "x"\nlayout = "a,b,c"'
+        text = f'other_axes = ["a", "b", "c"]\n[[rule]]\nnames = "w"\nlayout = "{layout}"'
         once((folder / f"{name}.toml").write_text, text)
         options = {
             f"{name}_mesh": dict(zip(axes, sizes, strict=True)),
@@ -125,8 +125,10 @@ def test_a_config_as_windows_saves_it(shared_path, once, encoding):
         ("[[rule]]\nnames = '{q,k}_proj'", "no other braces"),
         ("[[rule]]\nnames = 'w'\nlayout = ['tp']", "layout must be a string"),
         ("[[rule]]\nnames = 'w'\nlayout = '-;tp'", "A layout is written as in"),
-        ("[[rule]]\nnames = 'w'\nlayout = 'tp,tp'", "each axis at most once"),
-        ("[[rule]]\nnames = 'w'\nlayout = 'pp'", "never pp"),
+        ("[[rule]]\nnames = 'w'\nlayout = 'tp,tp'", r"each of \['tp'\] once"),
+        ("[[rule]]\nnames = 'w'\nlayout = 'TP'", "not 'TP'"),
+        ("[[rule]]\nnames = 'w'\nlayout = ''", "A layout is written as in"),
+        ("other_axes = ['pp']", "can't also cut tensors"),
         ("[[rule]]\nnames = 'w'\nlayout = 'tp/round=2'", "no option 'round'"),
         ("[[rule]]\nnames = 'w'\nstage = 'middle'", "stage is one of"),
         ("[[rule]]\nnames = 'w'\nheads = 'heads'", "need a layout"),
