@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..device import blocks
+from ..device.host import HostMemory
 from ..device.memory import Memory
 from ..dtypes import Array
 from .link import SLOT_FREE_TAG, Link
@@ -79,10 +80,10 @@ class Exchange:
             route.ring
             and parcel.nbytes >= SMALLEST_RING_PARCEL
             and parcel.peer in route.ring
-            and self.device == "cpu"
+            and isinstance(self.source, HostMemory)
         ):
             at += slot * SLOT_BYTES
-            self.source.pack(parcel.parts, route.ring[route.link.rank][at:])
+            self.source.pack_for_peer(parcel.parts, route.ring[route.link.rank][at:])
             return None, 1 + at // ALIGNMENT
         if parcel.run and not route.snapshot and (exposed := self.source.exposed(parcel.run)) is not None:
             return exposed, route.tag

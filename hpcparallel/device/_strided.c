@@ -4,12 +4,13 @@
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>
-#ifdef __SSE2__
-#include <emmintrin.h>
+#ifdef __x86_64__
+#include <immintrin.h>
 #endif
 
 #define MOST_DIMS 64
 #define LINE 64
+#define PAGE 4096
 #define SHORTEST_STREAMED_RUN 512
 #define LEAST_BYTES_WITHOUT_GIL (64 << 10)
 
@@ -20,6 +21,13 @@ typedef struct {
 
 #define EACH_RUN(statement) \
     for (Py_ssize_t left = row.count; left--; to += row.to_step, from += row.from_step) statement
+
+/* The processor foresees long runs and dense short ones, but not runs of a few lines with gaps between. */
+static inline void fetch_ahead(const char *from, Row row) {
+    if (row.width >= PAGE || row.from_step == row.width) return;
+    uintptr_t later = (uintptr_t)from + (PAGE / row.width + 1) * row.from_step;
+    for (Py_ssize_t at = 0; at < row.width + LINE - 1; at += LINE) __builtin_prefetch((void *)(later + at), 0, 2);
+}
 
 static void copy_row(char *to, const char *from, Row row) {
     /* With a constant size, memcpy is a move or two and not a call. */
@@ -34,30 +42,54 @@ static void copy_row(char *to, const char *from, Row row) {
     else if (row.width < 16) FROM_BOTH_ENDS(8);
     else if (row.width < 32) FROM_BOTH_ENDS(16);
     else if (row.width < 64) FROM_BOTH_ENDS(32);
-    else EACH_RUN(memcpy(to, from, row.width));
+    else EACH_RUN((fetch_ahead(from, row), memcpy(to, from, row.width)));
 }
 
-#ifdef __SSE2__
+#ifdef __x86_64__
+/* A store that bypasses the cache needn't first fetch its line, from memory or from another core. */
 static inline void stream(char *to, const char *from, Py_ssize_t length) {
     for (Py_ssize_t at = 0; at < length; at += 16)
         _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
 }
 
-static void stream_whole_lines(char *to, const char *from, Py_ssize_t length) {
-    Py_ssize_t head = -(uintptr_t)to % LINE, body = (length - head) / LINE * LINE;
-    memcpy(to, from, head);
-    stream(to + head, from + head, body);
-    memcpy(to + head + body, from + head + body, length - head - body);
+__attribute__((target("avx512f"))) static void stream_wide(char *to, const char *from, Py_ssize_t length) {
+    for (Py_ssize_t at = 0; at < length; at += LINE)
+        _mm512_stream_si512((void *)(to + at), _mm512_loadu_si512(from + at));
 }
 
-/* A store that bypasses the cache needn't first read its line from memory. It pays only on whole lines. */
+/* Streaming part of a line is slow, unless the rest follows at once. */
+static void stream_run(char *to, const char *from, Py_ssize_t length, int ends_are_joined) {
+    Py_ssize_t head = Py_MIN((Py_ssize_t)(-(uintptr_t)to % LINE), length), body = (length - head) / LINE * LINE;
+    if (ends_are_joined) stream(to, from, head);
+    else memcpy(to, from, head);
+    to += head, from += head, length -= head + body;
+    if (__builtin_cpu_supports("avx512f")) stream_wide(to, from, body);
+    else stream(to, from, body);
+    if (ends_are_joined) stream(to + body, from + body, length);
+    else memcpy(to + body, from + body, length);
+}
+
 static void stream_row(char *to, const char *from, Row row) {
-    int fills_lines = row.to_step == row.width && row.count * row.width >= SHORTEST_STREAMED_RUN &&
-                      row.width % 16 == 0 && (uintptr_t)to % 16 == 0;
-    if (fills_lines && row.width == 16) EACH_RUN(stream(to, from, 16));
-    else if (fills_lines) EACH_RUN(stream(to, from, row.width));
-    else if (row.width >= SHORTEST_STREAMED_RUN) EACH_RUN(stream_whole_lines(to, from, row.width));
-    else copy_row(to, from, row);
+    int has_no_gaps = row.to_step == row.width && row.count * row.width >= SHORTEST_STREAMED_RUN;
+    int is_aligned = (uintptr_t)to % 16 == 0;
+    if (has_no_gaps && is_aligned && row.width == 16) {
+        EACH_RUN(stream(to, from, 16));
+    } else if (row.width >= SHORTEST_STREAMED_RUN) {
+        int ends_are_joined = has_no_gaps && is_aligned && row.width % 16 == 0;
+        EACH_RUN((fetch_ahead(from, row), stream_run(to, from, row.width, ends_are_joined)));
+    } else if (has_no_gaps) { /* short runs are first joined into a long one */
+        char joined[16 * SHORTEST_STREAMED_RUN];
+        Row some = row;
+        some.count = sizeof joined / row.width / 16 * 16;
+        for (Py_ssize_t done = 0; done < row.count; done += some.count) {
+            some.count = Py_MIN(some.count, row.count - done);
+            Py_ssize_t length = some.count * row.width;
+            copy_row(joined, from + done * row.from_step, some);
+            stream_run(to + done * row.width, joined, length, is_aligned && length % 16 == 0);
+        }
+    } else {
+        copy_row(to, from, row);
+    }
 }
 #else
 #define stream_row copy_row

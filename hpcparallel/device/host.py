@@ -1,6 +1,8 @@
 """Memory for NumPy arrays."""
 
+import contextlib
 import functools
+import importlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,10 +38,9 @@ def copy_runs_with_numpy(
     return runs.nbytes
 
 
-try:
-    from ._strided import copy_runs
-except ImportError:  # installed without a C compiler
-    copy_runs = copy_runs_with_numpy
+copy_runs = copy_runs_with_numpy
+with contextlib.suppress(ImportError):  # installed without a C compiler
+    copy_runs = importlib.import_module("._strided", __package__).copy_runs
 
 
 class HostMemory(Memory):
@@ -50,9 +51,16 @@ class HostMemory(Memory):
         self._bytes, self._origin = (array, 0) if array.flags.forc else _spanned_bytes(array)
 
     def pack(self, parts: Sequence[Strided], into: Array) -> None:
-        at = 0
+        self._pack(parts, into, False)
+
+    def pack_for_peer(self, parts: Sequence[Strided], into: Array) -> None:
+        """For another core to read. Unless it shares our cache, it gets them far sooner from memory."""
+        self._pack(parts, into, True)
+
+    def _pack(self, parts: Sequence[Strided], into: Array, past_cache: bool) -> None:
+        at, own, origin = 0, self._bytes, self._origin
         for offset, shape, strides, width in parts:
-            at += copy_runs(into, at, None, self._bytes, self._origin + offset, strides, shape, width, False)
+            at += copy_runs(into, at, None, own, origin + offset, strides, shape, width, past_cache)
 
     def unpack(self, data: Array, parts: Sequence[Strided]) -> None:
         at, own, origin = 0, self._bytes, self._origin

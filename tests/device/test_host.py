@@ -43,7 +43,9 @@ def addresses(offset, strides, shape, width):
 def test_runs_land_where_indexing_puts_them_and_nowhere_else(is_compiled, past_cache):
     copy_runs, rng = compiled() if is_compiled else host.copy_runs_with_numpy, random.Random(0)
     for width in WIDTHS * 12:
-        shape = (*(rng.randint(1, 3) for _ in range(2)), rng.choice([1, 2, 37]))[rng.randrange(4) :]
+        shape = (*(rng.randint(1, 3) for _ in range(2)), rng.choice([1, 2, 37, 20011 // width]))[
+            rng.randrange(4) :
+        ]
         (room, *to), (length, *origin) = scattered(rng, shape, width), scattered(rng, shape, width)
         source, target = np.frombuffer(rng.randbytes(length), "u1"), np.zeros(room, "u1")
         expected, read = target.copy(), addresses(*origin, shape, width)
