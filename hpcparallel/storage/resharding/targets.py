@@ -128,6 +128,8 @@ def _finish(draft: Draft, start: bytes) -> None:
 
 def _make_folders(folder: str) -> None:
     if folder and not os.path.isdir(folder):
+        if os.path.isfile(folder):
+            raise NotADirectoryError(f"{folder} is a file, not a folder")
         _make_folders(parent := os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
         sync_folder(parent or os.curdir)
