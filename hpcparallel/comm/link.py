@@ -50,6 +50,7 @@ class Link:
         self.checks = True
         self._streams = 0
         self._lines: dict[Lines, MPI.Intracomm] = {}
+        self._whole_line: Lines | None = None  # the last one seen: small moves can't afford to work it out
         open_links[self] = None
         with self.agreeing("Group") as settings:
             longest_wait()
@@ -198,7 +199,10 @@ class Link:
 
     def along(self, lines: Lines) -> MPI.Intracomm:
         """Collective. The communicator of this rank's line, or COMM_NULL outside the mesh."""
+        if lines is self._whole_line:
+            return self.comm
         if lines.length == self.size and lines.mesh.ranks == range(self.size):
+            self._whole_line = lines
             return self.comm
         comm = self._lines.pop(lines, None)
         if comm is None:

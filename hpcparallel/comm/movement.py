@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ..device import blocks
 from ..device.blocks import Block
 from ..device.memory import Memory
+from ..dtypes import DType
 from ..layout import Plan, Shape
 from ..layout.moves import DEFAULT_MAX_BUFFER, Move, Summation
 from ..layout.shapes import c_strides
 from ..layout.transfer import whole_transfer
 from .exchange import SMALLEST_RING_PARCEL, Exchange, Route
 from .link import STREAM_TAGS, Link
-from .mpi_calls import CollectiveRun
+from .mpi_calls import CollectiveCall
 from .parcels import Round, Strides, parcels_of, rounds_of
 from .reductions import reduction
 from .ring import SLOT_BYTES, SLOTS, ring_of
@@ -57,28 +59,42 @@ def run_move(
 
     Both blocks have one dtype and device, and any strides, except that a reshape needs them row-major.
     """
-    itemsize, device = source.dtype.itemsize, blocks.device_of(target)
-    held, wanted = (
-        _addressed(source, move.mapping.source_shape),
-        _addressed(target, move.mapping.target_shape),
-    )
+    held, wanted = blocks.memory_of(source), blocks.memory_of(target)
+    forms = source.shape, held.strides, target.shape, wanted.strides
+    prepared = _prepare(move, link.rank, link.size, forms, source.dtype, max_buffer, op)
+    prepared.run(link, held, wanted, blocks.device_of(target))
+
+
+@functools.lru_cache(maxsize=128)
+def _prepare(
+    move: Move, rank: int, size: int, forms: tuple[Shape, ...], dtype: DType, max_buffer: int, op: str
+) -> CollectiveCall | _Messages:
+    source_shape, source_strides, target_shape, target_strides = forms
+    itemsize, mapping = dtype.itemsize, move.mapping
+    # A reshape addresses its blocks under shapes of its own.
+    if (shape := mapping.source_shape(source_shape)) != source_shape:
+        source_strides = c_strides(shape, itemsize)
+    if (shape := mapping.target_shape(target_shape)) != target_shape:
+        target_strides = c_strides(shape, itemsize)
+    strides = source_strides, target_strides
     if call := move.call(itemsize, max_buffer):
-        how = reduction(op, source.dtype) if isinstance(move, Summation) else None
-        CollectiveRun(link, move, held, wanted, device).run(call, itemsize, max_buffer, how)
-        return
+        how = reduction(op, dtype) if isinstance(move, Summation) else None
+        return CollectiveCall(move, call, rank, strides, itemsize, max_buffer, how)
     # Two slots each way, and the ring's beside them.
     capacity = min(SLOT_BYTES, max_buffer // (3 * SLOTS))
     worth_a_ring = min(capacity, move.source.largest() * itemsize) >= SMALLEST_RING_PARCEL
-    ring = ring_of(link) if worth_a_ring and link.shares_memory and itemsize <= capacity else None
-    limit = max(1, capacity // itemsize)
-    rounds = message_rounds(
-        move, link.rank, link.size, held.strides, wanted.strides, itemsize, limit, capacity
-    )
-    drive(
-        Exchange(Route(link, link.comm, 0, ring), held, wanted, device).steps(rounds),
-        "a shard's data",
-        link.comm,
-    )
+    rounds = message_rounds(move, rank, size, *strides, itemsize, max(1, capacity // itemsize), capacity)
+    return _Messages(rounds, worth_a_ring and itemsize <= capacity)
+
+
+class _Messages(NamedTuple):
+    rounds: Iterable[Round]
+    wants_ring: bool
+
+    def run(self, link: Link, source: Memory, target: Memory, device: str) -> None:
+        ring = ring_of(link) if self.wants_ring and link.shares_memory else None
+        exchange = Exchange(Route(link, link.comm, 0, ring), source, target, device)
+        drive(exchange.steps(self.rounds), "a shard's data", link.comm)
 
 
 class Stream:
@@ -127,10 +143,3 @@ def _block_rounds(
         return rounds_of(parcels if sending else [], [] if sending else parcels, iter(()), capacity)
 
     return Schedule(make, lambda round_: len(round_.sends) + len(round_.receives))
-
-
-def _addressed(block: Block, addressed_shape: Callable[[Shape], Shape]) -> Memory:
-    memory = blocks.memory_of(block)
-    if (shape := addressed_shape(block.shape)) != block.shape:
-        memory.strides = c_strides(shape, block.dtype.itemsize)
-    return memory

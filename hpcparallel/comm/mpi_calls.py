@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,14 +35,19 @@ class _Bundle:
         self.offsets = list(itertools.accumulate(self.counts, initial=0))
         self.nbytes = self.offsets.pop()
         self.parts = [part for parcel in present for part in parcel.parts]
+        self.is_even = len(set(self.counts)) == 1
         self.span: Strided | None = None  # the bytes of the shard that MPI could use in place
         runs = [parcel.run for parcel in present if parcel.run]
         if runs and len(runs) == len(present):
             low, high = min(run.offset for run in runs), max(run.offset + run.width for run in runs)
             self.places = [parcel.run.offset - low if parcel and parcel.run else 0 for parcel in parcels]
-            self.span = Strided(low, (), (), high - low) if high - low <= LARGEST_COUNT else None
+            steps = {after - before for before, after in itertools.pairwise(self.places)}
+            fits_an_allgather = not self.is_even or (len(steps) == 1 and min(steps) > 0)
+            if high - low <= LARGEST_COUNT and (fits_an_allgather or len(runs) == 1):
+                self.span = Strided(low, (), (), high - low)
         starts = [run.offset for run in runs]
-        self.is_one_run = bool(self.span and self.span.width == self.nbytes and starts == sorted(starts))
+        is_one_run = self.span and self.span.width == self.nbytes and starts == sorted(starts)
+        self.run = self.span if is_one_run else None
 
 
 class _Round(NamedTuple):
@@ -51,138 +56,150 @@ class _Round(NamedTuple):
     copies: Copies
 
 
-class CollectiveRun:
-    def __init__(self, link: Link, move: Move, source: Memory, target: Memory, device: str) -> None:
-        assert move.collective
-        self.link, self.move, self.source, self.target, self.device = link, move, source, target, device
-        self.comm, self.length = link.along(move.collective.lines), move.collective.lines.length
+class _Ends:
+    """The two blocks of one run, and the way to and from MPI's buffers."""
 
-    def run(self, call: Call, itemsize: int, max_buffer: int, reduction: Reduction | None) -> None:
-        if not self.comm:
-            return
-        if reduction:
-            converted = reduction.working.itemsize * (reduction.working != reduction.dtype)
-            element = (itemsize + converted) * (2 if call is Call.Allreduce else self.length + 1)
-        else:
-            element = itemsize * (self.length if call is Call.Allgather else 1)
-        limit = max(1, min(max_buffer, LARGEST_ROUND) // element)
-        rounds = _rounds(
-            self.move, call, self.link.rank, self.source.strides, self.target.strides, itemsize, limit
-        )
-        self.source.synchronize()
-        self.target.synchronize()
-        if reduction:
-            with reduction.in_mpi() as (datatype, op):
-                for round_ in rounds:
-                    self._reduce(call, round_, reduction, datatype, op)
-        else:
-            handle = (
-                self._alltoall
-                if call is Call.Alltoall
-                else self._bcast
-                if call is Call.Bcast
-                else self._allgather
-            )
-            for round_ in rounds:
-                handle(round_)
+    __slots__ = ("comm", "device", "source", "target")
 
-    def _bcast(self, round_: _Round) -> None:
-        out, into, copies = round_
-        root = self.move.collective.lines.position(self.move.source.mesh.ranks[0])  # type: ignore[union-attr]
-        buffer, staged = (self._packed(out), None) if out.nbytes else self._landing(into)
-        request = self.comm.Ibcast(buffer, root)
-        self._finish(request, "a Bcast", staged, into, copies)
-        self.link.bytes_received += into.nbytes
+    def __init__(self, comm: MPI.Intracomm, source: Memory, target: Memory, device: str) -> None:
+        self.comm, self.source, self.target, self.device = comm, source, target, device
 
-    def _allgather(self, round_: _Round) -> None:
-        out, into, copies = round_
-        staged, places = None, into.offsets
-        if into.span and (buffer := self.target.exposed(into.span)) is not None:
-            self.target.copy_from(self.source, copies)
-            places = into.places
-        else:
-            buffer = staged = blocks.staging(into.nbytes, self.device)
-            self.source.pack(out.parts, staged[into.offsets[self.comm.rank] :])
-        self.source.synchronize()
-        self.target.synchronize()
-        assemble_ranks("an Allgather", self.comm)
-        self.comm.Allgatherv(MPI.IN_PLACE, [buffer, (into.counts, places), MPI.BYTE])
-        self._unpack(staged, into)
-        self.link.bytes_received += into.nbytes - out.nbytes
-
-    def _alltoall(self, round_: _Round) -> None:
-        out, into, copies = round_
-        sent = self._packed(out)
-        buffer, staged = self._landing(into)
-        request = self.comm.Ialltoallv(
-            [sent, (out.counts, out.offsets)], [buffer, (into.counts, into.offsets)]
-        )
-        self._finish(request, "an Alltoall", staged, into, copies)
-        self.link.bytes_received += into.nbytes
-
-    def _reduce(self, call: Call, round_: _Round, how: Reduction, datatype: MPI.Datatype, op: MPI.Op) -> None:
-        out, into, _ = round_
-        on_host = self.device == "cpu"  # MPI libraries differ in what they can add up on a GPU
-        sent = self._packed(out, on_host)
-        result, staged = self._landing(into, on_host)
-        total = result
-        if how.working != how.dtype:
-            sent = sent.view(how.dtype).astype(how.working).view(np.uint8)
-            total = np.empty(into.nbytes // how.dtype.itemsize * how.working.itemsize, np.uint8)
-        assemble_ranks(f"a {how.op} over ranks", self.comm)
-        if call is Call.Allreduce:
-            self.comm.Allreduce([sent, datatype], [total, datatype], op)
-        else:
-            counts = [count // how.dtype.itemsize for count in out.counts]
-            self.comm.Reduce_scatter([sent, datatype], [total, datatype], counts, op)
-        if how.op == "mean":
-            total.view(how.working)[...] /= self.length
-        if total is not result:
-            result.view(how.dtype)[...] = total.view(how.working)
-        self._unpack(staged, into)
-        others = into.nbytes * (self.length - 1)
-        self.link.bytes_received += 2 * others // self.length if call is Call.Allreduce else others
-
-    def _packed(self, out: _Bundle, in_place: bool = True) -> Any:
-        if (
-            in_place
-            and out.is_one_run
-            and out.span
-            and (exposed := self.source.exposed(out.span)) is not None
-        ):
+    def packed(self, out: _Bundle, in_place: bool = True) -> Any:
+        if in_place and out.run and (exposed := self.source.exposed(out.run)) is not None:
             return exposed
         staged = blocks.staging(out.nbytes, self.device)
         self.source.pack(out.parts, staged)
         self.source.synchronize()
         return staged
 
-    def _landing(self, into: _Bundle, in_place: bool = True) -> tuple[Any, Array | None]:
+    def landing(self, into: _Bundle, in_place: bool = True) -> tuple[Any, Array | None]:
         """Where MPI is to put a bundle, and the same again if it must then be unpacked."""
-        if (
-            in_place
-            and into.is_one_run
-            and into.span
-            and (exposed := self.target.exposed(into.span)) is not None
-        ):
+        if in_place and into.run and (exposed := self.target.exposed(into.run)) is not None:
             return exposed, None
         staged = blocks.staging(into.nbytes, self.device)
         return staged, staged
 
-    def _finish(
-        self, request: MPI.Request, what: str, staged: Array | None, into: _Bundle, copies: Copies
-    ) -> None:
-        if copies:
-            self.target.copy_from(self.source, copies)
-        complete(request, what, self.comm)
-        self._unpack(staged, into)
-
-    def _unpack(self, staged: Array | None, into: _Bundle) -> None:
+    def unpack(self, staged: Array | None, into: _Bundle) -> None:
         if staged is not None:
             self.target.unpack(staged, into.parts)
         self.target.synchronize()
 
 
-@functools.lru_cache(maxsize=64)
+class CollectiveCall:
+    """One rank's part of a move, for blocks of particular strides. It is made once and run many times."""
+
+    def __init__(
+        self,
+        move: Move,
+        call: Call,
+        rank: int,
+        strides: tuple[Strides, Strides],
+        itemsize: int,
+        max_buffer: int,
+        reduction: Reduction | None,
+    ) -> None:
+        assert move.collective
+        self._lines, self._call = move.collective.lines, call
+        self._length = length = self._lines.length
+        self._round: Callable[[_Ends, _Round], int]
+        if reduction:
+            converted = reduction.working.itemsize * (reduction.working != reduction.dtype)
+            element = (itemsize + converted) * (2 if call is Call.Allreduce else length + 1)
+            self._round = functools.partial(self._reduce, reduction)
+        elif call is Call.Bcast:
+            root = self._lines.position(move.source.mesh.ranks[0])
+            element, self._round = itemsize, functools.partial(_bcast, root)
+        elif call is Call.Allgather:
+            element, self._round = itemsize * length, _allgather
+        else:
+            element, self._round = itemsize, _alltoall
+        limit = max(1, min(max_buffer, LARGEST_ROUND) // element)
+        self._rounds = _rounds(move, call, rank, *strides, itemsize, limit)
+
+    def run(self, link: Link, source: Memory, target: Memory, device: str) -> None:
+        """Collective."""
+        if comm := link.along(self._lines):
+            source.synchronize()
+            target.synchronize()
+            ends = _Ends(comm, source, target, device)
+            for round_ in self._rounds:
+                link.bytes_received += self._round(ends, round_)
+
+    def _reduce(self, how: Reduction, ends: _Ends, round_: _Round) -> int:
+        out, into, _ = round_
+        on_host = ends.device == "cpu"  # MPI libraries differ in what they can add up on a GPU
+        sent = ends.packed(out, on_host)
+        result, staged = ends.landing(into, on_host)
+        total, to_all = result, self._call is Call.Allreduce
+        if how.working != how.dtype:
+            sent = sent.view(how.dtype).astype(how.working).view(np.uint8)
+            total = np.empty(into.nbytes // how.dtype.itemsize * how.working.itemsize, np.uint8)
+        assemble_ranks(f"a {how.op} over ranks", ends.comm)
+        with how.in_mpi() as (datatype, op):
+            if to_all:
+                ends.comm.Allreduce([sent, datatype], [total, datatype], op)
+            else:
+                counts = [count // how.dtype.itemsize for count in out.counts]
+                ends.comm.Reduce_scatter([sent, datatype], [total, datatype], counts, op)
+        if how.op == "mean":
+            total.view(how.working)[...] /= self._length
+        if total is not result:
+            result.view(how.dtype)[...] = total.view(how.working)
+        ends.unpack(staged, into)
+        others = into.nbytes * (self._length - 1)
+        return 2 * others // self._length if to_all else others
+
+
+# Each of these makes one round, and returns the bytes that it received.
+
+
+def _bcast(root: int, ends: _Ends, round_: _Round) -> int:
+    out, into, copies = round_
+    buffer, staged = (ends.packed(out), None) if out.nbytes else ends.landing(into)
+    request = ends.comm.Ibcast(buffer, root)
+    ends.target.copy_from(ends.source, copies)
+    complete(request, "a Bcast", ends.comm)
+    ends.unpack(staged, into)
+    return into.nbytes
+
+
+def _alltoall(ends: _Ends, round_: _Round) -> int:
+    out, into, copies = round_
+    sent = ends.packed(out)
+    buffer, staged = ends.landing(into)
+    request = ends.comm.Ialltoallv(
+        (sent, out.counts, out.offsets, MPI.BYTE), (buffer, into.counts, into.offsets, MPI.BYTE)
+    )
+    ends.target.copy_from(ends.source, copies)
+    complete(request, "an Alltoall", ends.comm)
+    ends.unpack(staged, into)
+    return into.nbytes
+
+
+def _allgather(ends: _Ends, round_: _Round) -> int:
+    out, into, copies = round_
+    comm, staged, places = ends.comm, None, into.offsets
+    if into.span and (buffer := ends.target.exposed(into.span)) is not None:
+        ends.target.copy_from(ends.source, copies)
+        places = into.places
+    else:
+        buffer = staged = blocks.staging(into.nbytes, ends.device)
+        ends.source.pack(out.parts, staged[into.offsets[comm.rank] :])
+    ends.source.synchronize()
+    ends.target.synchronize()
+    assemble_ranks("an Allgather", comm)
+    if into.is_even and len(places) > 1:  # MPICH's Allgatherv takes twice as long
+        piece = MPI.BYTE.Create_contiguous(into.counts[0])
+        spaced = piece.Create_resized(0, places[1]).Commit()
+        comm.Allgather(MPI.IN_PLACE, (buffer, 1, spaced))
+        spaced.Free()
+        piece.Free()
+    else:
+        comm.Allgatherv(MPI.IN_PLACE, (buffer, into.counts, places, MPI.BYTE))
+    ends.unpack(staged, into)
+    return into.nbytes - out.nbytes
+
+
 def _rounds(
     move: Move, call: Call, rank: int, source: Strides, target: Strides, itemsize: int, limit: int
 ) -> Iterable[_Round]:

@@ -23,7 +23,7 @@ class Call(enum.Enum):
     """The MPI collectives that a move may be. Each value names the call that is made."""
 
     Bcast = "Ibcast"
-    Allgather = "Allgatherv"
+    Allgather = "Allgatherv if the shards differ in size"
     Alltoall = "Ialltoallv"
     Reduce_scatter = "Reduce_scatter"
     Allreduce = "Allreduce"

@@ -104,6 +104,7 @@ def test_calls_past_the_largest_count_run_in_rounds(world, monkeypatch):
     monkeypatch.setattr(mpi_calls, "LARGEST_ROUND", 320)
     parts = [of_rank(rank, 101 + rank) for rank in range(world.size)]
     assert_array_equal(world.allgather(parts[world.rank]), np.concatenate(parts))
+    assert_array_equal(world.allgather(parts[world.rank][:97]), np.concatenate([part[:97] for part in parts]))
     assert_array_equal(world.allreduce(parts[world.rank][:101]), sum(part[:101] for part in parts))
 
 

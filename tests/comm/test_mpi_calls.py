@@ -11,7 +11,16 @@ from hpcparallel.comm import link, movement
 pytestmark = pytest.mark.mpi
 
 LINE, SQUARE = hp.Mesh({"x": 4}), hp.Mesh({"x": 2, "y": 2})
-DATA_CALLS = {"Ibcast", "Allgatherv", "Ialltoallv", "Reduce_scatter", "Allreduce", "Isend", "Irecv"}
+DATA_CALLS = {
+    "Ibcast",
+    "Allgather",
+    "Allgatherv",
+    "Ialltoallv",
+    "Reduce_scatter",
+    "Allreduce",
+    "Isend",
+    "Irecv",
+}
 
 
 class Recording:
@@ -43,6 +52,8 @@ def calls(world, monkeypatch):
     [
         (11, hp.Layout(hp.Mesh({"x": 1}, ranks=[2])), hp.Layout(LINE), {"Ibcast"}),
         (11, hp.Layout(LINE, "x"), hp.Layout(LINE), {"Allgatherv"}),
+        (12, hp.Layout(LINE, "x"), hp.Layout(LINE), {"Allgather"}),
+        (12, hp.Layout(SQUARE, ("y", "x")), hp.Layout(SQUARE), {"Allgather"}),
         (1009, hp.Layout(LINE, None, "x"), hp.Layout(LINE), {"Allgatherv"}),
         (11, hp.Layout(SQUARE, "x", "y"), hp.Layout(SQUARE, "x"), {"Allgatherv"}),
         (11, hp.Layout(LINE, "x"), hp.Layout(LINE, None, "x"), {"Ialltoallv"}),
@@ -59,7 +70,8 @@ def test_explain_names_the_calls_that_are_made(world, calls, side, src, dst, exp
     calls.clear()
     moved = t.redistribute(dst)
     named = DATA_CALLS & set(re.findall(r"\w+", hp.plan(whole.shape, src, dst).explain("f4")))
-    assert set().union(*world.comm.allgather(calls)) == named == expected
+    assert set().union(*world.comm.allgather(calls)) == expected
+    assert named == ({"Allgather", "Allgatherv"} if expected & {"Allgather", "Allgatherv"} else expected)
     np.testing.assert_array_equal(moved.local, whole[moved.index])
 
 
