@@ -1,5 +1,6 @@
 """What the benchmarks share: timing side by side, peak memory, and a table of targets."""
 
+import random
 import re
 import statistics
 import time
@@ -13,11 +14,12 @@ MIB = 1 << 20
 def median_seconds(comm, actions, repeats=15, calls=1):
     """The slowest rank's median time for one call of each of `actions`, a dict of functions.
 
-    They take turns, so that drift falls on all alike. A first turn warms them up.
+    They take turns in a shuffled order, so that drift, and what one leaves behind in caches and free memory,
+    fall on all alike. A first turn warms them up.
     """
-    times = {name: [] for name in actions}
+    times, rng = {name: [] for name in actions}, random.Random(0)
     for _ in range(1 + repeats):
-        for name, action in actions.items():
+        for name, action in rng.sample(list(actions.items()), len(actions)):
             comm.Barrier()
             start = time.perf_counter()
             for _ in range(calls):

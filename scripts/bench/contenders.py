@@ -1,0 +1,106 @@
+"""One redistribution in each library, set up at its best.
+
+Each function takes a case and this rank's block, and gives ways to run it by (library, kind of output).
+A way returns this rank's result as a NumPy array.
+"""
+
+import os
+import socket
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed
+from mpi4py_fft import DistArray
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+
+import hpcparallel as hp
+
+# Heat imports torchvision for its data sets alone.
+for name in ("", ".datasets", ".transforms", ".transforms.functional"):
+    sys.modules[f"torchvision{name}"] = mock.MagicMock()
+import heat  # noqa: E402
+
+REUSED, NEW = "reused", "new"
+OURS, FLOOR, UNPREPARED = "hpcparallel", "floor", "DistArray"
+
+world = hp.world()
+comm = world.comm
+
+
+def start_torch():
+    """DTensor's CPU back end is gloo, which always uses TCP."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = comm.bcast(free.getsockname()[1])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    comm.Barrier()
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", rank=comm.rank, world_size=comm.size)
+    return init_device_mesh("cpu", (comm.size,))
+
+
+torch_mesh = start_torch()
+
+
+def target_dim(case):
+    return None if case.dst is None else case.dst % len(case.shape)
+
+
+def ours(case, block):
+    def cut(dim):
+        return hp.Layout(world.mesh("x"), *([] if dim is None else [*[None] * dim, "x"]))
+
+    t, layout = hp.from_local(block, cut(case.src), shape=case.shape), cut(target_dim(case))
+    out = hp.empty(case.shape, layout, case.dtype)
+    return {
+        (OURS, REUSED): lambda: t.redistribute(layout, out=out).local,
+        (OURS, NEW): lambda: t.redistribute(layout).local,
+    }
+
+
+def floor(case, block):
+    """The same bytes in one contiguous call. Its result is not the redistribution."""
+    sent = np.ones(case.nbytes // comm.size**2 * comm.size, "u1")
+    call, count = (comm.Allgather, comm.size) if case.dst is None else (comm.Alltoall, 1)
+    out = np.empty(len(sent) * count, "u1")
+    return {(FLOOR, REUSED): lambda: call(sent, out), (FLOOR, NEW): lambda: call(sent, np.empty_like(out))}
+
+
+def with_mpi4py_fft(case, block):
+    """Its Transfer is built once. DistArray.redistribute, the usual call, builds one each time."""
+    if case.dst is None:
+        return {}
+    cuts = [0 if dim == case.src else 1 for dim in range(len(case.shape))]
+    source = DistArray(case.shape, cuts, dtype=case.dtype, alignment=target_dim(case))
+    source[...] = block
+    target = source.redistribute(case.src)
+    _, transfer = source.get_pencil_and_transfer(case.src)
+    out = np.empty(target.shape, case.dtype)
+
+    def into(result):
+        transfer.forward(block, result)
+        return result
+
+    return {
+        ("mpi4py-fft", REUSED): lambda: into(out),
+        ("mpi4py-fft", NEW): lambda: into(np.empty_like(out)),
+        (UNPREPARED, REUSED): lambda: source.redistribute(out=target),
+    }
+
+
+def with_heat(case, block):
+    source = heat.array(torch.from_numpy(block), is_split=case.src)
+    return {("Heat", NEW): lambda: heat.resplit(source, target_dim(case)).larray.numpy()}
+
+
+def with_dtensor(case, block):
+    whole = torch.empty(case.shape, device="meta")
+    source = DTensor.from_local(
+        torch.from_numpy(block), torch_mesh, [Shard(case.src)], shape=whole.shape, stride=whole.stride()
+    )
+    placements = [Replicate() if case.dst is None else Shard(target_dim(case))]
+    return {("DTensor", NEW): lambda: source.redistribute(placements=placements).to_local().numpy()}
+
+
+CONTENDERS = (ours, floor, with_mpi4py_fft, with_heat, with_dtensor)

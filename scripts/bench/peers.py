@@ -1,0 +1,107 @@
+"""Redistribution beside mpi4py-fft, Heat and PyTorch DTensor. Run it through scripts/bench/peers.
+
+A reused output is compared with a reused one, which only mpi4py-fft offers, and a new one with a new one.
+"""
+
+import argparse
+import statistics
+
+import numpy as np
+import torch.distributed
+from cases import LARGE, OTHERS, SMALL, check
+from contenders import CONTENDERS, FLOOR, NEW, OURS, REUSED, UNPREPARED, comm
+from timing import Targets, median_seconds, show_time
+
+from hpcparallel.report import new_figure, print_table, save_figure
+
+PEERS = {REUSED: ("mpi4py-fft", UNPREPARED), NEW: ("mpi4py-fft", "Heat", "DTensor")}
+
+
+def measure(case):
+    block, expected = (case.block(dim, comm.rank, comm.size) for dim in (case.src, case.dst))
+    ways = {key: way for contender in CONTENDERS for key, way in contender(case, block).items()}
+    for (library, _), way in ways.items():
+        if library != FLOOR:
+            check(f"{library} on {case}", way(), expected)
+    return median_seconds(comm, ways, repeats=9, calls=case.calls)
+
+
+def speed_up(seconds, output):
+    """Over the best peer, if any can do it."""
+    theirs = [seconds[peer, output] for peer in PEERS[output] if (peer, output) in seconds]
+    return min(theirs) / seconds[OURS, output] if theirs else None
+
+
+def show(results, output):
+    libraries = (OURS, FLOOR, *PEERS[output])
+    rows = [
+        [
+            str(case),
+            *(show_time(seconds[name, output]) if (name, output) in seconds else "-" for name in libraries),
+            f"{gain:.2f}" if (gain := speed_up(seconds, output)) else "-",
+        ]
+        for case, seconds in results.items()
+    ]
+    print_table((f"Into a {output} output", *libraries, "Speed-up"), rows)
+
+
+def judge(results):
+    targets = Targets()
+    for output in PEERS:
+        gains = [speed_up(results[case], output) for case in LARGE]
+        targets.at_least(
+            f"Speed-up on the large four, {output}: geometric mean", statistics.geometric_mean(gains), 4
+        )
+        targets.at_least(f"Speed-up on the large four, {output}: the least", min(gains), 1.8)
+        targets.at_most(
+            f"Time over the best peer's on the smallest, {output}", 1 / speed_up(results[SMALL], output), 1.5
+        )
+    losses = [results[case][OURS, REUSED] / results[case][FLOOR, REUSED] for case in LARGE]
+    targets.at_most(
+        "Time over the floor's on the large four, reused: geometric mean",
+        statistics.geometric_mean(losses),
+        1.1,
+    )
+    targets.show(comm)
+
+
+def draw(results, title, path):
+    figure = new_figure(11, 6)
+    places = np.arange(len(results))
+    colours = {name: f"C{at}" for at, name in enumerate((OURS, *PEERS[NEW], UNPREPARED))}
+    for axes, (output, peers) in zip(
+        figure.subplots(1, 2, sharex=True, sharey=True), PEERS.items(), strict=True
+    ):
+        for at, name in enumerate((OURS, *peers)):
+            ratios = [each.get((name, output), np.nan) / each[FLOOR, output] for each in results.values()]
+            axes.barh(places + 0.2 * at, np.subtract(ratios, 1), 0.2, left=1, label=name, color=colours[name])
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(
+            xscale="log", xlabel="time over that of one contiguous MPI call", title=f"Into a {output} output"
+        )
+        axes.set_yticks(places + 0.3, map(str, results))
+        axes.yaxis.set_inverted(True)
+        axes.legend(loc="lower right")
+    figure.suptitle(title)
+    save_figure(figure, path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", required=True)
+    parser.add_argument("--over-tcp", action="store_true", help="say that MPI has been told to use TCP")
+    options = parser.parse_args()
+    results = {case: measure(case) for case in [SMALL, *LARGE, *OTHERS]}
+    torch.distributed.destroy_process_group()
+    if comm.rank == 0:
+        title = f"{comm.size} ranks {'over TCP' if options.over_tcp else 'on one node'}"
+        print(f"{title}. All libraries gave the same values.")
+        for output in PEERS:
+            show(results, output)
+        draw(results, f"{title}; shorter is faster", options.plot)
+        print(f"Wrote {options.plot}")
+    if not options.over_tcp:
+        judge(results)
+
+
+main()
