@@ -74,7 +74,7 @@ def draw(results, title, path):
     ):
         for at, name in enumerate((OURS, *peers)):
             ratios = [each.get((name, output), np.nan) / each[FLOOR, output] for each in results.values()]
-            axes.barh(places + 0.2 * at, np.subtract(ratios, 1), 0.2, left=1, label=name, color=colours[name])
+            axes.barh(places + 0.2 * at, ratios, 0.2, label=name, color=colours[name])
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(
             xscale="log", xlabel="time over that of one contiguous MPI call", title=f"Into a {output} output"
