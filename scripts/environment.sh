@@ -3,7 +3,7 @@
 # The caller sets `root` to the checkout. PYTHON picks the interpreter.
 
 find_python() {
-    for candidate in ${PYTHON:+"$PYTHON"} python3 python python3.{15,14,13,12,11}; do
+    for candidate in ${PYTHON:+"$PYTHON"} python3 python python3.{14,13,12,11}; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
             echo "$candidate"
             return
