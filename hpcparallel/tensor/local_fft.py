@@ -37,32 +37,26 @@ class LocalTransform(NamedTuple):
         dtype = (
             np.finfo(precision).dtype if self.kind == "irfftn" else np.result_type(precision, np.complex64)
         )
-        is_in_place = may_overwrite and (block.shape, block.dtype) == (shape, dtype)
+        keeps_form = (block.shape, block.dtype) == (shape, dtype)
         if not block.size:
             result = xp.zeros(shape, dtype)
-        elif device != "cpu" or len(self.dims) == block.ndim or (is_in_place and len(self.dims) == 1):
+        elif device == "cpu" and len(self.dims) == 1 and keeps_form:
+            # SciPy is so much faster in place that a plain copy first pays for itself.
+            result = self._whole(block if may_overwrite else block.copy(), may_overwrite=True)
+        elif device != "cpu" or len(self.dims) == block.ndim:
             result = self._whole(block, may_overwrite)
         else:
             batches = self._batches(block)
-            if is_in_place:
+            if may_overwrite and keeps_form:
                 result = block
             elif may_overwrite and _can_shrink_in_place(block, shape, dtype, len(batches[0]) - 1):
                 result = np.ndarray(shape, dtype, block)
             else:
                 result = np.empty(shape, dtype)
-            self._in_batches(block, result, batches)
+            for batch in batches:
+                result[batch] = self._whole(block[batch], may_overwrite)
         blocks.synchronize(device)
         return result
-
-    def _in_batches(self, block: Block, result: Block, batches: list[_Batch]) -> None:
-        """A plain copy brings each batch into cache faster than the transform's own strided reads."""
-        scratch = None
-        for batch in batches:
-            part = block[batch]
-            if scratch is None or scratch.shape != part.shape:
-                scratch = np.empty(part.shape, floating(block.dtype))
-            scratch[...] = part
-            result[batch] = self._whole(scratch, may_overwrite=True)
 
     def _whole(self, block: Block, may_overwrite: bool) -> Block:
         library = importlib.import_module("scipy.fft" if isinstance(block, np.ndarray) else "cupyx.scipy.fft")
