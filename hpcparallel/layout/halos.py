@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+from ..errors import ArgumentError
 from .cuts import Pieces
 from .mapping import Stretch, Stretches
 from .moves import Move
@@ -19,6 +20,8 @@ BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "c
     "grid-wrap": "wrap",
     "grid-constant": "constant",
 }
+
+_MOST_LAPS = 1024  # each lap is a piece of the plan
 
 
 class HaloMove(Move):
@@ -52,6 +55,12 @@ def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[Stre
     yield Stretch(extent, 0, before)
     if mode == "constant":
         return
+    if mode != "nearest" and extent > 1 and max(before, after) > _MOST_LAPS * extent:
+        raise ArgumentError(
+            f"A halo of {max(before, after)} would repeat a dimension of extent {extent} more than "
+            f'{_MOST_LAPS} times, which is the limit for boundary "{mode}".\n'
+            "Give each dimension its own halo."
+        )
     for start, stop in ((-before, 0), (extent, extent + after)):
         while start < stop:
             source, step, room = _continuation(start, extent, mode)

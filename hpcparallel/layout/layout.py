@@ -154,6 +154,18 @@ def as_layout(layout: Any) -> Layout:
     return layout
 
 
+def trimmed(layout: Layout) -> Layout:
+    """An equal layout without its trailing whole dimensions, which so fits tensors that lack them."""
+    if layout.boxes is not None or layout._entries == len(layout.cuts):
+        return layout
+    return _trimmed(layout)
+
+
+@functools.lru_cache(maxsize=256)
+def _trimmed(layout: Layout) -> Layout:
+    return Layout(layout.mesh, *layout.cuts, partial=layout.partial)
+
+
 def slabs(ranks: Sequence[int], ndim: int) -> Layout:
     """Even blocks of dimension 0 over `ranks`. A 0-d tensor is replicated."""
     return Layout(line_of(ranks), "x") if ndim else Layout(line_of(ranks))

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .runs import Region, Run, Runs, interval, overlap, strided
+from .runs import Region, Run, Runs, interval, overlap, shared_size, strided
 from .shapes import Shape
-from .transfer import Product, Span, Walk
+from .transfer import CountedSpans, Product, Span, Spans, Walk
 
 
 class Mapping(ABC):
@@ -47,7 +47,7 @@ class Stretch(NamedTuple):
 
 class Identity(Mapping):
     def match(self, source: Region, target: Region) -> Product:
-        return tuple(tuple(_spans(_tracks(a), _tracks(b))) for a, b in zip(source, target, strict=True))
+        return tuple(_in_both(held, wanted) for held, wanted in zip(source, target, strict=True))
 
     def sources_of(self, target: Region) -> Region:
         return target
@@ -113,6 +113,16 @@ class _Track(NamedTuple):
 def _tracks(runs: Runs) -> list[_Track]:
     starts = itertools.accumulate((run.size for run in runs), initial=0)
     return [_Track(run, Walk(start, run.length, 1)) for run, start in zip(runs, starts, strict=False)]
+
+
+def _in_both(source: Runs, target: Runs) -> Spans:
+    if all(any(run.repeats > 1 for run in runs) for runs in (source, target)):
+        return CountedSpans(shared_size(source, target), _common_spans, source, target)
+    return tuple(_common_spans(source, target))
+
+
+def _common_spans(source: Runs, target: Runs) -> Iterator[Span]:
+    return _spans(_tracks(source), _tracks(target))
 
 
 def _spans(sources: list[_Track], targets: list[_Track]) -> Iterator[Span]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..errors import LayoutError
+from ..errors import LayoutError, UnsupportedError, also_a
 from .shapes import digits_of, flat_index, is_list, whole_number
 
 
@@ -20,8 +20,11 @@ class Value:
         key = tuple(fields.values())
         self.__dict__.update(fields, _key=key, _hash=hash(key))
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"A {type(self).__name__} can't be changed. Make a new one.")
+    def __setattr__(self, name: str, value: object = None) -> None:
+        message = f"A {type(self).__name__} can't be changed. Make a new one."
+        raise also_a(UnsupportedError, AttributeError, message)
+
+    __delattr__ = __setattr__
 
     def __hash__(self) -> int:
         return self._hash

@@ -10,7 +10,7 @@ import numpy as np
 
 from .cuts import Pieces
 from .mesh import Mesh, line_of
-from .runs import Region, Runs, interval, overlap, size_of
+from .runs import Region, Runs, interval, shared_size, size_of
 from .shapes import Shape, digits_of, flat_index
 
 Cell: TypeAlias = tuple[int, ...]
@@ -111,11 +111,7 @@ class Grid(Placement):
     def shares(self, dim: int, runs: Runs) -> dict[int, int]:
         """How many of `runs` each piece of dimension `dim` has, for the pieces that have any."""
         cut = self.pieces[dim]
-        sizes = {
-            piece: sum(part.size for own in cut.runs(piece) for run in runs for part in overlap(own, run))
-            for span in _touched(cut, runs)
-            for piece in span
-        }
+        sizes = {piece: shared_size(cut.runs(piece), runs) for span in _touched(cut, runs) for piece in span}
         return {piece: size for piece, size in sizes.items() if size}
 
     def copies(self, cell: Cell) -> int:

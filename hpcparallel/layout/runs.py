@@ -1,5 +1,6 @@
 """Sets of indices along one dimension, kept as arithmetic."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
@@ -68,8 +69,10 @@ def slice_of(runs: Runs) -> slice | None:
         return slice(0, 0)
     if size_of(runs) == runs[-1].stop - runs[0].start:
         return slice(runs[0].start, runs[-1].stop)
-    if len(runs) == 1 and runs[0].length == 1:
-        return slice(runs[0].start, runs[0].stop, runs[0].stride)
+    steps = {run.stride for run in runs if run.repeats > 1}
+    steps |= {after.start - before.stop + 1 for before, after in itertools.pairwise(runs)}
+    if len(steps) == 1 and all(run.length == 1 for run in runs):
+        return slice(runs[0].start, runs[-1].stop, steps.pop())
     return None
 
 
@@ -118,3 +121,43 @@ def _overlap_within(coarse: Run, fine: Run) -> Iterator[Run]:
         starts = starts[periods * per_period :]
     for start in starts:
         yield from clip(fine, start, start + coarse.length)
+
+
+def shared_size(a: Runs, b: Runs) -> int:
+    """How many indices are in both, in time that doesn't grow with the length of their common pattern."""
+    total = i = j = 0
+    while i < len(a) and j < len(b):
+        for part in clip(a[i], b[j].start, b[j].stop):
+            total += _count_below(b[j], part, part.length) - _count_below(b[j], part, 0)
+        i, j = (i + 1, j) if a[i].stop <= b[j].stop else (i, j + 1)
+    return total
+
+
+def _count_below(run: Run, points: Run, shift: int) -> int:
+    """The indices of `run` below x, added up for x = `shift` + each start of `points`, all within `run`."""
+    # Index y of the run's span is in it if (y + stride) // stride exceeds (y + stride - length) // stride.
+    first = points.start + shift - run.start + run.stride
+
+    def quotients_below(start: int) -> int:
+        plain, weighted, squared = _floor_sums(points.stride, start, run.stride, points.repeats)
+        return start * plain + points.stride * weighted - run.stride * (squared + plain) // 2
+
+    return quotients_below(first) - quotients_below(first - run.length)
+
+
+def _floor_sums(a: int, b: int, m: int, n: int) -> tuple[int, int, int]:
+    """The sums of q, i * q and q * q, with q = (a * i + b) // m for each i below n, in Euclid's steps."""
+    (slope, a), (level, b) = divmod(a, m), divmod(b, m)
+    plain = weighted = squared = 0
+    if top := (a * (n - 1) + b) // m:  # count the same lattice points by rows instead of columns
+        f, g, h = _floor_sums(m, m - b - 1, a, top)
+        plain = top * (n - 1) - f
+        weighted = (top * n * (n - 1) - h - f) // 2
+        squared = top * (top + 1) * (n - 1) - 2 * (g + f) - plain
+    linear, square = n * (n - 1) // 2, n * (n - 1) * (2 * n - 1) // 6
+    line, line_weighted = slope * linear + level * n, slope * square + level * linear
+    return (
+        plain + line,
+        weighted + line_weighted,
+        squared + slope * (2 * weighted + line_weighted) + level * (2 * plain + line),
+    )

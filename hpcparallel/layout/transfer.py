@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from .runs import Runs
 from .shapes import Shape
 
 
@@ -25,7 +27,24 @@ class Span(NamedTuple):
     target: Walk
 
 
-Product: TypeAlias = tuple[tuple[Span, ...], ...]
+@dataclass(frozen=True)
+class CountedSpans:
+    """Spans that may be many, so they are listed only when data moves."""
+
+    size: int
+    listing: Callable[[Runs, Runs], Iterator[Span]]
+    source: Runs
+    target: Runs
+
+    def __bool__(self) -> bool:
+        return self.size > 0
+
+    def __iter__(self) -> Iterator[Span]:
+        return self.listing(self.source, self.target)
+
+
+Spans: TypeAlias = tuple[Span, ...] | CountedSpans
+Product: TypeAlias = tuple[Spans, ...]
 
 
 class View(NamedTuple):
@@ -63,8 +82,11 @@ class Transfer(NamedTuple):
 
 
 def transfer_of(peer: int, *products: Product) -> Transfer:
-    sizes = (math.prod(sum(s.repeats * s.length for s in spans) for spans in product) for product in products)
-    return Transfer(peer, sum(sizes), products)
+    return Transfer(peer, sum(math.prod(map(_size_of, product)) for product in products), products)
+
+
+def _size_of(spans: Spans) -> int:
+    return spans.size if isinstance(spans, CountedSpans) else sum(s.repeats * s.length for s in spans)
 
 
 def whole_transfer(peer: int, shape: Shape) -> Transfer:

@@ -112,3 +112,5 @@ def test_values_are_immutable_and_equal_however_they_are_written():
     assert Mesh({"x": 2, "y": 3}) != Mesh({"y": 3, "x": 2})
     with pytest.raises(AttributeError, match="can't be changed"):
         ROWS.partial = ("y",)
+    with pytest.raises(hp.Error, match="can't be changed"):
+        del MESH.ranks

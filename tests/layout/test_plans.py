@@ -152,14 +152,22 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
-def test_block_cyclic_plans_stay_arithmetic():
-    period, periods = 4 * 64 * 6 * 5, 10**8
-    plan = hp.plan(period * periods, line(4, Cyclic("x", block=64)), line(6, Cyclic("x", block=5)))
+@pytest.mark.parametrize(("before", "after"), [(64, 5), (1, 1), (499, 500), (3, 10007)])
+def test_block_cyclic_plans_stay_arithmetic(before, after):
+    period = math.lcm(4 * before, 6 * after)
+    periods, rest = divmod(10**12, period)
+    plan = hp.plan(10**12, line(4, Cyclic("x", block=before)), line(6, Cyclic("x", block=after)))
     received, peak = peak_bytes(lambda: plan.receives(1))
-    index = np.arange(period)
-    senders = (index // 64 % 4)[index // 5 % 6 == 1]
-    assert {t.peer: t.size for t in received} == {p: (senders == p).sum() * periods for p in (0, 2, 3)}
-    assert peak < 1 << 20
+    wanted = np.flatnonzero(np.arange(period) // after % 6 == 1)
+    sizes = np.bincount(wanted // before % 4, periods + (wanted < rest), minlength=4)
+    assert {t.peer: t.size for t in received} == {p: sizes[p] for p in (0, 2, 3) if sizes[p]}
+    assert peak < 50_000
+
+
+def test_an_index_is_a_slice_wherever_one_can_be():
+    assert line(3, Segments("x", [3, 3, 3])).index(9, 1) == np.s_[1:8:3,]
+    assert line(2, Segments("x", [2, 2, 1, 1])).index(6, 1) == np.s_[1:4:2,]
+    assert line(2, Segments("x", [2, 2, 1, 1])).index(6, 0)[0].tolist() == [0, 2, 4, 5]
 
 
 @pytest.mark.parametrize(
