@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..layout.mapping import Stretch
 from ..layout.shapes import as_dimension, is_list, whole_number
 from .indexing import allocate, copy_pattern, put, with_dims
-from .operands import NumpyErrors, Operand, as_array_operand, as_dimensions, described, home_of
+from .operands import NumpyErrors, Operand, as_array_operand, as_dimensions, described, first_tensor, home_of
 from .result_layouts import carried, cut_dims, resized
 from .sharded import ShardedTensor, resolved
 
@@ -47,7 +47,7 @@ def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Any = "same_kind"
 ) -> ShardedTensor:
     """The result is cut as the largest tensor that is cut, so that a small replica never gathers the rest."""
-    link = next(each for each in arrays if isinstance(each, ShardedTensor)).group.link
+    link = first_tensor(arrays).group.link
     with link.agreeing("concatenate") as facts, NumpyErrors("concatenate"):
         parts = [as_array_operand(each) for each in arrays]
         blocks.namespace(home_of("concatenate", parts)[1])

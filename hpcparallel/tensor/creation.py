@@ -18,6 +18,7 @@ from ..layout.inference import fitted_to_shards
 from ..layout.mesh import line_of
 from ..layout.shapes import ShapeLike, as_shape
 from .mapping import from_callback
+from .operands import NumpyErrors
 from .sharded import ShardedTensor
 
 
@@ -140,18 +141,20 @@ def full(
     group: Group | None = None,
     device: str = "cpu",
 ) -> ShardedTensor:
-    """A tensor with one value everywhere. Collective. The value may come before or after the layout."""
+    """A tensor filled with a value, or an array that broadcasts, before or after the layout. Collective."""
     if isinstance(fill_value, Layout):
         fill_value, layout = layout, fill_value
 
     def fill(tensor: ShardedTensor) -> None:
-        blocks.fill(tensor.local, np.full((), fill_value, tensor.dtype))
-        if not _takes_the_value(tensor):
-            blocks.fill(tensor.local, 0)
+        with NumpyErrors("full"):
+            values = np.full(np.shape(fill_value), fill_value, tensor.dtype)
+            own = np.broadcast_to(values, tensor.shape)[tensor.index] if values.ndim else values
+        blocks.fill(tensor.local, own if _takes_the_value(tensor) else 0)
 
-    return _new(
-        "full", shape, layout, np.asarray(fill_value).dtype if dtype is None else dtype, group, device, fill
-    )
+    if dtype is None:
+        with as_group(group).link.agreeing("full"), NumpyErrors("full"):
+            dtype = np.asarray(fill_value).dtype
+    return _new("full", shape, layout, dtype, group, device, fill)
 
 
 def fromfunction(

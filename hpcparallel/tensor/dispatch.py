@@ -3,12 +3,13 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import UnsupportedError, also_a
+from ..errors import ArgumentError, IndexingError, LayoutError, UnsupportedError, also_a
+from ..layout.shapes import as_dimension
 from . import arranging, elementwise, matmul, reductions, summaries
 from .operands import INSTEAD
 from .sharded import ShardedTensor
@@ -25,7 +26,7 @@ def _result_type(*values: Any) -> Any:
     return np.result_type(*(each.dtype if isinstance(each, ShardedTensor) else each for each in values))
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+_LOCAL: dict[Any, Callable[..., Any]] = {
     np.astype: elementwise.astype,
     np.clip: elementwise.clip,
     np.copy: elementwise.copy,
@@ -41,6 +42,19 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(np, name): elementwise.filled_like(name) for name in ("empty_like", "ones_like", "zeros_like")
     },
+    np.transpose: arranging.transpose,
+    np.swapaxes: arranging.swapaxes,
+    np.moveaxis: arranging.moveaxis,
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[as_dimension(axis, a.ndim)],
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+    np.result_type: _result_type,
+}
+
+# These start with an agreement between the ranks.
+_COLLECTIVE: dict[Any, Callable[..., Any]] = {
     np.sum: reductions.total,
     np.prod: reductions.product,
     np.min: reductions.least,
@@ -62,20 +76,11 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.histogram: summaries.histogram,
     np.bincount: summaries.bincount,
     np.dot: matmul.dot,
-    np.transpose: arranging.transpose,
-    np.swapaxes: arranging.swapaxes,
-    np.moveaxis: arranging.moveaxis,
     np.reshape: arranging.reshape,
     np.concatenate: arranging.concatenate,
     np.stack: arranging.stack,
     np.roll: arranging.roll,
     **{getattr(np.fft, name): _fourier(name) for name in ("fftn", "ifftn", "rfftn", "irfftn")},
-    np.shape: lambda a: a.shape,
-    np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
-    np.iscomplexobj: lambda x: x.dtype.kind == "c",
-    np.isrealobj: lambda x: x.dtype.kind != "c",
-    np.result_type: _result_type,
 }
 
 _REDUCING: dict[np.ufunc, Callable[..., Any]] = {
@@ -90,25 +95,53 @@ _REDUCING: dict[np.ufunc, Callable[..., Any]] = {
 
 def call_function(function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     name = f"{function.__module__}.{function.__name__}"
-    if function not in FUNCTIONS:
-        raise UnsupportedError(f"{name} is not supported on a ShardedTensor.\n{INSTEAD}")
-    return _call(name, FUNCTIONS[function], arguments, options)
+    if function in _COLLECTIVE:
+        return _call_together(name, _COLLECTIVE[function], arguments, options)
+    if function in _LOCAL:
+        return _call(name, _LOCAL[function], arguments, options)
+    raise UnsupportedError(_unsupported(name))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     if method == "__call__" and ufunc.signature is None:
         return elementwise.apply_ufunc(ufunc, inputs, options)
     if method == "__call__" and ufunc is np.matmul:
-        return _call("matmul", matmul.matmul, inputs, options | {"out": options.get("out", [None])[0]})
+        return _call_together(
+            "matmul", matmul.matmul, inputs, options | {"out": options.get("out", [None])[0]}
+        )
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     if method == "reduce" and ufunc in _REDUCING:
-        return _call(name, _REDUCING[ufunc], inputs, {"axis": 0} | options)
-    raise UnsupportedError(f"{name} is not supported on a ShardedTensor.\n{INSTEAD}")
+        return _call_together(name, _REDUCING[ufunc], inputs, {"axis": 0} | options)
+    raise UnsupportedError(_unsupported(name))
 
 
 def refuse_attribute(name: str) -> NoReturn:
-    message = f"numpy.ndarray.{name} is not supported on a ShardedTensor.\n{INSTEAD}"
-    raise also_a(UnsupportedError, AttributeError, message)
+    raise also_a(UnsupportedError, AttributeError, _unsupported(f"numpy.ndarray.{name}"))
+
+
+def _unsupported(name: str) -> str:
+    return f"{name} is not supported on a ShardedTensor.\n{INSTEAD}"
+
+
+def _call_together(
+    name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    """A rank that refuses its arguments on the way to the agreement must still tell the others."""
+    try:
+        return _call(name, function, arguments, options)
+    except (ArgumentError, IndexingError, LayoutError, UnsupportedError):
+        for tensor in _tensors_in([*arguments, *options.values()]):
+            with tensor.group.link.agreeing(name):
+                raise
+        raise
+
+
+def _tensors_in(values: Sequence[Any]) -> Iterator[ShardedTensor]:
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
 
 
 def _call(name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:

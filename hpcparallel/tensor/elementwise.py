@@ -120,6 +120,11 @@ def power(base: ShardedTensor, exponent: Any, out: ShardedTensor | None = None) 
     return elementwise("power", compute, [base, exponent], [out])
 
 
+def compare(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """Unlike their ufuncs, `==` and `!=` take structured dtypes, and dtypes that have nothing in common."""
+    return elementwise("a comparison", lambda xp, parts, _: relation(*parts), [a, b])
+
+
 def astype(x: ShardedTensor, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Any:
     with NumpyErrors("astype"):
         if not np.can_cast(x.dtype, np.dtype(dtype), casting):
@@ -139,6 +144,11 @@ def real(val: ShardedTensor) -> Any:
 
 def imag(val: ShardedTensor) -> Any:
     return elementwise("imag", lambda xp, parts, _: parts[0].imag.copy(), [val])
+
+
+def conj(val: ShardedTensor) -> Any:
+    """Unlike the ufunc, the method keeps booleans."""
+    return copy(val) if val.dtype == bool else np.conjugate(val)
 
 
 def angle(z: ShardedTensor, deg: bool = False) -> Any:

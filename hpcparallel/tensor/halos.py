@@ -16,7 +16,7 @@ from ..device.blocks import Block
 from ..errors import ArgumentError, LayoutError
 from ..layout import Blocks, Layout, Shape
 from ..layout.halos import BOUNDARIES, HaloMove, Widths
-from ..layout.shapes import whole_number
+from ..layout.shapes import is_list, whole_number
 from .operands import NumpyErrors
 from .result_layouts import cut_dims
 from .sharded import ShardedTensor, resolved
@@ -150,7 +150,7 @@ def contiguous_where_padded(layout: Layout, widths: Widths) -> Layout:
 def halo_widths(halo: Any, ndim: int) -> Widths:
     widths = []
     for width in _one_each(halo, ndim, "halo"):
-        pair = tuple(width) if isinstance(width, tuple | list | np.ndarray) else (width, width)
+        pair = tuple(width) if is_list(width) else (width, width)
         if len(pair) != 2:
             raise ArgumentError(f"A dimension's halo is an int or (before, after), not {width!r}.")
         widths.append((whole_number(pair[0], "A halo"), whole_number(pair[1], "A halo")))
@@ -165,11 +165,10 @@ def boundary_modes(boundary: Any, ndim: int) -> tuple[str, ...]:
 
 
 def _one_each(given: Any, ndim: int, name: str) -> list[Any]:
-    if not isinstance(given, tuple | list | np.ndarray):
-        return [given] * ndim
-    if len(given) != ndim:
+    entries = list(given) if is_list(given) else [given] * ndim
+    if len(entries) != ndim:
         raise ArgumentError(
-            f"{name}={given!r} has {len(given)} entries, but the tensor has {ndim} dimensions.\n"
+            f"{name}={given!r} has {len(entries)} entries, but the tensor has {ndim} dimensions.\n"
             "Give one value for all dimensions, or one for each."
         )
-    return list(given)
+    return entries

@@ -14,6 +14,7 @@ from ..errors import ArgumentError, MismatchError, UnsupportedError
 from ..layout.halos import Widths
 from ..layout.runs import interval
 from .halos import Boundary, Halo, boundary_modes, contiguous_where_padded, halo_widths, interior, with_halo
+from .operands import home_of
 from .sharded import ShardedTensor, check_out, in_layout
 
 
@@ -97,13 +98,13 @@ def _holder_of_first_element(tensor: ShardedTensor) -> int:
 
 
 def _check_other(other: Any, tensor: ShardedTensor) -> None:
-    if isinstance(other, ShardedTensor) and (
-        other.group is not tensor.group or other.device != tensor.device
-    ):
-        raise ArgumentError("The tensors of a map must be of one group, and on one device.")
-    if (
-        isinstance(other, ShardedTensor) or (hasattr(other, "ndim") and other.ndim)
-    ) and other.shape != tensor.shape:
+    if isinstance(other, ShardedTensor):
+        home_of("a map", [tensor, other])
+    elif getattr(other, "ndim", 0):
+        as_plain_block(other)
+    else:
+        return
+    if other.shape != tensor.shape:
         raise ArgumentError(
             f"map aligns tensors of one shape, but it got {tensor.shape} and {other.shape}.\n"
             "To give the function a small array whole, such as a kernel, close over it."

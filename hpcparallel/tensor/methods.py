@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -30,6 +31,7 @@ class ArrayMethods(NDArrayOperatorsMixin):
     """All of these are collective, but elementwise work on equal layouts never communicates.
 
     A reduction gives a NumPy scalar on every rank if it leaves no dimension, and else a ShardedTensor.
+    NumPy's further `options`, such as `initial=`, are refused with advice.
     """
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -39,6 +41,12 @@ class ArrayMethods(NDArrayOperatorsMixin):
         self, function: Callable[..., Any], types: Any, arguments: Any, options: Any
     ) -> Any:
         return _module("dispatch").call_function(function, arguments, options)
+
+    def __eq__(self, other: object) -> Any:
+        return _module("elementwise").compare(operator.eq, self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _module("elementwise").compare(operator.ne, self, other)
 
     def __pow__(self, exponent: Any) -> Any:
         return _module("elementwise").power(self, exponent)
@@ -67,13 +75,15 @@ class ArrayMethods(NDArrayOperatorsMixin):
                 _module("dispatch").refuse_attribute(name)
             return object.__getattribute__(self, name)
 
-    def astype(self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True) -> ShardedTensor:
+    def astype(
+        self, dtype: DTypeLike, *, casting: str = "unsafe", copy: bool = True, **options: Any
+    ) -> ShardedTensor:
         """The values in another dtype. Collective only if a sum is pending."""
-        return self._tensor(np.astype, dtype, casting=casting, copy=copy)
+        return self._tensor(np.astype, dtype, casting=casting, copy=copy, **options)
 
-    def copy(self) -> ShardedTensor:
+    def copy(self, **options: Any) -> ShardedTensor:
         """A copy in the same layout, without any ghost cells. Not collective."""
-        return self._tensor(np.copy)
+        return self._tensor(np.copy, **options)
 
     def __copy__(self) -> ShardedTensor:
         return self.copy()
@@ -93,7 +103,7 @@ class ArrayMethods(NDArrayOperatorsMixin):
 
     def conj(self) -> ShardedTensor:
         """The complex conjugate. Collective only if a sum is pending."""
-        result: ShardedTensor = self.__array_ufunc__(np.conjugate, "__call__", self)
+        result: ShardedTensor = _module("elementwise").conj(self)
         return result
 
     conjugate = conj
@@ -119,53 +129,71 @@ class ArrayMethods(NDArrayOperatorsMixin):
         """`self @ other`. Collective."""
         return self._call(np.dot, other)
 
-    def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Any:
+    def sum(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, **options: Any
+    ) -> Any:
         """The sum over `axis`, or over all. Collective. Floats of 16 bits or fewer are added in float32."""
-        return self._call(np.sum, axis, dtype, keepdims=keepdims)
+        return self._call(np.sum, axis, dtype, keepdims=keepdims, **options)
 
-    def prod(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Any:
+    def prod(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, **options: Any
+    ) -> Any:
         """The product over `axis`, or over all. Collective."""
-        return self._call(np.prod, axis, dtype, keepdims=keepdims)
+        return self._call(np.prod, axis, dtype, keepdims=keepdims, **options)
 
-    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    def min(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The least value over `axis`, or over all. Collective. NaN spreads."""
-        return self._call(np.min, axis, keepdims=keepdims)
+        return self._call(np.min, axis, keepdims=keepdims, **options)
 
-    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    def max(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The greatest value over `axis`, or over all. Collective. NaN spreads."""
-        return self._call(np.max, axis, keepdims=keepdims)
+        return self._call(np.max, axis, keepdims=keepdims, **options)
 
-    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    def any(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
         """Whether any value is true, over `axis` or over all. Collective."""
-        return self._call(np.any, axis, keepdims=keepdims)
+        return self._call(np.any, axis, keepdims=keepdims, **options)
 
-    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    def all(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
         """Whether every value is true, over `axis` or over all. Collective."""
-        return self._call(np.all, axis, keepdims=keepdims)
+        return self._call(np.all, axis, keepdims=keepdims, **options)
 
-    def mean(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Any:
+    def mean(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, **options: Any
+    ) -> Any:
         """The mean over `axis`, or over all. Collective."""
-        return self._call(np.mean, axis, dtype, keepdims=keepdims)
+        return self._call(np.mean, axis, dtype, keepdims=keepdims, **options)
 
     def var(
-        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: Any,
     ) -> Any:
         """The variance over `axis`, or over all. Collective. A rank holds its shard's deviations."""
-        return self._call(np.var, axis, dtype, ddof=ddof, keepdims=keepdims)
+        return self._call(np.var, axis, dtype, ddof=ddof, keepdims=keepdims, **options)
 
     def std(
-        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        *,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: Any,
     ) -> Any:
         """The square root of `var`. Collective."""
-        return self._call(np.std, axis, dtype, ddof=ddof, keepdims=keepdims)
+        return self._call(np.std, axis, dtype, ddof=ddof, keepdims=keepdims, **options)
 
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The global index of the first least value along `axis`, or in row-major order. Collective."""
-        return self._call(np.argmin, axis, keepdims=keepdims)
+        return self._call(np.argmin, axis, keepdims=keepdims, **options)
 
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The global index of the first greatest value along `axis`, or in row-major order. Collective."""
-        return self._call(np.argmax, axis, keepdims=keepdims)
+        return self._call(np.argmax, axis, keepdims=keepdims, **options)
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return self.__array_function__(function, (), (self, *arguments), options)

@@ -65,6 +65,10 @@ def as_array_operand(value: Any) -> Operand:
     return value if isinstance(value, ShardedTensor) else as_plain_block(as_operand(value))
 
 
+def first_tensor(values: Iterable[Any]) -> ShardedTensor:
+    return next(each for each in values if isinstance(each, ShardedTensor))
+
+
 def home_of(call: str, operands: Iterable[Operand]) -> tuple[Group, str]:
     """The group and the device that the tensors among `operands` must share."""
     first, *others = (each for each in operands if isinstance(each, ShardedTensor))

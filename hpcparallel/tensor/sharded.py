@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ..comm.channels import Sharded
+from ..comm.groups import Group
 from ..comm.movement import run_plan
 from ..comm.reductions import reduction
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import Array, DType
 from ..errors import ArgumentError, UnsupportedError
-from ..layout import Layout, Plan
+from ..layout import Layout, Plan, Shape
 from ..layout.costs import check_max_buffer
+from ..layout.layout import trimmed
 from ..layout.mesh import line_of
 from ..layout.plans import checked_plan
 from ..layout.reshaping import layout_after_reshape
@@ -34,6 +36,9 @@ class ShardedTensor(Sharded, ArrayMethods):
     Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Its
     methods are collective over `group`, ranks outside the mesh included, unless they say otherwise.
     """
+
+    def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
+        super().__init__(block, shape, trimmed(layout), group)  # so that `t.layout` suits a vector too
 
     @property
     def local(self) -> Block:

@@ -10,7 +10,7 @@ from ..device.blocks import Block
 from ..dtypes import Array
 from ..errors import ArgumentError, UnsupportedError
 from ..layout.shapes import whole_number
-from .elementwise import isclose
+from .elementwise import compare, isclose
 from .operands import (
     INSTEAD,
     NumpyErrors,
@@ -19,6 +19,7 @@ from .operands import (
     as_array_operand,
     as_dimensions,
     described,
+    first_tensor,
     home_of,
     widened,
 )
@@ -72,7 +73,7 @@ def _euclidean(t: ShardedTensor, dims: tuple[int, ...], keepdims: bool) -> Any:
 
 def vdot(a: Any, b: Any) -> Any:
     operands = [as_array_operand(each) for each in (a, b)]
-    lead = next(each for each in operands if isinstance(each, ShardedTensor))
+    lead = first_tensor(operands)
     with lead.group.link.agreeing("vdot") as facts, NumpyErrors("vdot"):
         group, device = home_of("vdot", operands)
         if operands[0].size != operands[1].size:
@@ -108,9 +109,17 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return bool(isclose(a, b, rtol, atol, equal_nan).all())
 
 
-def array_equal(a1: Any, a2: Any) -> bool:
-    first, second = as_array_operand(a1), as_array_operand(a2)
-    return first.shape == second.shape and bool(np.equal(first, second).all())
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    first, second = operands = [as_array_operand(each) for each in (a1, a2)]
+    with home_of("array_equal", operands)[0].link.agreeing("array_equal") as facts:
+        facts.update(operands=described(operands))
+    if first.shape != second.shape:
+        return False
+
+    def same(a: Block, b: Block) -> Block:
+        return (a == b) | (a != a) & (b != b) if equal_nan else a == b
+
+    return bool(compare(same, first, second).all())
 
 
 def count_nonzero(a: ShardedTensor, axis: Any = None, *, keepdims: bool = False) -> Any:

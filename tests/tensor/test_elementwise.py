@@ -240,3 +240,26 @@ def test_bad_operands_raise_on_every_rank(world):
         t.astype(object)
     with hp.Group(world.comm) as other, pytest.raises(hp.ArgumentError, match="one group"):
         t + hp.zeros((3, 4), layout, group=other)
+
+
+def test_equality_goes_beyond_its_ufunc(world):
+    rows, columns = (hp.Layout(world.mesh("x"), *cuts) for cuts in (["x"], [None, "x"]))
+    whole = np.arange(15).reshape(5, 3).astype("i2,f4")
+    other = np.roll(whole, 1, 1).T[::-1].T
+    t, u = hp.distribute(whole, rows), hp.distribute(other, columns)
+    assert_matches(t == u, whole == other)
+    assert_matches(t != other, whole != other)
+    assert np.array_equal(t, whole)
+    values = np.array([[1, np.nan], [0, 2]])
+    v = hp.distribute(values, rows)
+    assert_matches(v == "text", values == "text")
+    assert_matches((v > 0).conj(), (values > 0).conj())
+    assert [np.array_equal(v, values, equal_nan=each) for each in (True, False)] == [True, False]
+
+
+def test_methods_refuse_numpys_other_options_with_advice(world):
+    t = hp.zeros(3, hp.Layout(world.mesh("x"), "x"))
+    assert t.sum(out=None) == 0
+    for name, options in (("max", {"initial": 1}), ("var", {"where": True}), ("copy", {"order": "F"})):
+        with pytest.raises(hp.UnsupportedError, match=r"t\.map\(fn\)"):
+            getattr(t, name)(**options)

@@ -63,7 +63,7 @@ def test_in_place_and_dot(world):
     assert_matches(t, whole @ whole)
 
 
-@pytest.mark.parametrize("cuts", itertools.product([("x",), (None, "x")], repeat=2))
+@pytest.mark.parametrize("cuts", list(itertools.product([("x",), (None, "x")], repeat=2)))
 def test_no_rank_holds_a_whole_operand(world, cuts, monkeypatch):
     monkeypatch.setattr(matmul, "PANEL_BYTES", 1)
     monkeypatch.setattr(matmul, "_NARROWEST_PANEL", 32)

@@ -150,10 +150,19 @@ def test_creation(world):
         np.testing.assert_array_equal(
             hp.full((5, 3), 2.5, layout).gather(), np.full((5, 3), 2.5), strict=True
         )
+        np.testing.assert_array_equal(
+            hp.full((5, 3), [1, 2, 3], layout, "f4").gather(), np.full((5, 3), [1, 2, 3], "f4"), strict=True
+        )
         made = hp.fromfunction(lambda i, j: 10 * i + j, (5, 3), layout)
         np.testing.assert_array_equal(
             made.gather(), np.add.outer(10 * np.arange(5), np.arange(3)), strict=True
         )
+
+
+def test_the_rows_of_any_matrix_can_lay_out_a_vector(world):
+    t = hp.from_local(np.ones((2, 3)), hp.Layout(world.mesh("x"), "x"))
+    for matrix in (t, t[::-1], t.reshape(-1, 3), t @ np.ones((3, 3))):
+        assert hp.zeros(len(t), matrix.layout).local.shape == (2,)
 
 
 def test_bad_input_raises_on_every_rank(world):

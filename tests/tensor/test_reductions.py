@@ -170,3 +170,25 @@ def test_bad_input_raises_on_every_rank(world):
         with pytest.raises(hp.MismatchError, match="edges="):
             np.histogram(t, [0, 1 + world.rank, 99])
     assert t.sum() == 45 * 46 // 2
+
+
+@pytest.mark.parametrize(
+    ("call", "good", "bad", "words"),
+    [
+        (lambda t, axis: t.argmax(axis), 0, 5, "Axis 5"),
+        (lambda t, options: np.sum(t, **options), {}, {"initial": 1}, "initial"),
+        (lambda t, bins: np.histogram(t, bins), 3, "auto", "number of bins"),
+        (lambda t, other: np.vdot(t, other), np.ones(6), None, "object"),
+        (lambda t, other: t @ other, np.ones(2), None, "object"),
+        (lambda t, other: np.allclose(t, other), np.ones(2), np.ones(5), "broadcast"),
+        (lambda t, axis: np.stack([t, t], axis), 0, 5, "Axis 5"),
+        (lambda t, value: hp.full(3, value, t.layout), 1, [[1], []], "inhomogeneous"),
+        (lambda t, other: t.map(np.add, other), np.ones((3, 2)), np.ma.ones((3, 2)), "mask"),
+        (lambda t, halo: t.with_halo(halo), np.array(1), 10**10, "1024 times"),
+    ],
+)
+def test_bad_input_on_one_rank_raises_on_all(world, call, good, bad, words):
+    t = hp.distribute(numbered((3, 2)), hp.Layout(world.mesh("x"), "x"))
+    with pytest.raises(hp.Error, match=words):
+        call(t, bad if world.rank == world.size - 1 else good)
+    call(t, good)
