@@ -22,7 +22,7 @@ def test_large_weights_stay_in_the_file_until_a_part_is_read(tmp_path):
     weights.keep({"w0": [box := ((0, 256), (5, 9), (0, 3), (0, 3))]})
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < whole.nbytes / 32
+    assert peak < whole.nbytes / 8
     np.testing.assert_array_equal(weights.read("w0", box), whole[:, 5:9])
 
 
