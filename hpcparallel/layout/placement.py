@@ -24,6 +24,7 @@ class Placement(ABC):
     shape: Shape
     mesh: Mesh
     cell_count: int
+    _last_local_shape: tuple[int | None, Shape] = (None, ())  # a rank asks for its own with every new tensor
 
     @abstractmethod
     def cell(self, rank: int) -> Cell | None:
@@ -60,10 +61,13 @@ class Placement(ABC):
         return None if cell is None else self.region(cell)
 
     def local_shape(self, rank: int) -> Shape:
-        region = self.region_of(rank)
-        if region is None:
-            return (0,) * max(1, len(self.shape))  # a 0-d array can't be empty
-        return tuple(size_of(runs) for runs in region)
+        asked, shape = self._last_local_shape
+        if rank != asked:
+            region = self.region_of(rank)
+            # A 0-d array can't be empty.
+            shape = (0,) * max(1, len(self.shape)) if region is None else tuple(map(size_of, region))
+            self._last_local_shape = rank, shape
+        return shape
 
 
 class Grid(Placement):
