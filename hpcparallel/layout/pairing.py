@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from .mapping import Identity, Mapping
 from .placement import Cell, Grid, Placement
+from .runs import Region
 
 
 class Pairing(ABC):
@@ -34,28 +35,21 @@ class _InTurn(Pairing):
     def __init__(self, source: Placement, target: Placement, mapping: Mapping) -> None:
         self.source, self.target, self.mapping = source, target, mapping
 
-    def _first_turn(self, cell: Cell, wanted: Cell) -> int:
-        if self.source.copies(cell) == 1:
-            return 0
-        needed = self.mapping.targets_of(self.source.region(cell))
-        return self.target.ordinal(wanted, needed) * self.target.copies(wanted)
+    def _needed(self, cell: Cell) -> Region:
+        return self.mapping.targets_of(self.source.region(cell))
 
     def sender(self, cell: Cell, receiver: int) -> int:
-        turn = self._first_turn(cell, self.target.cell(receiver) or ()) + self.target.copy_of(receiver)
-        return self.source.holder(cell, turn % self.source.copies(cell))
+        copies = self.source.copies(cell)
+        turn = self.target.turn(receiver, self._needed(cell)) if copies > 1 else 0
+        return self.source.holder(cell, turn % copies)
 
     def receivers(self, sender: int, cell: Cell) -> Iterator[tuple[Cell, int]]:
-        source, target = self.source, self.target
-        if source.cell_count == 1 and source.mesh.ranks == target.mesh.ranks:
-            return
-        copies, mine = source.copies(cell), source.copy_of(sender)
-        for wanted in target.cells_touching(self.mapping.targets_of(source.region(cell))):
-            for copy in range(
-                (mine - self._first_turn(cell, wanted)) % copies, target.copies(wanted), copies
-            ):
-                receiver = target.holder(wanted, copy)
-                if source.cell(receiver) != cell:
-                    yield wanted, receiver
+        source = self.source
+        for wanted, receiver in self.target.in_turn(
+            self._needed(cell), source.copy_of(sender), source.copies(cell)
+        ):
+            if source.cell(receiver) != cell:
+                yield wanted, receiver
 
 
 class _Nearest(Pairing):
@@ -94,6 +88,26 @@ class _Nearest(Pairing):
     def receivers(self, sender: int, cell: Cell) -> Iterator[tuple[Cell, int]]:
         grid = self.source
         mine = list(grid.mesh.coords(sender) or ())
+        if grid.cell_count <= self._count(self.rotating):
+            return self._at_each_distance(mine)
+        return self._among_the_needy(mine, cell)
+
+    def _at_each_distance(self, mine: list[int]) -> Iterator[tuple[Cell, int]]:
+        """The inverse of `sender`: a holder serves one rank at each distance."""
+        grid = self.source
+        for distance in range(1, grid.cell_count):
+            theirs = list(mine)
+            shifts = (*divmod(distance, self._count(self.cut_in_source)), 1 - distance)
+            for axes, shift in zip(
+                (self.cut_in_both, self.cut_in_source, self.rotating), shifts, strict=True
+            ):
+                grid.set_index(axes, (grid.index_on(axes, mine) + shift) % self._count(axes), theirs)
+            receiver = grid.mesh.rank_at(theirs)
+            yield self.target.cell(receiver) or (), receiver
+
+    def _among_the_needy(self, mine: list[int], cell: Cell) -> Iterator[tuple[Cell, int]]:
+        """The same ranks, found from the target's side, where that is the shorter way."""
+        grid = self.source
         pinned = {axis: mine[axis] for axis in grid.spare_axes if axis not in self.rotating}
         free, replicas = self._count(self.cut_in_source), self._count(self.rotating)
         origin = grid.index_on(self.cut_in_source, mine)

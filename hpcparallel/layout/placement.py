@@ -49,12 +49,19 @@ class Placement(ABC):
         """Which of its cell's holders `rank` is."""
 
     @abstractmethod
-    def ordinal(self, cell: Cell, region: Region) -> int:
-        """Numbers the cells that touch `region` consecutively, as far as arithmetic can."""
-
-    @abstractmethod
     def largest(self) -> int:
         """The most elements that a rank holds."""
+
+    def turn(self, rank: int, region: Region) -> int:
+        """The place of `rank` in a queue of all the ranks whose cells touch `region`."""
+        own = self.cell(rank)
+        ahead = itertools.takewhile(lambda cell: cell != own, self.cells_touching(region))
+        return sum(map(self.copies, ahead)) + self.copy_of(rank)
+
+    def in_turn(self, region: Region, first: int, step: int) -> Iterator[tuple[Cell, int]]:
+        """Every `step`-th rank of that queue from `first` on, after its cell."""
+        queue = ((cell, copy) for cell in self.cells_touching(region) for copy in range(self.copies(cell)))
+        return ((cell, self.holder(cell, copy)) for cell, copy in itertools.islice(queue, first, None, step))
 
     def region_of(self, rank: int) -> Region | None:
         cell = self.cell(rank)
@@ -130,9 +137,25 @@ class Grid(Placement):
     def copy_of(self, rank: int) -> int:
         return self.index_on(self.spare_axes, self.mesh.coords(rank) or ())
 
-    def ordinal(self, cell: Cell, region: Region) -> int:
-        touched = [sum(map(len, _touched(cut, runs))) for cut, runs in zip(self.pieces, region, strict=True)]
-        return flat_index(cell, touched)
+    def turn(self, rank: int, region: Region) -> int:
+        touched, counts = self._queue(region)
+        places = (
+            sum(len(range(span.start, min(span.stop, piece))) for span in spans)
+            for piece, spans in zip(self.cell(rank) or (), touched, strict=True)
+        )
+        return flat_index((*places, self.copy_of(rank)), counts)
+
+    def in_turn(self, region: Region, first: int, step: int) -> Iterator[tuple[Cell, int]]:
+        touched, counts = self._queue(region)
+        for turn in range(first, math.prod(counts), step):
+            *places, copy = digits_of(turn, counts)
+            cell = tuple(map(_piece_at, touched, places))
+            yield cell, self.holder(cell, copy)
+
+    def _queue(self, region: Region) -> tuple[list[list[range]], list[int]]:
+        """The pieces that each dimension touches; then how many those are, and the copies of a cell."""
+        touched = [_touched(cut, runs) for cut, runs in zip(self.pieces, region, strict=True)]
+        return touched, [*(sum(map(len, spans)) for spans in touched), self.copies(())]
 
     def largest(self) -> int:
         return math.prod(cut.largest() for cut in self.pieces)
@@ -176,9 +199,6 @@ class Boxes(Placement):
     def copy_of(self, rank: int) -> int:
         return self._places[rank][1]
 
-    def ordinal(self, cell: Cell, region: Region) -> int:
-        return cell[0]
-
     def largest(self) -> int:
         return max(math.prod(stop - start for start, stop in box) for box in self.boxes)
 
@@ -192,6 +212,14 @@ def _touched(cut: Pieces, runs: Runs) -> list[range]:
         else:
             merged.append(span)
     return merged
+
+
+def _piece_at(spans: Sequence[range], place: int) -> int:
+    for span in spans:
+        if place < len(span):
+            break
+        place -= len(span)
+    return span[place]
 
 
 def _matching(span: range, digits: Sequence[tuple[int, int | None]]) -> Iterator[int]:

@@ -9,6 +9,9 @@ from .runs import Region, Run, Runs, interval, size_of, strided
 from .shapes import Shape
 from .transfer import Product
 
+# Up to here, the intervals of a run are followed one by one, so that the ranks between them are skipped.
+_FEW_REPEATS = 256
+
 
 class Reshaping(Mapping):
     def __init__(self, shape: Shape, new_shape: Shape) -> None:
@@ -116,7 +119,17 @@ def _repeat(row: Runs, width: int, rows: Run) -> Iterator[Run]:
 def _digit_cover(run: Run, shape: Shape, dim: int) -> Runs:
     """Indices of dimension `dim` that include those of the flat positions in `run`."""
     inner, extent = math.prod(shape[dim + 1 :]), shape[dim]
-    stop = run.start + run.length if run.stride % (inner * extent) == 0 else run.stop
-    first = run.start // inner % extent
-    end = first + min(extent, (stop - 1) // inner - run.start // inner + 1)
-    return interval(first, min(end, extent)) + interval(0, end - extent)
+
+    def cover(start: int, stop: int) -> Runs:
+        first = start // inner % extent
+        end = first + min(extent, (stop - 1) // inner - start // inner + 1)
+        return interval(first, min(end, extent)) + interval(0, end - extent)
+
+    head = cover(run.start, run.start + run.length)
+    if run.repeats == 1 or run.stride % (inner * extent) == 0:
+        return head
+    if dim == 0 and run.stride % inner == 0:
+        return strided(head[0].start, head[0].length, run.stride // inner, run.repeats)
+    if run.repeats <= _FEW_REPEATS:
+        return tuple(part for start in run.starts() for part in cover(start, start + run.length))
+    return cover(run.start, run.stop)

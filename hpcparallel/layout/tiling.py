@@ -16,6 +16,8 @@ OpenBox: TypeAlias = tuple[tuple[int | None, int | None], ...]
 
 def read_box(rank: int, box: Any) -> OpenBox:
     slices = box if isinstance(box, tuple | list) else (box,)
+    if slices and slices[-1] is ...:
+        slices = slices[:-1]
     if not all(isinstance(part, slice) and _has_no_step(part) for part in slices):
         raise LayoutError(
             f"The box of rank {rank} must be slices without steps, such as np.s_[:4, 2:], not {box!r}."

@@ -152,8 +152,5 @@ class Turn(Placement):
     def copy_of(self, rank: int) -> int:
         return 0
 
-    def ordinal(self, cell: Cell, region: Region) -> int:
-        return cell[0]
-
     def largest(self) -> int:
         return self._batches.largest()

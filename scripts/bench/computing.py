@@ -53,6 +53,7 @@ def fft(world, slabs, targets):
     actions = {
         "ours": lambda: hp.fft.irfftn(hp.fft.rfftn(t)),
         "scipy.fft": on_first_rank(world, lambda: scipy.fft.irfftn(scipy.fft.rfftn(whole))),
+        "shares": lambda: scipy.fft.irfftn(scipy.fft.rfftn(t.local)),
     }
     assert np.allclose(actions["ours"](), t, atol=1e-5)
     if importlib.util.find_spec("mpi4py_fft"):
@@ -66,6 +67,7 @@ def fft(world, slabs, targets):
     for name, bound in (("scipy.fft", 1.4), ("mpi4py-fft", 1)):
         if name in times:
             speed_up(targets, f"rfftn and irfftn, speed-up over {name}", times["ours"], times[name], bound)
+    note(targets, "  scipy.fft on the shards, with no data to move", times["scipy.fft"], times["shares"])
 
 
 def halo(world, slabs, targets):

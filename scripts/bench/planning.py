@@ -49,6 +49,16 @@ def flatten(ranks):
     return hp.plan((ranks, 64), hp.Layout(mesh, "x", "y"), hp.Layout(mesh, ("x", "y")), new_shape=-1)
 
 
+def flatten_columns(ranks):
+    mesh = hp.Mesh({"x": ranks})
+    return hp.plan((8, ranks), hp.Layout(mesh, None, "x"), hp.Layout(mesh, "x"), new_shape=-1)
+
+
+def replicas_to_others(ranks):
+    src, dst = hp.Mesh({"x": ranks // 2}), hp.Mesh({"x": ranks // 2}, ranks=range(ranks // 2, ranks))
+    return hp.plan((ranks, 64), hp.Layout(src), hp.Layout(dst, "x"))
+
+
 def block_cyclic(dims, before, after, elements):
     """`before` and `after` are (ranks, block) for each dimension."""
 
@@ -95,7 +105,16 @@ def compared(small, large):
 def scaling_with_ranks():
     rows = [
         [case.__name__, *compared(*(partial(one_ranks_part, partial(case, n), 5) for n in (2**10, 2**20)))]
-        for case in (shift, halve, pencils_in_rows_of_8, swap_axes, sum_in_rows_of_8, flatten)
+        for case in (
+            shift,
+            halve,
+            pencils_in_rows_of_8,
+            swap_axes,
+            sum_in_rows_of_8,
+            flatten,
+            flatten_columns,
+            replicas_to_others,
+        )
     ]
     columns = ["plan", "transfers", "1,024 ranks", "1,048,576 ranks", "ratio"]
     print_table(columns, rows, title="One rank's part, meshes included (target: a ratio of at most 2)")
@@ -110,9 +129,8 @@ def scaling_with_elements():
         (1, (16, 61), (12, 97)),
         (2, (2, 8), (3, 5)),
         (2, (4, 64), (4, 16)),
-        # Here the pattern is longer than the smaller tensor, which therefore has less to describe.
-        (2, (4, 64), (6, 100)),
         (1, (4, 1000), (6, 1001)),
+        (2, (4, 64), (6, 100)),  # the smaller tensor has only a block or two a rank, and fewer peers
     ]:
         works = [
             partial(one_ranks_part, partial(block_cyclic, dims, before, after, elements), 1)

@@ -186,6 +186,28 @@ def test_a_rank_never_lists_the_whole_job(dst, peers):
     assert 0 < len(plan.sends(6)) < 5
 
 
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (lambda n: hp.plan(8 * n, line(n), line(range(n, 2 * n), "x")), [8]),
+        (lambda n: hp.plan(8 * n, line(n), grid("y", x=2, y=n // 2)), []),
+        (lambda n: hp.plan(8 * n, grid("x", x=2, y=n), line(range(2 * n, 3 * n), "x")), [8]),
+        (lambda n: hp.plan(8 * n, grid("y", x=n, y=2), grid("x", x=n, y=2)), [8]),
+        (lambda n: hp.plan((8, n), line(n, None, "x"), line(n, "x"), new_shape=-1), [1] * 8),
+        (lambda n: hp.plan((3, n), line(n, None, "x"), line(n // 2, "x"), new_shape=(-1, 6)), [1] * 3),
+    ],
+)
+def test_a_sender_never_looks_through_the_whole_job(make, sizes):
+    plan = make(2**40)
+    assert [transfer.size for transfer in plan.sends(6)] == sizes
+    for transfer in plan.sends(6):
+        assert 6 in [received.peer for received in plan.receives(transfer.peer)]
+
+
+def test_a_box_may_end_in_an_ellipsis():
+    assert Layout.from_boxes({0: np.s_[:2, ...], 1: np.s_[2:, ...]}).index((3, 2), 1) == np.s_[2:3, 0:2]
+
+
 def test_costs_of_rows_to_columns():
     costs = hp.plan((8192, 8192), line(4, "x"), line(4, None, "x")).costs("f4", max_buffer=1 << 20)
     size = 4 * math.prod((8192, 8192))

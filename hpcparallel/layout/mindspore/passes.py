@@ -49,6 +49,8 @@ def infer_shapes(operators: Iterable[Sequence[Any]], local_shape: ShapeLike) -> 
 
 
 def _read(operators: Iterable[Sequence[Any]]) -> list[Operator]:
+    if not is_list(operators):
+        raise ArgumentError(f"Give the operators as a list of (name, ints) pairs, not {operators!r}.")
     read = []
     for operator in operators:
         match operator:
