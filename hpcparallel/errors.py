@@ -4,6 +4,9 @@ import functools
 import importlib
 from types import ModuleType
 
+# A rank whose own work failed waits this long to tell the others, who may have hours of theirs left.
+SECONDS_TO_SHARE_A_FAILURE = 3.0
+
 
 class Error(Exception):
     """Base of every error that hpcparallel raises."""
@@ -89,11 +92,15 @@ class Stopped(Error, SystemExit):
 
 def also_a(ours: type[Error], theirs: type[BaseException], message: str) -> Error:
     """Make an error of ours that `except theirs` catches too."""
-    kind = _joined(ours, theirs)  # type: ignore[arg-type]
-    # Skip __init__: the other class may want arguments that only its author knows.
-    error = kind.__new__(kind)
+    error = _blank(_joined(ours, theirs))  # type: ignore[arg-type]
     error.args = (message,)
     return error
+
+
+def _blank(kind: type[Error]) -> Error:
+    """Skips __init__, as the other class may want arguments that only its author knows."""
+    # Only the base that sets the memory layout may allocate, as OSError does beside RuntimeError.
+    return kind.__base__.__new__(kind)  # type: ignore[call-overload]
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +111,7 @@ def _joined(ours: type[Error], theirs: type[BaseException]) -> type[Error]:
         return ours
     try:
         kind = type(ours.__name__, (ours, theirs), {"__module__": __name__})
-        kind.__new__(kind)  # type: ignore[call-overload]
+        _blank(kind)
     except TypeError:  # the class can't be extended, or made without arguments
         return ours
     return kind

@@ -15,10 +15,8 @@ from collections.abc import Sequence
 from .. import __version__
 from ..comm import world
 from ..comm.lifecycle import is_echo
-from ..errors import Error, RemoteError, Stopped
+from ..errors import SECONDS_TO_SHARE_A_FAILURE, Error, RemoteError, Stopped
 from . import commands, launching
-
-_SECONDS_TO_SHARE_A_FAILURE = 3.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +45,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if launching.is_needed(arguments.ranks):
         return launching.launch(arguments.ranks, arguments.command_line)
     # So that an error that all ranks meet is printed once.
-    with world().link.sharing_errors("the end of the command", _SECONDS_TO_SHARE_A_FAILURE):
+    with world().link.sharing_errors("the end of the command", SECONDS_TO_SHARE_A_FAILURE):
         return int(arguments.command.run(arguments) or 0)
 
 

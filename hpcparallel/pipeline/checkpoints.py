@@ -1,5 +1,6 @@
 """Writing a state to a work directory, and finding the newest one there that is whole."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,11 +20,15 @@ class Checkpoints:
     def __init__(
         self, folder: str, group: Group, params: dict[str, Any], keep: int, compression: Any
     ) -> None:
-        self._folder, self._group, self._link = folder, group, group.link
+        self._group, self._link = group, group.link
         self._params, self._keep, self._compression = params, keep, compression
         with self._link.sharing_errors("Pipeline.run"):
-            found = workdir.checkpoint_numbers(folder) if group.rank == 0 else None
-        self._usable: list[int] = self._link.broadcast_json(found)
+            # In full, since a stage may change the current directory.
+            found = (
+                [os.path.realpath(folder), workdir.checkpoint_numbers(folder)] if group.rank == 0 else None
+            )
+        self._usable: list[int]
+        self._folder, self._usable = self._link.broadcast_json(found)
         self._useless: list[int] = []
         self._next = max(self._usable, default=0) + 1
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import numbers
+import os
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
@@ -13,7 +14,7 @@ from ..comm.groups import Group, as_group
 from ..errors import ArgumentError, PipelineError
 from ..layout import Layout
 from ..layout.shapes import whole_number
-from ..storage.hdf5_writing import Compression
+from ..storage.hdf5_writing import compression_of
 from ..storage.paths import PathLike, as_path
 from . import workdir
 from .checkpoints import Checkpoints
@@ -46,8 +47,7 @@ class Pipeline:
     ) -> None:
         if every_seconds is not None and not (isinstance(every_seconds, numbers.Real) and every_seconds >= 0):
             raise ArgumentError(f"every_seconds must be None or a number from 0 up, not {every_seconds!r}.")
-        if compression is not None:
-            Compression(compression, None)
+        compression_of(compression)
         self.workdir = as_path(workdir)
         self._plain_params = plain_params({} if params is None else params)
         self.params: Mapping[str, Any] = types.MappingProxyType(dict(params or {}))
@@ -139,7 +139,7 @@ class Pipeline:
                     group.link.fitting(layout)
             params = json.dumps(self._plain_params, sort_keys=True)
             facts.update(
-                workdir=self.workdir,
+                workdir=os.path.normpath(self.workdir),
                 keep=self._keep,
                 params=params if len(params) < 500 else xxhash.xxh3_64_hexdigest(params.encode()),
                 stages=tuple((stage.name, stage.steps, *stage.layouts.items()) for stage in self._stages),

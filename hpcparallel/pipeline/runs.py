@@ -9,16 +9,13 @@ import numpy as np
 
 from ..comm.channels import undelivered_within
 from ..comm.groups import Group
-from ..errors import PipelineError, Stopped
+from ..errors import SECONDS_TO_SHARE_A_FAILURE, PipelineError, Stopped
 from ..layout.costs import show_bytes
 from ..report import Progress, log
 from ..tensor import ShardedTensor
 from .checkpoints import Checkpoints
 from .manifests import StageReport
 from .state import Stage, State
-
-# A rank whose step failed waits this long for the others, who may have hours of work left in theirs.
-_SECONDS_TO_SHARE_A_FAILURE = 3.0
 
 
 class Run:
@@ -80,7 +77,7 @@ class Run:
         """Returns whether any rank wants a checkpoint."""
         link, state = self._link, self._state
         start, received = time.monotonic(), link.bytes_received
-        with link.sharing_errors(f"the end of a step of {stage.name}", _SECONDS_TO_SHARE_A_FAILURE):
+        with link.sharing_errors(f"the end of a step of {stage.name}", SECONDS_TO_SHARE_A_FAILURE):
             state.step = report.steps
             stage.arrange(state)
             stage.advance(state)

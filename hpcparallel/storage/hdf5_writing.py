@@ -76,6 +76,14 @@ class Compression:
                 yield Chunk(start, *batch.id.read_direct_chunk(tuple(part.start for part in index)))
 
 
+def compression_of(compression: Any, options: Any = None) -> Compression | None:
+    if compression is not None and compression is not False:
+        return Compression(compression, options)
+    if options is not None:
+        raise ArgumentError(f'compression_opts={options!r} needs a compression=, such as "gzip".')
+    return None
+
+
 class Skeleton:
     """An HDF5 file in which room is made for the data, but none is written."""
 
@@ -207,9 +215,20 @@ def _set_attributes(holder: Any, attrs: Mapping[str, Any], whose: str) -> None:
         try:
             # Attributes that were copied from a saved file bring ours along, which no longer hold.
             if not name.startswith(ours.PREFIX):
-                holder.attrs[name] = value
+                holder.attrs[name] = _as_attribute(value)
         except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise UnsupportedError(
                 f"HDF5 can't store attribute {name!r} of {whose}, a {type(value).__name__}: {error}\n"
                 "Attributes have string names, and are numbers, strings or arrays. Use json.dumps for others."
             ) from error
+
+
+def _as_attribute(value: Any) -> Any:
+    """h5py refuses paths and NumPy's strings, and would store bfloat16 and its kin as bytes."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bytes | Mapping) or (array := np.asarray(value)).dtype.hasobject:
+        return value
+    if array.dtype.kind in "UT":
+        return np.array(array.tolist(), h5py.string_dtype())
+    return array.astype(np.float32) if dtypes.is_extended(array.dtype) else value

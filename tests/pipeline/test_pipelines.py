@@ -258,17 +258,26 @@ def test_a_file_system_without_locks_warns_and_works(world, shared_path, monkeyp
         assert counting(shared_path, []).run()["total"] == (WHOLE + 10).sum()
 
 
-def test_a_failure_on_one_rank_is_raised_on_all_and_the_run_can_resume(world, shared_path):
+def test_a_stage_may_change_the_current_directory(world, shared_path, monkeypatch):
+    monkeypatch.chdir(shared_path)
+    pipe = hp.Pipeline("work", quiet=True)
+    pipe.stage(lambda _: os.chdir("work"), name="wander")
+    pipe.run()
+    assert len(checkpoints(world, shared_path / "work")) == 1
+
+
+@pytest.mark.parametrize("kind", [ZeroDivisionError, FileNotFoundError])
+def test_a_failure_on_one_rank_is_raised_on_all_and_the_run_can_resume(world, shared_path, kind):
     pipe, steps = hp.Pipeline(shared_path, every_seconds=0, quiet=True), []
 
     @pipe.stage(steps=3)
     def work(state):
         steps.append(state.step)
         if steps == [0, 1] and world.rank == world.size - 1:
-            raise ZeroDivisionError("no luck")
+            raise kind("no luck")
         world.barrier()
 
-    with pytest.raises(ZeroDivisionError, match=f"rank {world.size - 1}: .*no luck"):
+    with pytest.raises(kind, match=f"rank {world.size - 1}: .*no luck"):
         pipe.run()
     pipe.run()
     assert steps == [0, 1, 1, 2]
