@@ -79,7 +79,7 @@ class Batches:
         self._count = math.prod(self._grid)
 
     def turns(self) -> Iterator["Turn"]:
-        return (Turn(self, number) for number in range(-(-self._count // self.mesh.size)))
+        return (Turn(self, number) for number in range(len(self.numbers(0))))
 
     def numbers(self, position: int) -> range:
         return range(*(-(-at * self._count // self.mesh.size) for at in (position, position + 1)))
@@ -108,6 +108,10 @@ class Batches:
 
     def largest(self) -> int:
         return math.prod(self.largest_shape())
+
+    def largest_share(self) -> int:
+        """A bound on any rank's `share_of`."""
+        return self.largest() * len(self.numbers(0))
 
     def share_of(self, rank: int) -> int:
         """How many elements a rank's batches have in all."""

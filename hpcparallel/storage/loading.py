@@ -1,6 +1,7 @@
 """Loading: ranks read and check batches of a file in turn, and the planner moves them to their shards."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,7 +53,8 @@ def load(
     link = group.link
     with contextlib.ExitStack() as stack:
         with link.sharing_errors("load") as facts:
-            stored = stack.enter_context(open_tensor(as_path(path), name, verify))  # type: ignore[arg-type]
+            path = as_path(path)
+            stored = stack.enter_context(open_tensor(path, name, verify))  # type: ignore[arg-type]
             selection = Selection(stored.shape, region)
             shape, dtype = selection.shape, _conversion(stored, dtype)
             layout = link.fitting(
@@ -63,7 +65,8 @@ def load(
             if layout.partial:
                 blocks.fill(shard, 0)
             target = selection.placement(layout)
-            facts.update(name=name, shape=stored.shape, stored=stored.dtype, version=stored.identity)
+            facts.update(path=os.path.normpath(path), name=name)
+            facts.update(shape=stored.shape, stored=stored.dtype, version=stored.identity)
             facts.update(block=stored.block, region=tuple(selection.indices))
             facts.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
         # A converted batch, and one on a device, lie beside the batch as it was read.

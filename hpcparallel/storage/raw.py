@@ -13,7 +13,7 @@ from ..errors import CorruptionError
 from ..layout import Shape
 from ..layout.placement import Box
 from ..layout.shapes import c_strides
-from .batches import shape_of
+from .batches import BATCH_BYTES, shape_of
 
 _SHORTEST_WRITEBACK = 512 << 10
 
@@ -45,9 +45,11 @@ class Extent(NamedTuple):
 
     def write(self, fd: int, box: Box, data: Array) -> None:
         for offset, run in self.runs(box, data):
-            write_at(fd, offset, run.data)
-            if len(run) >= _SHORTEST_WRITEBACK:
-                _start_writeback(fd, offset, len(run))
+            for start in range(0, len(run), BATCH_BYTES):
+                piece = run[start : start + BATCH_BYTES]
+                write_at(fd, offset + start, piece.data)
+                if len(piece) >= _SHORTEST_WRITEBACK:
+                    _start_writeback(fd, offset + start, len(piece))
 
     def read(self, fd: int, box: Box, out: Array, path: str) -> None:
         for offset, run in self.runs(box, out):

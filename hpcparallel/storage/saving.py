@@ -1,27 +1,29 @@
 """The ways to write a file: all at once, in the background, or piece by piece."""
 
+import os
 import threading
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
 from ..comm.groups import Group, as_group
 from ..comm.wire import as_plain_block
 from ..device import blocks
-from ..errors import ArgumentError, Error, IndexingError, UnsupportedError
+from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, IndexingError, UnsupportedError
 from ..layout import Layout, Shape
 from ..layout.costs import check_max_buffer
 from ..layout.mesh import line_of
-from ..layout.shapes import ShapeLike, as_shape
+from ..layout.shapes import ShapeLike, as_shape, whole_number
 from ..tensor.sharded import ShardedTensor, resolved
 from . import npy
 from .batches import BATCH_BYTES
 from .checksums import digest_of
-from .hdf5_writing import Chunk, Compression, Entry
+from .hdf5_writing import Chunk, Entry, compression_of
 from .paths import PathLike, as_path, explaining, suffix_of
 from .writer import Batch, Writer
 
@@ -61,12 +63,11 @@ def save(
             for name, t in sharded.items()
             for own in [_mapping(dataset_attrs.get(name), f"dataset_attrs[{name!r}]")]
         ]
-        packing = None if compression is None else Compression(compression, compression_opts)
+        packing = compression_of(compression, compression_opts)
         _check_npy(path, entries, bool(attrs or packing))
         max_buffer = check_max_buffer(max_buffer, max((entry.dtype.itemsize for entry in entries), default=1))
-        facts.update(
-            path=path, compression=packing and str(packing.settings), wait=bool(wait), max_buffer=max_buffer
-        )
+        facts.update(path=os.path.normpath(path), compression=packing and str(packing.settings))
+        facts.update(wait=bool(wait), max_buffer=max_buffer)
     writer = Writer(group, path, entries, packing)
     try:
         writer.start(attrs)
@@ -125,7 +126,7 @@ class PendingSave:
         writer, storing = self._writer, self._storing
         storing.join()
         with writer.link.sharing_errors("wait") as facts:
-            facts.update(path=writer.path)
+            facts.update(path=os.path.normpath(writer.path))
             if storing.error:
                 raise storing.error
         while storing.chunks:
@@ -181,24 +182,27 @@ class TensorFile:
             if not self._discard.alive:
                 raise ArgumentError(f"{self._writer.path} is closed.")
             tensor = _as_sharded(self._name, tensor, self._group, facts)
-            offset = as_shape(at) if self.shape or at != 0 else ()
-            offset += (0,) * (len(self.shape) - len(offset))
-            ends = zip(offset, tensor.shape, self.shape, strict=False)
-            if not len(offset) == tensor.ndim == len(self.shape) or any(a + n > end for a, n, end in ends):
-                raise IndexingError(
-                    f"Shape {tensor.shape} at {offset} doesn't lie within the file's {self.shape}."
-                )
+            offset = self._offset(tensor.shape, at)
             if tensor.dtype != self.dtype:
                 raise UnsupportedError(
                     f"The file holds {self.dtype}, not {tensor.dtype}. Convert with astype."
                 )
             max_buffer = check_max_buffer(max_buffer, self.dtype.itemsize)
-            facts.update(path=self._writer.path, at=offset, max_buffer=max_buffer)
+            facts.update(path=os.path.normpath(self._writer.path), at=offset, max_buffer=max_buffer)
         try:
             _write(self._writer, self._name, tensor, offset, max_buffer)
         except BaseException:
             self._discard()  # half a write must never be committed
             raise
+
+    def _offset(self, shape: Shape, at: Any) -> Shape:
+        starts = at if np.iterable(at) else [at] if self.shape or at != 0 else []
+        offset = tuple(whole_number(start, "Each entry of at=", least=None) for start in starts)
+        offset += (0,) * (len(self.shape) - len(offset))
+        ends = zip(offset, shape, self.shape, strict=False)
+        if len(offset) == len(shape) == len(self.shape) and all(0 <= a <= end - n for a, n, end in ends):
+            return offset
+        raise IndexingError(f"Shape {shape} at {offset} doesn't lie within the file's {self.shape}.")
 
     def close(self) -> None:
         """Put the file in place. Collective. Safe to repeat."""
@@ -215,9 +219,21 @@ class TensorFile:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None:
-            self.close()
-        self._discard()
+        try:
+            if error is None:
+                self.close()
+            elif isinstance(error, Exception):
+                self._tell_the_others(error)
+        finally:
+            self._discard()
+
+    def _tell_the_others(self, error: Exception) -> None:
+        """If this rank alone failed, they are about to write or close, and would wait for it."""
+        try:
+            with self._writer.link.sharing_errors("write", SECONDS_TO_SHARE_A_FAILURE):
+                raise error
+        except Exception as shared:
+            vars(error).update(vars(shared))  # this rank keeps its own error, now marked as shared
 
 
 def create(
@@ -249,7 +265,8 @@ def create_several(
                 Entry(name, as_shape(shape), dtypes.movable(dtype), None, _mapping(attrs, "attrs"))
             )
         _check_npy(path, entries, False)
-        facts.update(path=path, tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))
+        facts.update(path=os.path.normpath(path))
+        facts.update(tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))
         writer = Writer(group, path, entries, None)
         files = [TensorFile(writer, entry, group) for entry in entries]
     try:

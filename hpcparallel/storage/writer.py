@@ -81,9 +81,12 @@ class Writer:
         """Collective. Move a tensor into batches of about `nbytes`, and yield this rank's for each round."""
         link, tally, dtype = self.link, self._tallies[name], tensor.dtype
         window = tuple((start, start + extent) for start, extent in zip(at, tensor.shape, strict=True))
-        batches = Batches(
-            tally.shape, tally.block, window, window, nbytes // dtype.itemsize, tensor.layout.mesh
-        )
+        most, mesh = nbytes // dtype.itemsize, tensor.layout.mesh
+        batches = Batches(tally.shape, tally.block, window, window, most, mesh)
+        if not reuse and tensor.device == "cpu" and not self.compresses(name):
+            # All are kept and none is copied again, so fewer rounds save time, if the shares stay even.
+            fewest = Batches(tally.shape, tally.block, window, window, tensor.size, mesh)
+            batches = fewest if fewest.largest_share() <= tensor.size / mesh.size + most else batches
         source = tensor.layout.place(tensor.shape)
         shifted = Stretches([[Stretch(stop - start, 0, start)] for start, stop in window])
         with link.sharing_errors("save"):
@@ -111,12 +114,15 @@ class Writer:
         """Write a batch, or compress it into chunks for `place`. It makes no MPI call."""
         if batch is None:
             return []
+        chunks = []
+        if self._compression and self.compresses(name):
+            chunks = list(self._compression.chunks(self._entries[name], *batch))
+        else:
+            self._extent(name).write(self._open(), *batch)
+        # Last, so that the disk is at work meanwhile.
         if not self._is_npy:
             self._tallies[name].add(*batch)
-        if self._compression and self.compresses(name):
-            return list(self._compression.chunks(self._entries[name], *batch))
-        self._extent(name).write(self._open(), *batch)
-        return []
+        return chunks
 
     def compresses(self, name: str) -> bool:
         return bool(self._compression and self._compression.applies_to(self._entries[name]))

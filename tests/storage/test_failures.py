@@ -94,14 +94,22 @@ def test_opening_fails_on_one_rank(world, path, monkeypatch):
             hp.load(path, "u")
 
 
-def test_an_error_inside_create_keeps_the_old_file(path, tensor):
-    def write_and_fail():
-        with hp.create(path, "u", tensor.shape, tensor.dtype) as file:
-            file.write(tensor)
-            raise ZeroDivisionError
+@pytest.mark.parametrize(("on_all", "writes_after"), [(True, 0), (False, 0), (False, 1)])
+def test_an_error_inside_create_reaches_all_and_keeps_the_old_file(world, path, tensor, on_all, writes_after):
+    own, fails = ZeroDivisionError(), on_all or world.rank == world.size - 1
 
-    with pytest.raises(ZeroDivisionError):
+    def write_and_fail():
+        with world.link.sharing_errors("a step"), hp.create(path, "u", tensor.shape, tensor.dtype) as file:
+            file.write(tensor)
+            if fails:
+                raise own
+            for _ in range(writes_after):
+                file.write(tensor)
+
+    with pytest.raises(ZeroDivisionError) as raised:
         write_and_fail()
+    assert (raised.value is own) == fails
+    world.barrier()
 
 
 def test_a_save_clears_what_a_killed_one_left_but_not_a_live_one(world, path):

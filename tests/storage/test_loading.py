@@ -163,6 +163,14 @@ def test_bad_requests(foreign, name, options, error, message):
     assert isinstance(raised.value, hp.Error)
 
 
+@pytest.mark.mpi(min_size=2)
+def test_a_file_for_each_rank_is_refused_and_not_mixed(world, shared_path):
+    np.save(shared_path / f"part{world.rank}.npy", np.roll(WHOLE, world.rank))
+    with pytest.raises(hp.MismatchError, match=r"part1\.npy"):
+        hp.load(shared_path / f"part{world.rank}.npy")
+    assert_holds(hp.load(f"{shared_path}{'/.' * world.rank}/part0.npy"), WHOLE)
+
+
 def test_bad_files(world, saved):
     def spoil():
         saved.with_name("text.h5").write_text("x,y\n1,2\n")

@@ -10,6 +10,7 @@ from random_tensors import seeded, spread
 
 import hpcparallel as hp
 from hpcparallel.storage import checksums
+from hpcparallel.storage.writer import Writer
 
 pytestmark = pytest.mark.mpi
 
@@ -94,6 +95,14 @@ def test_arrays_groups_attributes_and_the_saved_layout(world, shared_path):
     assert hp.load(path, "fields/u").layout == columns
 
 
+def test_attributes_that_h5py_would_refuse_or_garble(shared_path):
+    attrs = {"in": shared_path, "word": np.str_("é"), "words": np.array(["a", "bc"]), "raw": np.bytes_(b"x")}
+    hp.save(shared_path / "a.h5", {"u": [1]}, attrs=attrs | {"w": ml_dtypes.bfloat16(1.5)}, compression=False)
+    with h5py.File(shared_path / "a.h5") as file:
+        found = [np.asarray(file.attrs[name]).tolist() for name in [*attrs, "w"]]
+        assert (found, file["u"].compression) == ([str(shared_path), "é", ["a", "bc"], b"x", 1.5], None)
+
+
 def test_empty_shards_load_on_other_rank_counts(world, shared_path):
     whole = numbered((6, 256))
     sizes = ([2, 2, 2, 0] + [0] * world.size)[: world.size] if world.size > 2 else None
@@ -125,6 +134,15 @@ def test_a_background_save_keeps_the_values_of_its_call(world, shared_path):
     pending.wait()
     with h5py.File(path) as file:
         assert_same_bits(file["u"][...], whole)
+
+
+@pytest.mark.parametrize("count", [1, 8, 84])
+def test_a_snapshot_is_an_even_share_of_the_file(world, shared_path, monkeypatch, count):
+    held, store = [], Writer.store
+    monkeypatch.setattr(Writer, "store", lambda *given: (held.append(given[2]), store(*given))[1])
+    tensor = hp.zeros((count, 5376 // count), hp.Layout(world.mesh("x"), None, "x"), "f8")
+    hp.save(shared_path / "a.h5", {"u": tensor}, wait=False, max_buffer=4096).wait()
+    assert sum(data.nbytes for _, data in filter(None, held)) <= tensor.nbytes / world.size + 4096
 
 
 def test_a_forgotten_background_save_warns_and_leaves_nothing(world, shared_path, recwarn):
@@ -190,6 +208,7 @@ def test_a_file_larger_than_memory(world, shared_path, monkeypatch):
         ({"u": 1}, {"attrs": {"a": {"b": 1}}}, TypeError, "attribute 'a'"),
         ({"u": 1}, {"dataset_attrs": {"v": {}}}, ValueError, "dataset_attrs names"),
         ({"u": 1}, {"compression": "zip"}, ValueError, "compression='zip'"),
+        ({"u": 1}, {"compression_opts": 4}, ValueError, "needs a compression="),
     ],
 )
 def test_bad_arguments(world, shared_path, tensors, options, error, message):
@@ -201,8 +220,9 @@ def test_bad_arguments(world, shared_path, tensors, options, error, message):
 
 def test_bad_pieces_leave_the_file_usable(world, shared_path):
     with hp.create(shared_path / "a.h5", "u", (4, 4), "f4") as file:
-        with pytest.raises(hp.IndexingError, match="doesn't lie within"):
-            file.write(np.ones((2, 4), "f4"), at=3)
+        for at in (3, (-2, 0), (0, 0, 0)):
+            with pytest.raises(hp.IndexingError, match="doesn't lie within"):
+                file.write(np.ones((2, 4), "f4"), at=at)
         with pytest.raises(hp.UnsupportedError, match="astype"):
             file.write(np.ones((2, 4)))
         file.write(np.ones((2, 4), "f4"), at=2)
