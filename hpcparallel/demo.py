@@ -18,6 +18,9 @@ def main(workdir: Path, source: tuple[str, str | None] | None = None) -> None:
     world = hp.world()
     slabs = hp.Layout(world.mesh("x"), "x")
     pipe = hp.Pipeline(workdir, params={"sigma": SIGMA, "input": source and identify(*source)})
+    result = workdir / "result.h5"
+    if source and Path(source[0]).resolve() == result.resolve():
+        raise hp.ArgumentError(f"The result would replace the input, {result}. Use another work directory.")
 
     @pipe.stage
     def read(state: hp.State) -> dict[str, Any]:
@@ -37,13 +40,13 @@ def main(workdir: Path, source: tuple[str, str | None] | None = None) -> None:
         return {"spectrum": radial_spectrum(hp.fft.fftn(state["smoothed"].astype("float64")))}
 
     state = pipe.run()
-    hp.save(workdir / "result.h5", {"smoothed": state["smoothed"], "spectrum": state["spectrum"]})
+    hp.save(result, {"smoothed": state["smoothed"], "spectrum": state["spectrum"]})
     after = middle_slice(state["smoothed"])
     if world.rank == 0:
         print(f"{'stage':<10}{'seconds':>9}{'bytes moved':>16}")
         for report in pipe.reports:
             print(f"{report.name:<10}{report.seconds:>9.2f}{report.bytes_moved:>16,}")
-        print(f"Wrote {workdir / 'result.h5'}")
+        print(f"Wrote {result}")
         draw(state["before"], after, state["spectrum"], workdir / "result.png")
 
 

@@ -51,9 +51,14 @@ def is_needed(ranks: int | None) -> bool:
 
 def launch(ranks: int, command: Sequence[str]) -> int:
     """Run `command` on that many ranks, passing signals on to it. Returns its exit status."""
+    mpiexec = find_mpiexec()
+    # That loaded the MPI library, whose UCX takes over HUP. Python remembers what nohup, or nobody, had set.
+    signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGHUP) or signal.SIG_DFL)
     job = subprocess.Popen(
-        [find_mpiexec(), "-n", str(ranks), sys.executable, "-ISc", _UNWRAP, json.dumps(command)],
+        [mpiexec, "-n", str(ranks), sys.executable, "-ISc", _UNWRAP, json.dumps(command)],
         env=_defaults(ranks) | launch_environment() | {LAUNCHED: str(ranks)},
+        # A TERM to our whole group, as `timeout` sends, must not reach it. But only ours may read a terminal.
+        process_group=None if os.isatty(0) else 0,
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )
     for received in _FORWARDED:
@@ -68,6 +73,7 @@ def _defaults(ranks: int) -> dict[str, str]:
         settings |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
     if sys.stdout.isatty() and sys.stderr.isatty():  # the ranks see only mpiexec's pipes
         settings |= {"TTY_COMPATIBLE": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
+        settings["PRTE_MCA_output"] = "raw"  # or Open MPI holds back a progress bar until its line ends
     return settings
 
 

@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and plain lines in a batch job's log. Both go to standard error."""
 
+import os
 import sys
 import time
 from typing import Self
@@ -23,7 +24,10 @@ class Progress:
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
-        if self.show and (console := rich.console.Console(stderr=True)).is_terminal:
+        console = rich.console.Console(
+            stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+        if self.show and console.is_terminal:
             self._bar = rich.progress.Progress(
                 rich.progress.TextColumn("{task.description}", markup=False),
                 rich.progress.BarColumn(),
@@ -31,7 +35,8 @@ class Progress:
                 rich.progress.TimeRemainingColumn(),
                 console=console,
                 transient=True,
-                redirect_stdout=False,
+                # What is printed to the same terminal goes above the bar, not into its line.
+                redirect_stdout=sys.stdout.isatty() or os.environ.get("TTY_COMPATIBLE") == "1",
                 refresh_per_second=4,
             )
             self._task = self._bar.add_task(self.title, total=self.total, completed=self.done)

@@ -1,10 +1,13 @@
+import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import h5py
 import pytest
 from files import flip_byte
-from jobs import cli, python_on, succeeded
+from jobs import cli, finish, python_on, start, succeeded, wait_for
 
 from hpcparallel.cli import main
 from hpcparallel.cli.arguments import tensor_in_file
@@ -21,6 +24,18 @@ def test_run_passes_arguments_as_they_are_and_returns_the_status(tmp_path):
     job = cli("run", "-n", 2, "a b.py", "-n", "5", "$HOME x", "--help", "--", ":", "", cwd=tmp_path)
     assert job.returncode == 3
     assert "2 ['-n', '5', '$HOME x', '--help', '--', ':', '']" in job.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prefix", "status"), [(["env", "--default-signal=HUP"], -signal.SIGHUP), (["nohup"], 0)]
+)
+def test_a_hangup_ends_run_unless_it_is_under_nohup(tmp_path, prefix, status):
+    (tmp_path / "a.py").write_text("import time\nopen('started', 'w').close()\ntime.sleep(1)")
+    job = start([*prefix, sys.executable, "-m", "hpcparallel", "run", "-n", 2, "a.py"], cwd=tmp_path)
+    wait_for((tmp_path / "started").exists)
+    os.killpg(job.pid, signal.SIGHUP)
+    assert finish(job).returncode == status
 
 
 def test_run_refuses_a_missing_script_and_a_bad_count(capsys):

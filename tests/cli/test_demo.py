@@ -6,6 +6,8 @@ import pytest
 from jobs import RANK_COUNTS, cli, python_on, succeeded
 from scipy import ndimage
 
+import hpcparallel as hp
+
 
 def expected_from(volume):
     smoothed = ndimage.gaussian_filter(volume.astype("f4"), 2)
@@ -69,6 +71,15 @@ def test_it_resumes_on_other_ranks_but_never_for_a_changed_input(small, tmp_path
     stale = cli(*arguments)
     assert stale.returncode == 1
     assert "other params" in stale.stderr
+
+
+@pytest.mark.mpi
+def test_the_result_never_replaces_the_input(shared_path):
+    from hpcparallel import demo
+
+    hp.save(shared_path / "result.h5", {"v": np.ones((2, 2, 2))})
+    with pytest.raises(hp.ArgumentError, match="would replace the input"):
+        demo.main(shared_path, (str(shared_path / "result.h5"), "v"))
 
 
 def test_without_the_plot_extra_it_skips_the_picture(small, tmp_path):

@@ -52,13 +52,13 @@ def test_twenty_kills_change_no_bit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "whom"), [(signal.SIGTERM, "run"), (signal.SIGUSR1, "run"), (signal.SIGTERM, "rank")]
+    ("number", "whom"), [(signal.SIGTERM, "group"), (signal.SIGUSR1, "run"), (signal.SIGTERM, "rank")]
 )
 def test_a_signal_ends_the_job_with_75_and_it_resumes(tmp_path, number, whom):
     job = start_cli("run", "-n", 3, stencil.__file__, tmp_path, 10**6, 900, 0.01)
     try:
         wait_for(lambda: newest(tmp_path))
-        os.kill(job.pid if whom == "run" else descendants(job.pid)[-1], number)
+        os.kill({"group": -job.pid, "run": job.pid, "rank": descendants(job.pid)[-1]}[whom], number)
     finally:
         stopped = finish(job)
     assert stopped.returncode == 75, stopped.stderr

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 from ...comm import Group, world
-from ...errors import StorageError, UnsupportedError
+from ...errors import StorageError, UnknownNameError, UnsupportedError
 from ...report import Progress
 from ..arguments import tensor_in_file
 
@@ -63,7 +63,7 @@ def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
         with Progress(name, tensor.nbytes, show=group.rank == 0) as progress:
             for nbytes in check_tensor(path, name, group):
                 progress.advance(nbytes)
-    except StorageError as error:
+    except (StorageError, UnknownNameError) as error:
         return False, f"FAILED {error}"
     except UnsupportedError:
         return True, f"skipped {path}:{name} (not a tensor of fixed-size values)"
