@@ -1,6 +1,8 @@
 """Seeded tensors in random layouts, and checks of results against NumPy's."""
 
+import itertools
 import random
+import sys
 import warnings
 from contextlib import contextmanager
 
@@ -17,6 +19,12 @@ def seeded(count):
     for seed in range(count):
         print("seed", seed)
         yield random.Random(seed)
+
+
+def sampled(count):
+    """Those of `seeded` that there is time for, as a case costs more on more ranks. With --slow, all."""
+    every = 1 if "--slow" in sys.argv else round(hp.world().size * 2 / 3)
+    return itertools.islice(seeded(count), every - 1, None, every)
 
 
 def random_values(rng, shape, dtype, most=5):

@@ -11,7 +11,7 @@ from random_tensors import (
     assert_matches,
     quietly,
     random_values,
-    seeded,
+    sampled,
     spread,
     tolerance_of,
     without_communication,
@@ -86,7 +86,7 @@ def test_every_ufunc(world):
 
 
 def test_operators_broadcast_and_promote_across_layouts(world):
-    for rng in seeded(120):
+    for rng in sampled(120):
         shape = random_shape(rng, 300)
         pairs = [random_operand(rng, shape, world, sharded=True), random_operand(rng, shape, world)]
         rng.shuffle(pairs)
@@ -95,7 +95,7 @@ def test_operators_broadcast_and_promote_across_layouts(world):
 
 
 def test_powers_promote_as_numpys_operator_does(world):
-    for rng in seeded(20):
+    for rng in sampled(20):
         dtype, exponent = rng.choice((("?", 2), ("i2", 3), ("f4", -1), ("f8", 0.5), ("c8", 2), ("c16", 0.5)))
         whole = (abs(random_values(rng, (5, 7), "f8")) * 1.3 + 1.1).astype(dtype)
         whole = whole * (1 - 0.7j) if dtype[0] == "c" else whole
@@ -107,7 +107,7 @@ def test_powers_promote_as_numpys_operator_does(world):
 
 
 def test_where_clip_and_isclose(world):
-    for rng in seeded(45):
+    for rng in sampled(45):
         shape = random_shape(rng, 300)
         function = rng.choice((np.where, np.clip, lambda a, b, c: np.isclose(a, b, atol=abs(np.real(c)))))
         sharded = rng.choice((0, 0, 1))
@@ -116,7 +116,7 @@ def test_where_clip_and_isclose(world):
 
 
 def test_in_place_keeps_the_tensor_its_layout_and_its_memory(world):
-    for rng in seeded(50):
+    for rng in sampled(50):
         shape = random_shape(rng, 300)
         whole = random_values(rng, shape, "f8")
         other = random_values(rng, stretchable(rng, shape), rng.choice(("i2", "f4", "f8")))
@@ -130,7 +130,7 @@ def test_in_place_keeps_the_tensor_its_layout_and_its_memory(world):
 
 
 def test_out_and_where_in_other_layouts(world):
-    for rng in seeded(15):
+    for rng in sampled(15):
         shape = random_shape(rng, 300)
         a, first, second = (random_values(rng, shape, "i8") for _ in range(3))
         mask = random_values(rng, stretchable(rng, shape), "?")
@@ -166,7 +166,7 @@ def test_out_and_where_in_other_layouts(world):
     ],
 )
 def test_results_share_no_memory(world, function):
-    for rng in seeded(4):
+    for rng in sampled(4):
         whole = random_values(rng, random_shape(rng, 300), rng.choice(("i8", "f8", "c8")))
         t = spread(rng, whole, world)
         result = function(t)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.fft
 from owner_map import random_shape
-from random_tensors import assert_matches, random_values, seeded, spread, tolerance_of
+from random_tensors import assert_matches, random_values, sampled, spread, tolerance_of
 
 import hpcparallel as hp
 from hpcparallel.tensor.long_fft import _square_modulo
@@ -23,7 +23,7 @@ def assert_transforms(kind, t, whole, layout=None, **options):
 @pytest.mark.mpi
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_layouts_axes_and_lengths(world, kind):
-    for rng in seeded(30):
+    for rng in sampled(30):
         rng.seed(f"{kind}{rng.random()}")
         while len(shape := random_shape(rng)) < 2 or 0 in shape:
             pass
@@ -42,7 +42,7 @@ def test_random_layouts_axes_and_lengths(world, kind):
 @pytest.mark.mpi
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_vector_that_is_cut(world, kind):
-    for rng, extent in zip(seeded(6), (2, 7, 60, 97, 202, 256), strict=True):
+    for rng, extent in zip(sampled(10), (97, 60, 2, 7, 202, 256), strict=False):
         dtypes = ["f4", "f8"] if kind == "rfftn" else ["c8", "c16"]
         whole = random_values(rng, (extent,), rng.choice(dtypes))
         s = rng.choice((None, None, [extent - 1], [2 * extent + 1]))

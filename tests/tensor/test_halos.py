@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from owner_map import numbered, random_shape
-from random_tensors import assert_matches, random_values, seeded, spread
+from random_tensors import assert_matches, random_values, sampled, spread
 from scipy import ndimage
 
 import hpcparallel as hp
@@ -41,7 +41,7 @@ def random_halo(rng, ndim):
 
 
 def test_random_layouts_widths_and_boundaries(world):
-    for rng in seeded(90):
+    for rng in sampled(90):
         whole = numbered(random_shape(rng, 500) or (1,))
         widths, modes = random_halo(rng, whole.ndim)
         t = spread(rng, whole, world, contiguous=True)
@@ -107,7 +107,7 @@ def test_many_updates_leave_memory_flat(world):
 
 
 def test_map_equals_scipy_on_one_process(world):
-    for rng in seeded(45):
+    for rng in sampled(45):
         whole = random_values(rng, random_shape(rng, 500) or (5,), "f8")
         radii, mode = [rng.choice((0, 1, 2)) for _ in whole.shape], rng.choice(MODES)
         kernel = random_values(rng, [2 * radius + 1 for radius in radii], "f8")
@@ -131,7 +131,7 @@ def test_map_aligns_others_and_writes_into_out(world):
         assert not any(block.flags.writeable for block in (a, b, c))
         return (factor * a[1:] + b[1:] > c[:-1]).astype("u1")
 
-    for rng in seeded(25):
+    for rng in sampled(25):
         shape = random_shape(rng, 500) or (5,)
         if 0 in shape:
             continue

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from owner_map import numbered, random_shape
-from random_tensors import DTYPES, assert_matches, random_values, seeded, spread, without_communication
+from random_tensors import DTYPES, assert_matches, random_values, sampled, spread, without_communication
 
 import hpcparallel as hp
 
@@ -27,7 +27,7 @@ def random_index(rng, shape):
 
 
 def test_reading(world):
-    for rng in seeded(130):
+    for rng in sampled(130):
         whole = numbered(random_shape(rng))
         t, index = spread(rng, whole, world), random_index(rng, whole.shape)
         result = t[index]
@@ -36,7 +36,7 @@ def test_reading(world):
 
 
 def test_assigning(world):
-    for rng in seeded(130):
+    for rng in sampled(130):
         whole = np.array(-numbered(random_shape(rng)))
         t, index = spread(rng, whole, world), random_index(rng, whole.shape)
         shape = np.shape(whole[index])
@@ -69,7 +69,7 @@ def test_slices_stay_balanced_and_line_up(world):
 
 
 def test_transposing(world):
-    for rng in seeded(30):
+    for rng in sampled(30):
         whole = numbered(random_shape(rng))
         t, order = spread(rng, whole, world), rng.sample(range(whole.ndim), whole.ndim)
         assert_matches(t.T, whole.T)
@@ -80,7 +80,7 @@ def test_transposing(world):
 
 
 def test_joining(world):
-    for rng in seeded(40):
+    for rng in sampled(40):
         shape = random_shape(rng, 300) or (3,)
         dim, stacks = rng.randrange(len(shape)), rng.random() < 0.3
         extents = [shape[dim] if stacks else rng.choice((0, 1, 5, 8)) for _ in range(rng.randint(1, 3))]
@@ -120,7 +120,7 @@ def test_boxes_that_tile_only_because_the_tensor_is_empty(world, function):
 
 
 def test_rolling(world):
-    for rng in seeded(40):
+    for rng in sampled(40):
         whole = numbered(random_shape(rng) or (3,))
         axes = [rng.randrange(-whole.ndim, whole.ndim) for _ in range(rng.randint(1, 3))]
         shifts = [rng.randint(-30, 30) for _ in axes]

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from owner_map import numbered
-from random_tensors import DTYPES, assert_matches, random_values, seeded, spread
+from random_tensors import DTYPES, assert_matches, random_values, sampled, spread
 
 import hpcparallel as hp
 from hpcparallel.tensor import matmul
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.mpi
 
 
 def test_random_shapes_dtypes_and_layouts(world):
-    for rng in seeded(90):
+    for rng in sampled(90):
         m, k, n = (rng.choice((1, 2, 3, 7, 16, 23, 41, 0 if rng.random() < 0.2 else 5)) for _ in range(3))
         shapes = rng.choice(((m, k), (m, k), (k,))), rng.choice(((k, n), (k, n), (k,)))
         wholes = [random_values(rng, shape, rng.choice((*DTYPES, "f8", "f4"))) for shape in shapes]

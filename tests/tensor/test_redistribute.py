@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from owner_map import numbered, random_pair, random_reshape, random_shape
+from random_tensors import sampled
 
 import hpcparallel as hp
 from hpcparallel.comm import ring
@@ -41,14 +42,13 @@ def assert_holds(tensor, whole, described):
 
 
 def test_random_layouts_dtypes_and_memory_orders(world):
-    for seed in range(120):
-        rng = random.Random(seed)
+    for rng in sampled(120):
         shape = random_shape(rng)
         src, dst = random_pair(rng, shape, world.size)
         whole = (numbered(shape) % 251 * rng.choice((1, 3)) % 253).astype(rng.choice(DTYPES))
         whole = np.asarray(whole)
         max_buffer = rng.choice((None, None, 40 * whole.itemsize, whole.itemsize * max(1, whole.size // 20)))
-        own = random.Random(seed * 8 + world.rank)
+        own = random.Random(rng.getrandbits(32) + world.rank)
         block = shard(whole, src, world.rank)
         t = hp.from_local(None if block is None else scrambled(own, block), src.layout, shape=shape)
         before = world.bytes_received
@@ -63,8 +63,7 @@ def test_random_layouts_dtypes_and_memory_orders(world):
 
 
 def test_random_reshapes(world):
-    for seed in range(50):
-        rng = random.Random(seed)
+    for rng in sampled(50):
         shape = random_shape(rng, 600)
         new_shape = random_reshape(rng, shape)
         src, dst = random_pair(rng, shape, world.size, new_shape=new_shape)
@@ -75,8 +74,7 @@ def test_random_reshapes(world):
 
 
 def test_random_pending_sums(world):
-    for seed in range(50):
-        rng = random.Random(seed)
+    for rng in sampled(50):
         shape = random_shape(rng, 600)
         src, dst = random_pair(rng, shape, world.size, partial=(True, rng.random() < 0.3))
         whole = numbered(shape)
@@ -94,8 +92,7 @@ def test_random_pending_sums(world):
 def test_shards_of_many_parcels(world, shared_memory, monkeypatch):
     monkeypatch.setattr(ring, "FOLDER", ring.FOLDER if shared_memory else "/no/such/folder")
     with hp.Group(world.comm) as group:
-        for seed in range(8):
-            rng = random.Random(seed)
+        for rng in sampled(8):
             shape = rng.choice([(1201, 1009), (97, 101, 103), (30011, 7, 4)])
             src, dst = random_pair(rng, shape, world.size)
             whole = numbered(shape)

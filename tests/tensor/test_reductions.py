@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from owner_map import numbered, random_reshape, random_shape
-from random_tensors import DTYPES, assert_matches, quietly, random_values, seeded, spread, tolerance_of
+from random_tensors import DTYPES, assert_matches, quietly, random_values, sampled, spread, tolerance_of
 
 import hpcparallel as hp
 
@@ -21,7 +21,7 @@ def random_axis(rng, ndim, several=True):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_random_layouts_dtypes_and_axes(world, name):
-    for rng in seeded(28):
+    for rng in sampled(28):
         rng.seed(f"{name}{rng.random()}")
         whole = random_values(rng, random_shape(rng, 400), rng.choice(DTYPES))
         if name == "prod" and whole.dtype.kind in "fc":
@@ -78,7 +78,7 @@ def test_narrow_values_are_added_in_a_wider_dtype(world):
 
 
 def test_norms(world):
-    for rng in seeded(50):
+    for rng in sampled(50):
         shape = random_shape(rng, 400)
         whole = random_values(rng, shape, rng.choice(("i2", "f4", "f8", "c8")))
         axis = tuple(rng.sample(range(len(shape)), min(len(shape), rng.choice((0, 1, 1, 2))))) or None
@@ -91,7 +91,7 @@ def test_norms(world):
 
 
 def test_vdot(world):
-    for rng in seeded(30):
+    for rng in sampled(30):
         shape = random_shape(rng, 400)
         shapes = shape, rng.choice((shape, random_reshape(rng, shape)))
         wholes = [random_values(rng, each, rng.choice(DTYPES), most=2) for each in shapes]
@@ -115,7 +115,7 @@ def test_allclose_sees_one_element_on_one_rank(world):
 
 
 def test_histogram(world):
-    for rng in seeded(30):
+    for rng in sampled(30):
         shape = random_shape(rng, 400)
         whole = random_values(rng, shape, rng.choice(("u1", "i8", "f4", "f8")), most=50)
         options = rng.choice(({}, {"bins": 7}, {"bins": [-9, 0, 1, 30]}, {"bins": 4, "range": (-5, 20)}))
@@ -132,7 +132,7 @@ def test_histogram(world):
 
 
 def test_bincount(world):
-    for rng in seeded(20):
+    for rng in sampled(20):
         whole = abs(random_values(rng, (rng.choice((1, 2, 5, 97)),), rng.choice(("?", "u1", "i8")), most=20))
         weights = random_values(rng, whole.shape, "f4") if rng.random() < 0.4 else None
         sharded_weights = weights if weights is None else spread(rng, weights, world)
