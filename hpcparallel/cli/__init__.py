@@ -6,6 +6,7 @@ Each module of `commands` has a docstring, `configure(parser)` and `run(argument
 
 import argparse
 import importlib
+import io
 import pkgutil
 import signal
 import sys
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     again = sys.orig_argv[1:] if argv is None else ["-m", "hpcparallel", *argv]
     arguments.command_line = [sys.executable, *again]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names in files and paths may be any bytes
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -67,13 +67,31 @@ def names_in(path: str) -> list[str]:
 
 
 def _dataset_names(file: Any) -> list[str]:
-    names: list[str] = []
-    file.visit_links(names.append)
-    # A link may lead nowhere, but an object that won't open is damaged, and must raise.
-    is_hard = {name: isinstance(file.get(name, getlink=True), h5py.HardLink) for name in names}
+    names: list[bytes] = []
+    file.id.links.visit(names.append)  # as bytes, since other writers' names may not be UTF-8
     return [
-        name for name in names if isinstance(file[name] if is_hard[name] else file.get(name), h5py.Dataset)
+        name.decode(errors="surrogateescape")
+        for name in names
+        if isinstance(_follow(file, name), h5py.Dataset)
     ]
+
+
+def _has_link(file: Any, name: bytes) -> bool:
+    """h5py's `in` takes only UTF-8, and HDF5's own test fails unless the parent is a group."""
+    parent = name.rpartition(b"/")[0]
+    if parent and not (_has_link(file, parent) and isinstance(_follow(file, parent), h5py.Group)):
+        return False
+    return bool(file.id.links.exists(name))
+
+
+def _follow(file: Any, name: bytes) -> Any:
+    """None if a link leads nowhere, or in a circle. But an object that won't open is damaged, and raises."""
+    try:
+        return file[name]
+    except (KeyError, RuntimeError):
+        if file.id.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+            raise
+        return None
 
 
 def unknown_name(path: str, problem: str, names: list[str]) -> UnknownNameError:
@@ -98,13 +116,15 @@ class Hdf5Tensor(Stored):
 
     def _find(self) -> Any:
         file, name = self._file, self.name
-        link = file.get(name, getlink=True) if name.strip("/.") and name in file else None
-        found = file[name] if isinstance(link, h5py.HardLink) else link and file.get(name)
-        if isinstance(found, h5py.Dataset):
-            return found
         problem = f"has no dataset {name!r}"
-        if link is not None:
-            problem = f"has {'a group, not a dataset,' if found is not None else 'a broken link'} at {name!r}"
+        raw = "/".join(part for part in name.split("/") if part not in ("", ".")).encode(
+            errors="surrogateescape"
+        )
+        if raw and _has_link(file, raw):
+            if isinstance(found := _follow(file, raw), h5py.Dataset):
+                return found
+            what = "a broken link" if found is None else f"a {type(found).__name__.lower()}, not a dataset,"
+            problem = f"has {what} at {name!r}"
         raise unknown_name(self.path, problem, _dataset_names(file))
 
     def _learn_type(self) -> None:
@@ -205,4 +225,4 @@ class Hdf5Tensor(Stored):
 
 
 def _users_attributes(holder: Any) -> dict[str, Any]:
-    return {name: holder.attrs[name] for name in holder.attrs if not name.startswith(ours.PREFIX)}
+    return {name: holder.attrs[name] for name in holder.attrs if not str(name).startswith(ours.PREFIX)}

@@ -213,9 +213,11 @@ def _in_memory() -> Any:
 def _set_attributes(holder: Any, attrs: Mapping[str, Any], whose: str) -> None:
     for name, value in attrs.items():
         try:
-            # Attributes that were copied from a saved file bring ours along, which no longer hold.
+            # Attributes that were copied from a file bring along ours, and references, which no longer hold.
             if not name.startswith(ours.PREFIX):
                 holder.attrs[name] = _as_attribute(value)
+                if holder.attrs.get_id(name).get_type().detect_class(h5py.h5t.REFERENCE):
+                    del holder.attrs[name]
         except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise UnsupportedError(
                 f"HDF5 can't store attribute {name!r} of {whose}, a {type(value).__name__}: {error}\n"

@@ -6,6 +6,7 @@ from owner_map import numbered, random_layout
 from random_tensors import seeded
 
 import hpcparallel as hp
+from hpcparallel.cli import main
 from hpcparallel.storage import checksums, hdf5_reading
 
 pytestmark = pytest.mark.mpi
@@ -20,6 +21,13 @@ def write_with_h5py(path):
         file.create_dataset("deep/packed", data=WHOLE, chunks=(7, 17, 2), compression="gzip", fletcher32=True)
         file["soft"] = h5py.SoftLink("/deep/packed")
         file["broken"] = h5py.SoftLink("/nowhere")
+        file["x"] = np.arange(23)
+        file["x"].make_scale()
+        file["plain"].dims[0].attach_scale(file["x"])
+        file["plain"].attrs["unit"] = "K"
+        file["circle"] = h5py.SoftLink("/circle")
+        file["größe".encode("latin-1")] = WHOLE
+        file.attrs["größe".encode("latin-1")] = 3
         file["external"] = h5py.ExternalLink(path.name, "/plain")
         file["words"] = ["one", "three"]
         file.create_dataset("vectors", (5,), ("i8", (3,)))[...] = numbered((5, 3))
@@ -55,7 +63,7 @@ def random_region(rng, shape):
 def test_regions_of_any_file_in_any_layout(world, foreign, saved):
     npy = foreign.with_suffix(".npy")
     on_first(world, lambda: np.save(npy, np.asfortranarray(WHOLE)))
-    places = [(foreign, name) for name in ("plain", "deep/chunked", "/soft", "external")]
+    places = [(foreign, name) for name in ("plain", "deep/./chunked", "/soft", "external")]
     for rng in seeded(36):
         region, dtype = random_region(rng, WHOLE.shape), rng.choice((None, "f8"))
         expected = np.asarray(WHOLE[region], dtype or WHOLE.dtype)
@@ -73,6 +81,19 @@ def test_loading_into_a_pending_sum(world, saved):
 def test_array_types_and_fill_values(foreign):
     assert_holds(hp.load(foreign, "vectors", region=np.s_[1:, 1:]), numbered((5, 3))[1:, 1:])
     assert_holds(hp.load(foreign, "unwritten"), np.full((4, 3), 7, "i2"))
+
+
+def test_names_that_are_not_utf_8(foreign, capsys):
+    assert_holds(hp.load(foreign, "gr\udcf6\udcdfe"), WHOLE)
+    assert hp.info(foreign, "plain").file_attrs == {b"gr\xf6\xdfe": 3}
+    assert main(["inspect", str(foreign)]) == 0
+    assert r"gr\udcf6\udcdfe" in capsys.readouterr().out
+
+
+def test_copied_attributes_bring_no_references_into_the_old_file(foreign):
+    path = foreign.with_name("copy.h5")
+    hp.save(path, {"u": WHOLE}, dataset_attrs={"u": hp.info(foreign, "plain").attrs})
+    assert hp.info(path).attrs == {"unit": "K"}
 
 
 def test_each_byte_is_read_once(world, saved, monkeypatch):
@@ -146,6 +167,8 @@ def test_an_edited_file_opens_without_verifying(world, saved):
         (None, {}, KeyError, "name the one you mean"),
         ("deep", {}, KeyError, "a group, not a dataset"),
         ("broken", {}, KeyError, "a broken link"),
+        ("circle", {}, KeyError, "a broken link"),
+        ("broken/below", {}, KeyError, "no dataset"),
         ("plain/below", {}, KeyError, "no dataset"),
         ("words", {}, TypeError, "variable length"),
         ("unknown", {}, OSError, "filter 32099"),
