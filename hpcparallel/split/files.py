@@ -86,11 +86,13 @@ def check_places(graph: Graph, sources: Sequence[Place], targets: Sequence[Place
             f"The model has inputs {names} and outputs {graph.outputs}, but the command names "
             f"{len(sources) + len(targets)}.\nName one tensor for each input, and then one for each output."
         )
-    read = {os.path.realpath(path) for path, _ in sources}
+    read = {os.path.realpath(path): "an input" for path, _ in sources}
+    read |= {os.path.realpath(path): "the model" for path in graph.source.files}
     for path, datasets in _datasets(graph.outputs, targets).items():
         if path in read:
             raise ArgumentError(
-                f"An output replaces its whole file, but {path} also holds an input.\nWrite to another file."
+                f"An output replaces its whole file, but {path} also holds {read[path]}.\n"
+                "Write to another file."
             )
         if len({name.strip("/") for name in datasets.values()}) < len(datasets):
             raise ArgumentError(

@@ -52,6 +52,8 @@ class Source:
             )
         self.name = str(model) if isinstance(self._data, Path) else "The model"
         self.folder = self._data.parent if isinstance(self._data, Path) else Path.cwd()
+        self.files = {self._data} if isinstance(self._data, Path) else set()
+        """Its own, and those of the weights that have been found."""
         self.left: dict[str, _Stored] = {}
         """The weights whose data `parse` leaves in the file."""
         if isinstance(self._data, bytes):
@@ -139,6 +141,8 @@ class Weights:
                 self.values[name] = value
                 if min(value.shape, default=0) < 0:
                     raise self._source.damaged(f"weight {name!r} has shape {value.shape}.")
+                locations = (entry.value for entry in tensor.external_data if entry.key == "location")
+                self._source.files.update(self._source.folder / location for location in locations)
                 if name in self._source.left:
                     self._stored[name] = self._source.left[name]
                 elif tensor.data_location == tensor.EXTERNAL and value.nbytes and value.dtype.kind in "biufc":

@@ -4,7 +4,9 @@ import re
 
 import h5py
 import numpy as np
+import onnx
 import pytest
+from files import on_first
 from networks import Net, assert_close, chain, noise, one_process, resnet, unet
 from random_networks import RandomNet
 
@@ -116,6 +118,14 @@ def test_outputs_that_cannot_be_written(shared_path, targets, words):
         Stream(model, [(shared_path / "in.h5", "x")], [(shared_path / a, b) for a, b in targets]).run()
     model.group.barrier()
     assert [path.name for path in shared_path.iterdir()] == ["in.h5"]
+
+
+@pytest.mark.parametrize("target", ["net.onnx", "weights"])
+def test_an_output_never_replaces_the_model(world, shared_path, target):
+    path, options = shared_path / "net.onnx", {"location": "weights", "size_threshold": 0}
+    on_first(world, lambda: onnx.save(chain([3, 2]), path, save_as_external_data=True, **options))
+    with pytest.raises(hp.ArgumentError, match=f"{target} also holds the model"):
+        Stream(hp.SplitModel(path), [(shared_path / "in.h5", "x")], [(shared_path / target, "y")])
 
 
 @pytest.mark.parametrize(
