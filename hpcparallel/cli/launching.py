@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from ..comm.launchers import LAUNCHED, find_mpiexec, launch_environment, launched_by, usable_cores
+from ..comm.mpi import library_version
 from ..errors import LaunchError
 
 # Open MPI kills its ranks half a second after TERM, which is too soon for a checkpoint.
@@ -57,8 +58,8 @@ def launch(ranks: int, command: Sequence[str]) -> int:
     job = subprocess.Popen(
         [mpiexec, "-n", str(ranks), sys.executable, "-ISc", _UNWRAP, json.dumps(command)],
         env=_defaults(ranks) | launch_environment() | {LAUNCHED: str(ranks)},
-        # A TERM to our whole group, as `timeout` sends, must not reach it. But only ours may read a terminal.
-        process_group=None if os.isatty(0) else 0,
+        # A TERM to our whole group, as from `timeout`, must miss Open MPI. Only ours may read a terminal.
+        process_group=0 if "Open MPI" in library_version() and not os.isatty(0) else None,
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )
     for received in _FORWARDED:
