@@ -22,11 +22,16 @@ def describe(error: BaseException) -> dict[str, Any]:
     }
 
 
-def rebuild(description: dict[str, Any], message: str, ours: type[Error] | None = None) -> Error:
-    """An error of ours that is also of the nearest class of the original that this process has loaded."""
+def rebuild(
+    description: dict[str, Any],
+    message: str,
+    ours: type[Error] | None = None,
+    theirs: type[Exception] | None = None,
+) -> Error:
+    """An error of ours that is also of the original's class, `theirs`, or else of the nearest one loaded."""
     named = getattr(errors, description["ours"] or "", None)
     ours = ours or named or RemoteError
-    known = filter(None, (_loaded_class(*name) for name in description["theirs"]))
+    known = filter(None, (theirs, *(_loaded_class(*name) for name in description["theirs"])))
     error = also_a(ours, next((kind for kind in known if not issubclass(ours, kind)), Exception), message)
     if isinstance(error, OSError):
         error.errno = description["errno"]

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 
 from ..errors import LaunchError
@@ -38,6 +40,9 @@ def start_mpi() -> None:
         if "OMPI_COMM_WORLD_SIZE" in os.environ and MPI.get_vendor()[0] == "MPICH":
             raise _mismatch(f"{launcher} started this process")
         MPI.Init_thread()
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGUSR1) is not None:
+        # MPICH installs a handler that swallows it, so a job without a Pipeline would never stop.
+        signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
     if size > 1 and MPI.COMM_WORLD.size == 1:
         raise _mismatch(f"{launcher} started {size} tasks, but each is alone in an MPI world of size 1")
 

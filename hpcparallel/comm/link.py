@@ -128,7 +128,8 @@ class Link:
         if isinstance(own, Error):
             self._raise_shared(own, own.__cause__, rank)
         told, origin = (failures.describe(own), self.rank) if own else (first, rank)
-        self._raise_shared(failures.rebuild(told, f"On rank {origin}: {told['text']}"), own, rank)
+        message, kind = f"On rank {origin}: {told['text']}", type(own) if own else None
+        self._raise_shared(failures.rebuild(told, message, theirs=kind), own, rank)
 
     def _raise_mismatch(self, text: str) -> NoReturn:
         callers: dict[str, list[int]] = {}

@@ -108,6 +108,19 @@ def test_calls_past_the_largest_count_run_in_rounds(world, monkeypatch):
     assert_array_equal(world.allreduce(parts[world.rank][:101]), sum(part[:101] for part in parts))
 
 
+def test_the_rank_that_raised_can_catch_its_own_class(world):
+    class OnlyHere(ArithmeticError):
+        pass
+
+    def fail_on_the_first(block):
+        if world.rank == 0:
+            raise OnlyHere("no")
+        return block
+
+    with pytest.raises(ArithmeticError if world.rank else OnlyHere, match="On rank 0"):
+        hp.zeros((7,), hp.Layout(world.mesh("x"), "x")).map(fail_on_the_first)
+
+
 def test_one_ranks_bad_input_raises_on_all(world):
     last = world.rank == world.size - 1
     with pytest.raises(hp.UnsupportedError, match="never pickles"):

@@ -1,5 +1,6 @@
 """Whole jobs that go wrong. Each must end soon, with a failing status and a message that names the cause."""
 
+import signal
 import sys
 
 import pytest
@@ -95,6 +96,11 @@ def test_a_step_of_lone_ranks_is_refused_but_a_plain_process_in_an_allocation_ru
     assert "srun started 4 tasks, but each is alone" in job.stderr
     assert "srun --mpi=pmi" in job.stderr
     succeeded(alone(START, SLURM_NTASKS=4, SLURM_JOB_ID=1))
+
+
+def test_usr1_ends_a_job_that_has_no_pipeline():
+    job = alone(f"{START}os.kill(os.getpid(), {signal.SIGUSR1:d})\ntime.sleep(1)")
+    assert job.returncode == -signal.SIGUSR1
 
 
 def test_importing_and_planning_start_no_mpi():
