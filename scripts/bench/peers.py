@@ -56,6 +56,8 @@ def judge(results):
         targets.at_most(
             f"Time over the best peer's on the smallest, {output}", 1 / speed_up(results[SMALL], output), 1.5
         )
+    usual = results[SMALL][OURS, REUSED] / results[SMALL][UNPREPARED, REUSED]
+    targets.at_most("Time over DistArray.redistribute's on the smallest", usual, 1.5)
     losses = [results[case][OURS, REUSED] / results[case][FLOOR, REUSED] for case in LARGE]
     targets.at_most(
         "Time over the floor's on the large four, reused: geometric mean",

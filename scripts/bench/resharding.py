@@ -128,10 +128,8 @@ def measure(world, helper, folder, case, targets):
 
     on_first(lambda: helper.submit(make_sources, src, before).result())
     size = sum(path.stat().st_size for path in src.iterdir())
-    actions = {}
-    for action in (ours, copy, script):
-        actions |= {f"before {action.__name__}": lambda: on_first(empty), action.__name__: action}
-    seconds = median_seconds(world.comm, actions, repeats=3)
+    actions = {"ours": ours, "copy": copy, "script": script}
+    seconds = median_seconds(world.comm, actions, repeats=3, prepare=lambda: on_first(empty))
     work = f"{case} {size / MIB / 1024:.2f} GiB, {before or 'one file'} to {after or 'one file'}"
     targets.ratio(f"{work}: time / copy with fsync", seconds["ours"], seconds["copy"], 1.5)
     targets.ratio(f"{work}: time / script", seconds["ours"], seconds["script"], 1)

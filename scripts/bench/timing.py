@@ -11,15 +11,16 @@ from hpcparallel.report import print_table
 MIB = 1 << 20
 
 
-def median_seconds(comm, actions, repeats=15, calls=1):
+def median_seconds(comm, actions, repeats=15, calls=1, prepare=lambda: None):
     """The slowest rank's median time for one call of each of `actions`, a dict of functions.
 
     They take turns in a shuffled order, so that drift, and what one leaves behind in caches and free memory,
-    fall on all alike. A first turn warms them up.
+    fall on all alike. A first turn warms them up. `prepare` runs, untimed, before each.
     """
     times, rng = {name: [] for name in actions}, random.Random(0)
     for _ in range(1 + repeats):
         for name, action in rng.sample(list(actions.items()), len(actions)):
+            prepare()
             comm.Barrier()
             start = time.perf_counter()
             for _ in range(calls):
