@@ -1,5 +1,7 @@
 """ONNX models for the tests, and what one ONNX Runtime process makes of them."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -56,7 +58,7 @@ def chain(channels, kernel=(3, 3), seed=0):
     """Convolutions that keep the size, with a Relu between each two."""
     net = Net(seed)
     x = net.input(["n", channels[0], *"dhw"[-len(kernel) :]])
-    for place, (before, after) in enumerate(zip(channels, channels[1:], strict=False)):
+    for place, (before, after) in enumerate(itertools.pairwise(channels)):
         x = net.conv(net.op("Relu", x) if place else x, before, after, kernel)
     return net.model(x)
 

@@ -41,7 +41,8 @@ class RandomNet(Net):
             (y,) = one_process(self.model(name), self.x)
             (plain,) = one_process(self.model(name), self.x, optimised=False)
         except Exception as error:
-            assert "ONNXRuntimeError" in str(error)
+            if "ONNXRuntimeError" not in str(error):
+                raise
             return None
         # Its kernels disagree on an average over a window that is larger than the padded input.
         if y.shape != plain.shape or not np.allclose(y, plain, atol=1e-3):
