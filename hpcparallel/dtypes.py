@@ -1,8 +1,8 @@
 """Which dtypes can be moved, and how they are written in headers and files."""
 
+import importlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -12,12 +12,22 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
 
-def movable(dtype: DTypeLike | None) -> DType:
-    """Return `dtype` as a NumPy dtype, provided that its values are plain bytes of a fixed size."""
+def as_dtype(dtype: Any) -> DType:
+    """Like `np.dtype`, and it knows names such as "bfloat16"."""
     try:
-        result: DType = np.dtype(dtype)
+        try:
+            result: DType = np.dtype(dtype)
+        except TypeError:
+            importlib.import_module("ml_dtypes")  # not before it is needed: that takes a second on every rank
+            result = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise UnsupportedError(f"{dtype!r} is not a dtype. Use a name such as 'float32'.") from error
+    return result
+
+
+def movable(dtype: DTypeLike | None) -> DType:
+    """Return `dtype` as a NumPy dtype, provided that its values are plain bytes of a fixed size."""
+    result = as_dtype(dtype)
     if result.hasobject or result.itemsize == 0 or result.subdtype:
         raise UnsupportedError(
             f"dtype {result} has no fixed-size values, and hpcparallel never pickles.\n"
@@ -28,7 +38,7 @@ def movable(dtype: DTypeLike | None) -> DType:
 
 def is_extended(dtype: DType) -> bool:
     """Whether `dtype` comes from ml_dtypes, as bfloat16 and the float8 kinds do."""
-    return bool(dtype.type.__module__ == ml_dtypes.__name__)
+    return bool(dtype.type.__module__ == "ml_dtypes")
 
 
 def to_json(dtype: DType) -> Any:

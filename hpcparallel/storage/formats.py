@@ -6,7 +6,7 @@ import numpy as np
 
 from ..dtypes import Array
 from ..errors import UnsupportedError
-from . import hdf5_reading, npy, safetensors
+from . import hdf5_reading, npy
 from .batches import whole_box
 from .paths import PathLike, as_path, suffix_of
 from .stored import Stored, TensorInfo
@@ -14,7 +14,9 @@ from .stored import Stored, TensorInfo
 
 def names_in(path: str) -> list[str]:
     """The names of a file's tensors."""
-    if suffix_of(path) == safetensors.SUFFIX:
+    if suffix_of(path) == ".safetensors":
+        from . import safetensors  # it loads ml_dtypes, which is slow
+
         return sorted(safetensors.read_header(path).slots)
     return [npy.name_in(path)] if suffix_of(path) == ".npy" else hdf5_reading.names_in(path)
 
@@ -31,7 +33,9 @@ def open_tensor(path: str, name: str | None, verify: bool = True) -> Stored:
                 path, f"has {len(names)} tensors, so name the one you mean", names
             )
         name = names[0]
-    if suffix_of(path) == safetensors.SUFFIX:
+    if suffix_of(path) == ".safetensors":
+        from . import safetensors
+
         if name not in (header := safetensors.read_header(path)).slots:
             raise hdf5_reading.unknown_name(path, f"has no tensor {name!r}", sorted(header.slots))
         return safetensors.open_tensor(path, name, header)

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 import h5py
-import ml_dtypes
 import numpy as np
 
 from .. import dtypes
@@ -28,7 +27,7 @@ def as_attribute(value: Any) -> np.bytes_:
 
 def file_type(dtype: DType) -> Any:
     """An HDF5 type with the very bytes of `dtype`, and as much of its meaning as HDF5 can say."""
-    if dtype == ml_dtypes.bfloat16:
+    if dtypes.to_json(dtype) == "bfloat16":
         described = h5py.h5t.IEEE_F32LE.copy()
         described.set_fields(15, 7, 8, 0, 7)
         described.set_precision(16)

@@ -178,7 +178,7 @@ def fromfunction(
         block = np.array(np.broadcast_to(values, frame.local.shape), order="C")
         return block if _takes_the_value(frame) else np.zeros_like(block)
 
-    result = from_callback("fromfunction", frame, compute, np.dtype(float if dtype is None else dtype))
+    result = from_callback("fromfunction", frame, compute, dtypes.as_dtype(dtype))
     return result if device == "cpu" else result.to(device)
 
 

@@ -127,8 +127,8 @@ def compare(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def astype(x: ShardedTensor, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Any:
     with NumpyErrors("astype"):
-        if not np.can_cast(x.dtype, np.dtype(dtype), casting):
-            raise UnsupportedError(f"{x.dtype} can't be cast to {np.dtype(dtype)} under casting={casting!r}.")
+        if not np.can_cast(x.dtype, wanted := dtypes.as_dtype(dtype), casting):
+            raise UnsupportedError(f"{x.dtype} can't be cast to {wanted} under casting={casting!r}.")
     if not copy and x.dtype == dtype:
         return resolved(x)
     return elementwise("astype", lambda xp, parts, _: parts[0].astype(dtype), [x])

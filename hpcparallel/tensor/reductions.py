@@ -13,7 +13,7 @@ from ..comm.movement import run_plan
 from ..comm.reductions import reduction
 from ..device import blocks
 from ..device.blocks import Block
-from ..dtypes import DType
+from ..dtypes import DType, as_dtype
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout, Plan, Shape, plan
 from ..layout.mesh import line_of
@@ -51,7 +51,7 @@ class Reducer:
             with NumpyErrors(call):
                 self.xp = blocks.namespace(t.device)
                 self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
-                self.dtype = _result_dtype(call, t.dtype, None if dtype is None else np.dtype(dtype))
+                self.dtype = _result_dtype(call, t.dtype, None if dtype is None else as_dtype(dtype))
                 self.call, self.keepdims = call, bool(keepdims)
                 self._outline = outline = _outline(
                     call, t.layout, t.shape, self.dims, t.group.rank, t.group.size

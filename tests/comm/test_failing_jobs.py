@@ -106,3 +106,19 @@ def test_usr1_ends_a_job_that_has_no_pipeline():
 def test_importing_and_planning_start_no_mpi():
     source = "x = hp.Mesh({'x': 4})\nhp.plan((8, 8), hp.Layout(x, 'x'), hp.Layout(x)).explain()\n"
     succeeded(alone(source + "assert 'mpi4py.MPI' not in sys.modules"))
+
+
+def test_bfloat16_is_loaded_when_a_rank_first_meets_it():
+    source = """
+        hp.Pipeline, hp.save
+        assert "ml_dtypes" not in sys.modules
+        world = hp.world()
+        if world.rank == 0:
+            t = hp.full((2,), 1.5, hp.Layout(hp.Mesh({"x": 1})), group=world.subgroup([0]))
+            world.send(t.astype("bfloat16").local, 1)
+        else:
+            world.subgroup([0])
+            got = world.recv(0)
+            assert (got.dtype.name, got.tolist()) == ("bfloat16", [1.5, 1.5])
+    """
+    succeeded(script_on(2, source))

@@ -85,7 +85,7 @@ def test_a_long_run_leaks_nothing(world, steps):
             if step % 50 == 0:
                 with world.subgroup([1, 0]) as group:
                     hp.zeros((300, 300), rows, group=group).redistribute(columns)
-                    group.allreduce(np.ones(3, "bfloat16"))
+                    group.allreduce(np.ones(3, "f2"))
 
     run(steps // 2)
     memory, files = resources()
