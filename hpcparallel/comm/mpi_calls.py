@@ -79,6 +79,14 @@ class _Ends:
         staged = blocks.staging(into.nbytes, self.device)
         return staged, staged
 
+    def finish(
+        self, request: MPI.Request, what: str, copies: Copies, staged: Array | None, into: _Bundle
+    ) -> None:
+        """Copy this rank's own elements while the call is under way, then take in what it brought."""
+        self.target.copy_from(self.source, copies)
+        complete(request, what, self.comm)
+        self.unpack(staged, into)
+
     def unpack(self, staged: Array | None, into: _Bundle) -> None:
         if staged is not None:
             self.target.unpack(staged, into.parts)
@@ -157,9 +165,7 @@ def _bcast(root: int, ends: _Ends, round_: _Round) -> int:
     out, into, copies = round_
     buffer, staged = (ends.packed(out), None) if out.nbytes else ends.landing(into)
     request = ends.comm.Ibcast(buffer, root)
-    ends.target.copy_from(ends.source, copies)
-    complete(request, "a Bcast", ends.comm)
-    ends.unpack(staged, into)
+    ends.finish(request, "a Bcast", copies, staged, into)
     return into.nbytes
 
 
@@ -170,9 +176,7 @@ def _alltoall(ends: _Ends, round_: _Round) -> int:
     request = ends.comm.Ialltoallv(
         (sent, out.counts, out.offsets, MPI.BYTE), (buffer, into.counts, into.offsets, MPI.BYTE)
     )
-    ends.target.copy_from(ends.source, copies)
-    complete(request, "an Alltoall", ends.comm)
-    ends.unpack(staged, into)
+    ends.finish(request, "an Alltoall", copies, staged, into)
     return into.nbytes
 
 
