@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .comm import ANY, Channel, Group, group, world
 from .device import DeviceTensor
 from .errors import (
+    AbandonedError,
     ArgumentError,
     CorruptionError,
     DeviceError,
@@ -26,7 +27,17 @@ from .errors import (
     WaitTimeoutError,
 )
 from .layout import Blocks, Cyclic, Layout, Mesh, Plan, Segments, plan
-from .tensor import HaloTensor, ShardedTensor, distribute, empty, from_local, fromfunction, full, zeros
+from .tensor import (
+    HaloTensor,
+    Redistribution,
+    ShardedTensor,
+    distribute,
+    empty,
+    from_local,
+    fromfunction,
+    full,
+    zeros,
+)
 
 if TYPE_CHECKING:
     from .layout import mindspore
@@ -50,6 +61,7 @@ _MODULES = {"fft": "tensor.fft", "mindspore": "layout.mindspore"}
 __all__ = [
     "ANY",
     "DROP",
+    "AbandonedError",
     "ArgumentError",
     "Blocks",
     "Channel",
@@ -72,6 +84,7 @@ __all__ = [
     "PipelineError",
     "Plan",
     "RankLeftError",
+    "Redistribution",
     "RemoteError",
     "Segments",
     "ShardedTensor",

@@ -44,6 +44,10 @@ class WaitTimeoutError(Error, TimeoutError):
     """A wait ran past its time limit."""
 
 
+class AbandonedError(ArgumentError, RuntimeError):
+    """A rank gave up in the middle of a call, so its group takes no more calls."""
+
+
 class MessageError(Error, ValueError):
     """A message is damaged or past a limit."""
 

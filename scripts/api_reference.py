@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 
 import hpcparallel as hp
-from hpcparallel.comm.messages import Receiving, Sending
-from hpcparallel.comm.rpc import Future
+from hpcparallel.comm.messaging.mailbox import Receiving, Sending
+from hpcparallel.comm.messaging.rpc import Future
 from hpcparallel.storage.saving import PendingSave, TensorFile
 from hpcparallel.storage.stored import TensorInfo
 
@@ -19,11 +19,22 @@ SECTIONS = {
     "Layouts and plans": "Mesh Layout Blocks Cyclic Segments plan Plan mindspore",
     "Groups": "world group Group Channel",
     "Tensors": "distribute from_local empty zeros full fromfunction ShardedTensor HaloTensor fft",
+    "Prepared moves": "Redistribution",
     "Files": "save load info create reshard",
     "Pipelines": "Pipeline State",
     "Devices and models": "DeviceTensor SplitModel",
 }
-CONSTRUCTED = {"Mesh", "Layout", "Blocks", "Cyclic", "Segments", "Group", "Pipeline", "SplitModel"}
+CONSTRUCTED = {
+    "Mesh",
+    "Layout",
+    "Blocks",
+    "Cyclic",
+    "Segments",
+    "Group",
+    "Pipeline",
+    "Redistribution",
+    "SplitModel",
+}
 # These serve other packages of ours, and so have no underscore.
 INTERNAL = {"check_parts", "cut", "meet", "memory", "place", "wait_or_withdraw"}
 RETURNED = {"Groups": (Sending, Receiving, Future), "Files": (TensorInfo, PendingSave, TensorFile)}

@@ -17,7 +17,7 @@ find_python() {
 enter() {
     local folder=$1 extras=$2 python wanted
     local stamp="$folder/installed-$extras"
-    wanted=$(echo "$root" | cat - "$root"/{setup.cfg,pyproject.toml,hpcparallel/device/_strided.c} | cksum)
+    wanted=$(echo "$root" | cat - "$root"/{setup.cfg,pyproject.toml,hpcparallel/{device,comm/runtime}/*.c} | cksum)
     if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
         echo "Setting up $folder with $extras. This happens once." >&2
         if ! "$folder/bin/python" -m pip --version >/dev/null 2>&1; then

@@ -9,7 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from hpcparallel.comm.launchers import find_mpiexec, launch_environment
+from hpcparallel.comm.runtime.launch import find_mpiexec, launch_environment
 
 ROOT = Path(__file__).parent.parent
 RANK_COUNTS = (1, 2, 3, 4, 7)

@@ -80,8 +80,8 @@ def quietly():
 @contextmanager
 def without_communication(world):
     """Every call that talks checks first that its group is usable."""
-    world.link.unusable = "This call must not communicate."
+    world.context.refusal = lambda: AssertionError("This call must not communicate.")
     try:
         yield
     finally:
-        world.link.unusable = ""
+        world.context.refusal = None

@@ -13,7 +13,7 @@ import pytest
 import stencil
 from jobs import ROOT, finish, start, succeeded, wait_for
 
-from hpcparallel.comm.mpi import library_version
+from hpcparallel.comm.runtime.mpi import library_version
 
 pytestmark = pytest.mark.skipif(
     not all(

@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..comm import world
-from ..comm.lifecycle import is_echo
+from ..comm import propagate_errors, world
+from ..comm.runtime.failures import is_echo
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, Error, RemoteError, Stopped
 from . import commands, launching
 
@@ -48,7 +48,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if launching.is_needed(arguments.ranks):
         return launching.launch(arguments.ranks, arguments.command_line)
     # So that an error that all ranks meet is printed once.
-    with world().link.sharing_errors("the end of the command", SECONDS_TO_SHARE_A_FAILURE):
+    with propagate_errors(world().context, "the end of the command", SECONDS_TO_SHARE_A_FAILURE):
         return int(arguments.command.run(arguments) or 0)
 
 

@@ -6,9 +6,9 @@ import time
 import h5py
 import numpy as np
 
-from ..comm import Group
-from ..comm.launchers import find_mpiexec, launched_by, usable_cores
-from ..comm.mpi import library_version, thread_level
+from ..comm import Group, allgather_json, propagate_errors
+from ..comm.runtime.launch import find_mpiexec, launched_by, usable_cores
+from ..comm.runtime.mpi import library_version, thread_level
 from ..device import host
 from ..device.devices import open_device
 from ..errors import Error, LaunchError
@@ -49,7 +49,7 @@ def mpi(group: Group) -> Rows:
     threads = os.environ.get("OMP_NUM_THREADS") or "unset, so each rank's BLAS may use all of its cores"
     ranks_on: dict[str, int] = {}
     cores_of: dict[str, set[int]] = {}
-    for node, cores in group.link.allgather_json([os.uname().nodename, sorted(usable_cores())]):
+    for node, cores in allgather_json(group.context, [os.uname().nodename, sorted(usable_cores())]):
         ranks_on[node] = ranks_on.get(node, 0) + 1
         cores_of.setdefault(node, set()).update(cores)
     worst = max(ranks_on, key=lambda node: ranks_on[node] / len(cores_of[node]))
@@ -90,7 +90,7 @@ def trial(group: Group) -> Rows:
         "send": group.recv((group.rank - 1) % group.size) == (group.rank - 1) % group.size,
     }
     after.wait()
-    with group.link.sharing_errors("doctor"):
+    with propagate_errors(group.context, "doctor"):
         if wrong := [name for name, is_right in outcomes.items() if not is_right]:
             raise LaunchError(f"On rank {group.rank}, {wrong} gave wrong values. Don't trust this MPI setup.")
     seconds = float(np.median(group.allreduce(np.array(times), op="max")))

@@ -10,8 +10,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from ..comm.launchers import LAUNCHED, find_mpiexec, launch_environment, launched_by, usable_cores
-from ..comm.mpi import library_version
+from ..comm.runtime.launch import LAUNCHED, find_mpiexec, launch_environment, launched_by, usable_cores
+from ..comm.runtime.mpi import library_version
 from ..errors import LaunchError
 
 # Open MPI kills its ranks half a second after TERM, which is too soon for a checkpoint.

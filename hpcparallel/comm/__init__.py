@@ -1,7 +1,31 @@
-"""Everything that talks to MPI: groups, collectives, messages, the exchange and failure handling."""
+"""Everything that talks to MPI: groups, collectives, messages, the exchange and failure handling.
 
-from .channels import Channel
-from .groups import Group, group, world
-from .messages import ANY
+Other packages make their collective calls out of the names here.
+"""
 
-__all__ = ["ANY", "Channel", "Group", "group", "world"]
+from .exchange.prepared import prepare, run_move
+from .groups import Group, as_group, group, world
+from .messaging.channel import Channel
+from .messaging.mailbox import ANY
+from .runtime.agreement import check_collective, guard_collective, propagate_errors
+from .runtime.context import CommContext
+from .runtime.metadata import allgather_ints, allgather_json, allreduce_ints, broadcast_json
+
+__all__ = [
+    "ANY",
+    "Channel",
+    "CommContext",
+    "Group",
+    "allgather_ints",
+    "allgather_json",
+    "allreduce_ints",
+    "as_group",
+    "broadcast_json",
+    "check_collective",
+    "group",
+    "guard_collective",
+    "prepare",
+    "propagate_errors",
+    "run_move",
+    "world",
+]

@@ -1,133 +1,195 @@
-"""Collectives on plain arrays and values. Those on arrays are plans between layouts of the whole group."""
+"""Collectives on plain arrays and values. Those on arrays are moves among the whole group."""
 
 import functools
-import itertools
+import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .. import dtypes
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import ArgumentError
 from ..layout import Blocks, Layout, Plan, Shape, plan
+from ..layout.counted import CountedMove
 from ..layout.mesh import line_of
+from ..layout.moves import Move
 from ..layout.shapes import as_dimension
-from . import wire
-from .link import Link
-from .messages import Mailbox
-from .movement import run_plan
-from .reductions import reduction
-from .tags import COLLECTIVE_TAG
+from .exchange.prepared import prepare, run_move
+from .exchange.reductions import reduction
+from .messaging import landing, wire
+from .messaging.payloads import Payload
+from .runtime import control
+from .runtime.agreement import Agreement, check_collective
+from .runtime.context import CommContext
+
+_FOLLOWS = 1  # as an envelope's payload tag: its tensors come after it
 
 
-def broadcast(link: Link, value: Any, root: int) -> Any:
-    with link.agreeing("broadcast") as facts:
-        facts["root"] = root = link.member(root, "root")
-        packet = wire.pack(value if link.rank == root else None)
-        sealed = wire.seal(packet, payload_tag=int(packet.nbytes > wire.LARGEST_INLINE))
-    _, _, _, header, inline = wire.unseal(link.broadcast_bytes(sealed, root))
-    tensors = []
-    for index, spec in enumerate(header.tensors):
-        device = blocks.device_of(packet.tensors[index]) if link.rank == root else blocks.resolve(spec.device)
-        if inline:
-            tensors.append(inline[index] if device == "cpu" else blocks.copy_to(inline[index], device))
-            continue
-        tensors.append(blocks.empty(spec.shape, spec.dtype, device))
-        source = packet.tensors[index] if link.rank == root else tensors[-1]
-        run_plan(link, plan(spec.shape, _whole((root,)), _whole(range(link.size))), source, tensors[-1])
-    return wire.assemble(header.tree, iter(tensors))
+def broadcast(context: CommContext, value: Any, root: int) -> Any:
+    with check_collective(context, "broadcast") as agreement:
+        agreement["root"] = root = context.check_rank(root, "root")
+        packet = wire.pack(value if context.rank == root else None)
+        sealed = _sealed(packet)
+        agreement.then(lambda: wire.unseal(control.broadcast_bytes(context, sealed, root)))
+    _, _, _, header, inline = agreement.result
+    if inline is not None and not header.has_device_data:
+        return wire.assemble(header.tree, iter(inline))
+    with check_collective(context, "broadcast"):
+        tensors = []
+        for index, spec in enumerate(header.tensors):
+            device = blocks.device_of(packet.tensors[index]) if context.rank == root else None
+            if inline is not None:
+                tensors.append(landing.placed(inline[index], spec, device))
+                continue
+            tensors.append(landing.allocate(spec, device))
+            source = packet.tensors[index] if context.rank == root else tensors[-1]
+            run_move(
+                context, plan(spec.shape, _whole((root,)), _whole(range(context.size))), source, tensors[-1]
+            )
+        return wire.assemble(header.tree, iter(tensors))
 
 
-def gather(link: Link, array: Any, axis: int, root: int | None) -> Block | None:
-    with link.agreeing("allgather" if root is None else "gather") as facts:
+def gather(context: CommContext, array: Any, axis: int, root: int | None) -> Block | None:
+    call = "allgather" if root is None else "gather"
+    with check_collective(context, call) as agreement:
         block = wire.as_plain_block(array)
         if not block.ndim:
             block = blocks.copy_to(blocks.on_host(block).reshape(1), blocks.device_of(block))
         axis = as_dimension(axis, block.ndim)
-        root = None if root is None else link.member(root, "root")
-        facts.update(shape=_with(block.shape, axis, "*"), dtype=block.dtype, root=root)
-    sizes = link.allgather_numbers(block.shape[axis])[:, 0].tolist()
-    holders = range(link.size) if root is None else (root,)
-    moved = plan(_with(block.shape, axis, sum(sizes)), _cut(link.size, axis, tuple(sizes)), _whole(holders))
-    result = _run(link, moved, block)
-    return result if link.rank in holders else None
+        root = None if root is None else context.check_rank(root, "root")
+        agreement.update(shape=_with(block.shape, axis, "*"), dtype=block.dtype, root=root)
+        agreement.then(lambda: control.allgather_ints(context, block.shape[axis]))
+    holders = range(context.size) if root is None else (root,)
+    with check_collective(context, call) as second:
+        sizes = tuple(agreement.result[:, 0].tolist())
+        moved = plan(_with(block.shape, axis, sum(sizes)), _cut(context.size, axis, sizes), _whole(holders))
+        result = _into_new_block(context, second, call, moved, block)
+    return result if context.rank in holders else None
 
 
-def reduce(link: Link, array: Any, op: str, root: int | None) -> Any:
-    with link.agreeing("allreduce" if root is None else "reduce") as facts:
+def reduce(context: CommContext, array: Any, op: str, root: int | None) -> Any:
+    call = "allreduce" if root is None else "reduce"
+    with check_collective(context, call) as agreement:
         block = _operand(array, op)
-        root = None if root is None else link.member(root, "root")
-        facts.update(shape=block.shape, dtype=block.dtype, op=op, root=root)
-    holders = range(link.size) if root is None else (root,)
-    result = _run(link, plan(block.shape, _addends(link.size), _whole(holders)), block, op)
-    if link.rank not in holders:
+        root = None if root is None else context.check_rank(root, "root")
+        holders = range(context.size) if root is None else (root,)
+        agreement.update(shape=block.shape, dtype=block.dtype, op=op, root=root)
+        moved = plan(block.shape, _addends(context.size), _whole(holders))
+        result = _into_new_block(context, agreement, call, moved, block, op)
+    if context.rank not in holders:
         return None
     return result if block.ndim or blocks.is_block(array) else result[()]
 
 
-def reduce_scatter(link: Link, array: Any, op: str, axis: int, sizes: Sequence[int] | None) -> Block:
-    with link.agreeing("reduce_scatter") as facts:
+def reduce_scatter(
+    context: CommContext, array: Any, op: str, axis: int, sizes: Sequence[int] | None
+) -> Block:
+    with check_collective(context, "reduce_scatter") as agreement:
         block = _operand(array, op)
-        target = _cut(link.size, as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes)
-        moved = plan(block.shape, _addends(link.size), target)
-        facts.update(shape=block.shape, dtype=block.dtype, op=op, layout=target)
-    return _run(link, moved, block, op)
+        target = _cut(context.size, as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes)
+        agreement.update(shape=block.shape, dtype=block.dtype, op=op, layout=target)
+        moved = plan(block.shape, _addends(context.size), target)
+        return _into_new_block(context, agreement, "reduce_scatter", moved, block, op)
 
 
-def scatter(mailbox: Mailbox, value: Any, root: int, axis: int, sizes: Sequence[int] | None) -> Any:
-    link = mailbox.link
-    with link.agreeing("scatter") as facts:
-        facts["root"] = root = link.member(root, "root")
-        packets = (
-            [wire.pack(piece) for piece in _pieces(link, value, axis, sizes)] if link.rank == root else []
+def scatter(context: CommContext, value: Any, root: int, axis: int, sizes: Sequence[int] | None) -> Any:
+    """A list goes as the bytes of its envelopes, and then its large tensors."""
+    packets: list[wire.Packet] = []
+    block, description = None, b""
+    with check_collective(context, "scatter") as agreement:
+        agreement["root"] = root = context.check_rank(root, "root")
+        if context.rank == root:
+            packets, block, axis, sizes = _cut_up(context, value, axis, sizes)
+            kind = blocks.device_of(block).partition(":")[0]
+            told = block.shape, dtypes.to_json(block.dtype), kind, axis, sizes, bool(packets)
+            description = json.dumps(told).encode()
+        agreement.then(lambda: control.broadcast_bytes(context, description, root))
+    with check_collective(context, "scatter") as second:
+        moved, dtype, kind, is_list = _scattering(bytes(agreement.result), root, context.size)
+        if block is None:
+            block = blocks.empty((0,) * len(moved.shape), dtype, blocks.resolve(kind))
+        piece = _into_new_block(context, second, "scatter", moved, block)
+    return _values(context, "scatter", packets, {root: piece})[0] if is_list else piece
+
+
+def alltoall(context: CommContext, value: Any, axis: int, sizes: Sequence[int] | None) -> Any:
+    with check_collective(context, "alltoall") as agreement:
+        packets, block, axis, sizes = _cut_up(context, value, axis, sizes)
+        if not packets:
+            agreement.update(shape=_with(block.shape, axis, "*"), dtype=block.dtype)
+        rows = np.empty((context.size, 2), np.int64)
+        small, larger = divmod(block.shape[axis], context.size)
+        rows[:, 0] = small + (np.arange(context.size) < larger) if sizes is None else sizes
+        rows[:, 1] = rows[:, 0].max()
+        agreement.then(lambda: control.alltoall_ints(context, rows))
+    with check_collective(context, "alltoall") as second:
+        received, widest = agreement.result[:, 0], int(agreement.result[:, 1].max())
+        move = _counted(context.rank, block.shape, axis, rows[:, 0].tobytes(), received.tobytes(), widest)
+        joined = blocks.empty(
+            _with(block.shape, axis, int(received.sum())), block.dtype, blocks.device_of(block)
         )
-    receiving = mailbox.receive((root,), COLLECTIVE_TAG, "its part of a scatter")
-    for rank, packet in enumerate(packets):
-        mailbox.send(packet, rank, COLLECTIVE_TAG).wait()
-    return receiving.wait()
+        second.then(prepare(context, move, block, joined, what="the data of alltoall").run)
+    if not packets:
+        return joined
+    return _values(context, "alltoall", packets, dict(enumerate(np.split(joined, received.cumsum()[:-1]))))
 
 
-def alltoall(mailbox: Mailbox, value: Any, axis: int, sizes: Sequence[int] | None) -> Any:
-    link, joined = mailbox.link, None
-    with link.agreeing("alltoall") as facts:
-        pieces = _pieces(link, value, axis, sizes)
-        packets = [wire.pack(piece) for piece in pieces]
-        if is_array := not isinstance(value, tuple | list):
-            axis = as_dimension(axis, pieces[0].ndim)
-            facts.update(shape=_with(pieces[0].shape, axis, "*"), dtype=pieces[0].dtype)
-    outs: list[Any] = [None] * link.size
-    if is_array:
-        first, counts = pieces[0], link.alltoall_numbers([piece.shape[axis] for piece in pieces])
-        joined = blocks.empty(_with(first.shape, axis, sum(counts)), first.dtype, blocks.device_of(first))
-        outs = _slices(joined, axis, counts)
-    receivings = [
-        mailbox.receive((rank,), COLLECTIVE_TAG, "an alltoall", out) for rank, out in enumerate(outs)
-    ]
-    for rank in itertools.chain(range(link.rank, link.size), range(link.rank)):
-        mailbox.send(packets[rank], rank, COLLECTIVE_TAG).wait()
-    received = [receiving.wait() for receiving in receivings]
-    return joined if is_array else received
+def _cut_up(
+    context: CommContext, value: Any, axis: int, sizes: Sequence[int] | None
+) -> tuple[list[wire.Packet], Block, int, Sequence[int] | None]:
+    """A block with a piece for each rank, its axis and its sizes. For a list, first the values' packets."""
+    if not isinstance(value, tuple | list):
+        block = wire.as_plain_block(value)
+        axis, sizes = as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes
+        _cut(context.size, axis, sizes).place(block.shape)
+        return [], block, axis, sizes
+    if len(value) != context.size or sizes is not None:
+        raise ArgumentError(
+            f"A list must have one value for each of the {context.size} ranks, and takes no sizes=. "
+            f"This has {len(value)}.\nTo have it cut into pieces, pass an array."
+        )
+    packets = [wire.pack(item) for item in value]
+    envelopes = [_sealed(packet) for packet in packets]
+    return packets, np.frombuffer(b"".join(envelopes), np.uint8), 0, list(map(len, envelopes))
 
 
-def _pieces(link: Link, value: Any, axis: int, sizes: Sequence[int] | None) -> Sequence[Any]:
-    """One value for each rank."""
-    if isinstance(value, tuple | list):
-        if len(value) != link.size or sizes is not None:
-            raise ArgumentError(
-                f"A list must have one value for each of the {link.size} ranks, and takes no sizes=. "
-                f"This has {len(value)}.\nTo have it cut into pieces, pass an array."
-            )
-        return value
-    block = wire.as_plain_block(value)
-    axis = as_dimension(axis, block.ndim)
-    layout = _cut(link.size, axis, Blocks("x", sizes=sizes).sizes)
-    return _slices(block, axis, [layout.local_shape(block.shape, rank)[axis] for rank in range(link.size)])
+def _values(
+    context: CommContext, call: str, packets: list[wire.Packet], envelopes: dict[int, Block]
+) -> list[Any]:
+    """Send the large tensors of `packets`, and return the values of the ranks' `envelopes`. Collective."""
+    with check_collective(context, call) as agreement:
+        payloads = [
+            Payload(context, None, peer, packet.tensors, sends=True)
+            for peer, packet in enumerate(packets)
+            if peer != context.rank and packet.nbytes > wire.LARGEST_INLINE
+        ]
+        values = []
+        for peer, data in envelopes.items():
+            _, _, _, header, inline = wire.unseal(bytearray(data))
+            if inline is not None:
+                tensors = list(map(landing.placed, inline, header.tensors))
+            else:
+                tensors = list(map(landing.allocate, header.tensors))
+                if peer != context.rank:
+                    payloads.append(Payload(context, None, peer, tensors, sends=False))
+                else:
+                    for target, source in zip(tensors, packets[peer].tensors, strict=True):
+                        blocks.assign(target, source)
+            values.append((header.tree, tensors))
+        agreement.then(lambda: _run_together(payloads))
+    return [wire.assemble(tree, iter(tensors)) for tree, tensors in values]
 
 
-def _slices(block: Block, axis: int, sizes: Sequence[int]) -> list[Block]:
-    borders = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [blocks.view(block, (*[slice(None)] * axis, slice(*ends))) for ends in borders]
+def _run_together(payloads: list[Payload]) -> None:
+    for task in [payload.start() for payload in payloads]:
+        task.wait()
+
+
+def _sealed(packet: wire.Packet) -> bytes:
+    return wire.seal(packet, payload_tag=_FOLLOWS * (packet.nbytes > wire.LARGEST_INLINE))
 
 
 def _operand(array: Any, op: str) -> Block:
@@ -143,14 +205,33 @@ def _operand(array: Any, op: str) -> Block:
     return blocks.copy_to(blocks.on_host(block).astype(wider), blocks.device_of(block))
 
 
-def _run(link: Link, moved: Plan, block: Block, op: str = "sum") -> Block:
-    result = blocks.empty(moved.steps[-1].target.local_shape(link.rank), block.dtype, blocks.device_of(block))
-    run_plan(link, moved, block, result, op=op)
+def _into_new_block(
+    context: CommContext, agreement: Agreement, call: str, moved: Plan, block: Block, op: str = "sum"
+) -> Block:
+    """The block that `moved` will fill, once the ranks agree."""
+    shape = moved.steps[-1].target.local_shape(context.rank)
+    result = blocks.empty(shape, block.dtype, blocks.device_of(block))
+    agreement.then(prepare(context, moved, block, result, op=op, what=f"the data of {call}").run)
     return result
 
 
 def _with(shape: Shape, axis: int, extent: Any) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+@functools.lru_cache(maxsize=64)
+def _scattering(description: bytes, root: int, size: int) -> tuple[Plan, dtypes.DType, str, bool]:
+    shape, dtype, kind, axis, sizes, is_list = json.loads(description)
+    target = _cut(size, axis, sizes and tuple(sizes))
+    return plan(shape, _whole((root,)), target), dtypes.from_json(dtype), kind, is_list
+
+
+@functools.lru_cache(maxsize=64)
+def _counted(rank: int, shape: Shape, axis: int, sent: bytes, received: bytes, widest: int) -> Move:
+    counts = [np.frombuffer(each, np.int64).tolist() for each in (sent, received)]
+    return CountedMove(
+        rank, shape, axis, counts[0], counts[1], math.prod(_with(shape, axis, widest * len(counts[0])))
+    )
 
 
 @functools.lru_cache(maxsize=64)

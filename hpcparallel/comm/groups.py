@@ -10,14 +10,20 @@ from ..errors import ArgumentError, LayoutError, UnknownNameError, UnsupportedEr
 from ..layout import Layout, Mesh
 from ..layout.mesh import distinct_ranks
 from ..layout.shapes import whole_number
-from . import collectives, lifecycle, rpc, wire
-from .channels import Channel
-from .launchers import start_mpi
-from .link import Link, open_links
-from .messages import ANY, AnySource, Mailbox, Receiving, Sending, seconds
-from .mpi import MPI
-from .ring import drop_ring, node_of
-from .tags import users_tag
+from . import collectives
+from .messaging import rpc, wire
+from .messaging.channel import Channel
+from .messaging.mailbox import ANY, AnySource, Mailbox, Receiving, Sending, seconds
+from .messaging.tags import users_tag
+from .runtime import lifecycle
+from .runtime.agreement import barrier, check_collective
+from .runtime.communicators import split
+from .runtime.context import CommContext, open_contexts
+from .runtime.failures import is_shared, mark_shared
+from .runtime.launch import start_mpi
+from .runtime.metadata import lease_tag
+from .runtime.mpi import MPI
+from .runtime.node import open_context
 
 _WORLD = "world"
 _named: dict[str, Group | None] = {}
@@ -35,23 +41,24 @@ class Group:
             raise UnsupportedError(
                 f"Group wraps an mpi4py intracommunicator that has this rank, not {comm!r}."
             )
-        is_first = not open_links
-        self.comm, self.link = comm, Link(comm)
-        self.rank, self.size = self.link.rank, self.link.size
-        self._mailbox = Mailbox(self.link)
-        self._owns_comm = False
+        self._open(comm, None)
+
+    def _open(self, comm: MPI.Intracomm, parent: CommContext | None) -> None:
+        is_first = not open_contexts
+        self.comm, self.context = comm, open_context(comm, parent)
+        self.rank, self.size = self.context.rank, self.context.size
+        self.node_rank, self.node_size = self.context.node.rank, len(self.context.node.ranks)
+        self._mailbox = Mailbox(self.context)
+        self._owns_comm = parent is not None
         self.is_guest = True
         self._ends: dict[Sequence[int], Group | None] = {}
-        node = node_of(self.link.comm)
-        self.node_rank, self.node_size = node.rank, node.size
-        node.Free()
         if is_first or comm == MPI.COMM_WORLD:
             blocks.set_place_on_node(self.node_rank)
 
     @property
     def bytes_received(self) -> int:
         """How many bytes of data this rank has received from others in this group. Not collective."""
-        return self.link.bytes_received
+        return self.context.bytes_received
 
     def mesh(self, *names: str) -> Mesh:
         """A mesh of all the ranks, with axes as nearly equal as can be, largest first. Not collective."""
@@ -66,31 +73,40 @@ class Group:
 
         `hp.group(name)` finds it again. Close it when you are done: MPI has room for only so many.
         """
-        with self.link.agreeing("subgroup") as facts:
+        with check_collective(self.context, "subgroup") as agreement:
             members = self._members(ranks, "A subgroup")
             if name is not None and (not isinstance(name, str) or name == _WORLD or _named.get(name)):
                 raise ArgumentError(
                     f"A subgroup's name must be a string that no open group has, not {name!r}."
                 )
-            facts.update(ranks=members, name=name)
-        comm = self.link.split(members)
-        made = Group(comm) if comm else None
-        if made:
-            made._owns_comm, made.is_guest = True, self.is_guest
+            agreement.update(ranks=members, name=name)
+            agreement.then(lambda: self._split(members))
+        made: Group | None = agreement.result
         if name is not None:
             _named[name] = made
         return made
 
+    def _split(self, members: Sequence[int]) -> Group | None:
+        if not (comm := split(self.context, members)):
+            return None
+        made = Group.__new__(Group)
+        try:
+            made._open(comm, self.context)
+        except (
+            MPI.Exception
+        ) as error:  # there is no room for another communicator, and this group is unharmed
+            raise mark_shared(error, self.context) from None
+        made.is_guest = self.is_guest
+        return made
+
     def close(self) -> None:
         """Free the group's communicators, and drop any unread messages. Collective. Safe to repeat."""
-        if self.link not in open_links:
+        if self.context not in open_contexts:
             return
-        self.link.barrier("close")
+        barrier(self.context, "close")
         for end in filter(None, self._ends.values()):
             end.close()
-        self._mailbox.discard_arrivals()
-        drop_ring(self.link)
-        self.link.close()
+        self.context.close()
         if self._owns_comm:
             self.comm.Free()
         for name in [name for name, named in _named.items() if named is self]:
@@ -100,7 +116,7 @@ class Group:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None or self.link.has_shared(error):  # otherwise the other ranks won't come
+        if error is None or is_shared(error, self.context):  # otherwise the other ranks won't come
             self.close()
 
     def __repr__(self) -> str:
@@ -108,19 +124,19 @@ class Group:
 
     def barrier(self) -> None:
         """Wait for all ranks. Collective."""
-        self.link.barrier("barrier")
+        barrier(self.context, "barrier")
 
     def broadcast(self, value: Any = None, root: int = 0) -> Any:
         """A copy of the root's value on every rank, the root included. Collective."""
-        return collectives.broadcast(self.link, value, root)
+        return collectives.broadcast(self.context, value, root)
 
     def allgather(self, array: Any, axis: int = 0) -> Any:
         """All ranks' arrays joined along `axis`, on which their sizes may differ. Collective."""
-        return collectives.gather(self.link, array, axis, None)
+        return collectives.gather(self.context, array, axis, None)
 
     def gather(self, array: Any, root: int = 0, axis: int = 0) -> Any:
         """Like `allgather` on the root, and None elsewhere. Collective."""
-        return collectives.gather(self.link, array, axis, root)
+        return collectives.gather(self.context, array, axis, root)
 
     def scatter(
         self, value: Any = None, root: int = 0, axis: int = 0, *, sizes: Sequence[int] | None = None
@@ -129,28 +145,28 @@ class Group:
 
         An array is cut along `axis` into `sizes`, or else evenly. A list has one value for each rank.
         """
-        return collectives.scatter(self._mailbox, value, root, axis, sizes)
+        return collectives.scatter(self.context, value, root, axis, sizes)
 
     def alltoall(self, value: Any, axis: int = 0, *, sizes: Sequence[int] | None = None) -> Any:
         """Every rank scatters its value. Pieces of arrays are joined; lists give a list. Collective."""
-        return collectives.alltoall(self._mailbox, value, axis, sizes)
+        return collectives.alltoall(self.context, value, axis, sizes)
 
     def allreduce(self, array: Any, *, op: str = "sum") -> Any:
         """The "sum", "prod", "min", "max" or "mean" of all ranks' arrays, element by element. Collective.
 
         float16 and bfloat16 are combined in float32 and rounded once. NaN spreads, as in NumPy.
         """
-        return collectives.reduce(self.link, array, op, None)
+        return collectives.reduce(self.context, array, op, None)
 
     def reduce(self, array: Any, root: int = 0, *, op: str = "sum") -> Any:
         """Like `allreduce` on the root, and None elsewhere. Collective."""
-        return collectives.reduce(self.link, array, op, root)
+        return collectives.reduce(self.context, array, op, root)
 
     def reduce_scatter(
         self, array: Any, axis: int = 0, *, op: str = "sum", sizes: Sequence[int] | None = None
     ) -> Any:
         """This rank's piece of the `allreduce`, cut along `axis` into `sizes`, or else evenly. Collective."""
-        return collectives.reduce_scatter(self.link, array, op, axis, sizes)
+        return collectives.reduce_scatter(self.context, array, op, axis, sizes)
 
     def send(self, value: Any, dst: int, tag: int = 0) -> None:
         """Send a value. Not collective. Above 32 KiB of arrays, it waits for the receiver."""
@@ -158,7 +174,7 @@ class Group:
 
     def isend(self, value: Any, dst: int, tag: int = 0) -> Sending:
         """Start sending a value. Not collective."""
-        return self._mailbox.send(wire.pack(value), self.link.member(dst, "dst"), users_tag(tag))
+        return self._mailbox.send(wire.pack(value), self.context.check_rank(dst, "dst"), users_tag(tag))
 
     def recv(
         self,
@@ -180,7 +196,7 @@ class Group:
         self, src: int | AnySource, tag: int = 0, *, out: Any = None, device: str | None = None
     ) -> Receiving:
         """Post a `recv`. It advances whenever this rank waits in hpcparallel. Not collective."""
-        sources = range(self.size) if src is ANY else (self.link.member(src, "src"),)
+        sources = range(self.size) if src is ANY else (self.context.check_rank(src, "src"),)
         device = device and blocks.resolve(device)
         return self._mailbox.receive(sources, users_tag(tag), f"a message with tag {tag}", out, device)
 
@@ -194,16 +210,18 @@ class Group:
         """Run a method that `dst` serves, and return its result or raise its exception. Not collective."""
         may_give_up = seconds(timeout) is not None
         return rpc.start_call(
-            self._mailbox, self.link.member(dst, "dst"), method, values, may_give_up
+            self._mailbox, self.context.check_rank(dst, "dst"), method, values, may_give_up
         ).result(timeout)
 
     def icall(self, dst: int, method: str, *values: Any) -> rpc.Future:
         """Start a `call`, on a copy of the values. Not collective."""
-        return rpc.start_call(self._mailbox, self.link.member(dst, "dst"), method, values, snapshot=True)
+        return rpc.start_call(
+            self._mailbox, self.context.check_rank(dst, "dst"), method, values, snapshot=True
+        )
 
     def disconnect(self, dst: int) -> None:
         """Tell the server `dst` that this rank will call no more. Not collective."""
-        rpc.disconnect(self._mailbox, self.link.member(dst, "dst"))
+        rpc.disconnect(self._mailbox, self.context.check_rank(dst, "dst"))
 
     def channel(
         self,
@@ -217,7 +235,7 @@ class Group:
 
         ShardedTensors arrive in `layout`, whose mesh has consumers' ranks, or else in blocks of dimension 0.
         """
-        with self.link.agreeing("channel") as facts:
+        with check_collective(self.context, "channel") as agreement:
             ends = (
                 self._members(producers, "A channel's producers"),
                 self._members(consumers, "A channel's consumers"),
@@ -227,27 +245,33 @@ class Group:
                     f"Ranks {both} are both producers and consumers. A rank can be at only one end."
                 )
             if layout is not None and (
-                self.link.fitting(layout).partial or set(layout.mesh.ranks) - set(ends[1])
+                self.context.check_layout(layout).partial or set(layout.mesh.ranks) - set(ends[1])
             ):
                 raise LayoutError(
                     f"A channel's layout must be on its consumers {list(ends[1])}, "
                     f"with no sum pending, not {layout!r}."
                 )
-            facts.update(
+            agreement.update(
                 producers=ends[0], consumers=ends[1], depth=whole_number(depth, "depth", 1), layout=layout
             )
+            agreement.then(lambda: lease_tag(self.context))
         for end in ends:
             if end not in self._ends:
                 self._ends[end] = self.subgroup(end)
         return Channel(
-            self._mailbox, *ends, facts["depth"], layout, self._ends[ends[0]] or self._ends[ends[1]]
+            self._mailbox,
+            agreement.result,
+            *ends,
+            agreement["depth"],
+            layout,
+            self._ends[ends[0]] or self._ends[ends[1]],
         )
 
     def _members(self, ranks: Iterable[int], what: str) -> Sequence[int]:
         members = distinct_ranks(ranks)
         if not members:
             raise ArgumentError(f"{what} must have at least one rank.")
-        self.link.member(max(members), "A rank")
+        self.context.check_rank(max(members), "A rank")
         return members
 
 

@@ -168,7 +168,60 @@ static PyObject *copy_runs(PyObject *module, PyObject *const *given, Py_ssize_t 
     return ready ? PyLong_FromSsize_t(nbytes) : NULL;
 }
 
-static PyMethodDef functions[] = {{"copy_runs", (PyCFunction)(void (*)(void))copy_runs, METH_FASTCALL, NULL}, {0}};
+/* A row of a table is: dims, width, the target's offset, the source's, the shape, and the two lists of strides.
+   Returns its length, or 0 after an error. */
+static Py_ssize_t read_row(const Py_ssize_t *row, Py_ssize_t left, Copy *copy) {
+    if (left < 4 || row[0] < 0 || row[0] > MOST_DIMS || left < 4 + 3 * row[0] || row[1] < 1) return 0;
+    copy->dims = row[0], copy->width = row[1];
+    for (Py_ssize_t dim = 0; dim < copy->dims; dim++) {
+        if ((copy->shape[dim] = row[4 + dim]) < 1) return 0;
+        copy->to_strides[dim] = row[4 + copy->dims + dim];
+        copy->from_strides[dim] = row[4 + 2 * copy->dims + dim];
+    }
+    return 4 + 3 * copy->dims;
+}
+
+/* copy_table(target, target_origin, source, source_origin, table, past_cache): one copy for each row. */
+static PyObject *copy_table(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    if (count != 6) return PyErr_Format(PyExc_TypeError, "copy_table takes 6 arguments, not %zd", count);
+    Py_ssize_t to_origin = PyLong_AsSsize_t(given[1]), from_origin = PyLong_AsSsize_t(given[3]), length;
+    char *bytes;
+    if (PyErr_Occurred() || PyBytes_AsStringAndSize(given[4], &bytes, &length)) return NULL;
+    const Py_ssize_t *first = (const Py_ssize_t *)bytes, *end = first + length / sizeof *first;
+    Copy copy;
+    copy.streams = given[5] == Py_True;
+
+    Py_buffer to = {0}, from = {0};
+    int ready = !PyObject_GetBuffer(given[0], &to, PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE) &&
+                !PyObject_GetBuffer(given[2], &from, PyBUF_ANY_CONTIGUOUS);
+    double nbytes = 0;
+    for (const Py_ssize_t *row = first; ready && row < end; row += length) {
+        if (!(length = read_row(row, end - row, &copy))) PyErr_SetString(PyExc_ValueError, "a table is malformed");
+        ready = length && fits(&copy, &to, to_origin + row[2], copy.to_strides) &&
+                fits(&copy, &from, from_origin + row[3], copy.from_strides);
+        double size = ready ? copy.width : 0;
+        for (Py_ssize_t dim = 0; ready && dim < copy.dims; dim++) size *= copy.shape[dim];
+        nbytes += size;
+    }
+    if (ready) {
+        PyThreadState *thread = nbytes >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+        for (const Py_ssize_t *row = first; row < end; row += length) {
+            length = read_row(row, end - row, &copy);
+            copy_from_dim(&copy, 0, (char *)to.buf + to_origin + row[2], (const char *)from.buf + from_origin + row[3]);
+        }
+        if (copy.streams) _mm_sfence();
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&from);
+    return ready ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"copy_runs", (PyCFunction)(void (*)(void))copy_runs, METH_FASTCALL, NULL},
+    {"copy_table", (PyCFunction)(void (*)(void))copy_table, METH_FASTCALL, NULL},
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_strided", NULL, 0, functions};
 
 PyMODINIT_FUNC PyInit__strided(void) { return PyModuleDef_Init(&definition); }

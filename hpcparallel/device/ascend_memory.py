@@ -66,9 +66,6 @@ class AscendMemory(Memory):
                 source.pack([place], carried)
                 self.unpack(carried, [piece])
 
-    def exposed(self, part: Strided) -> None:
-        return None
-
     def synchronize(self) -> None:
         self._backend.synchronize(self._stream)
 

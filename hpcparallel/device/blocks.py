@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..layout.shapes import Shape
-from . import ascend, copies, cuda
+from . import ascend, copies, cuda, recycling
 from .addresses import bounds
 from .devices import open_device
 from .devices import set_place_on_node as set_place_on_node
@@ -73,6 +73,11 @@ def empty(shape: Shape, dtype: DType, device: str) -> Block:
     except MemoryError:
         opened.pool.empty_cache()  # CuPy has emptied its own cache, but doesn't know of ours
     return cuda.empty(shape, np.dtype(dtype), opened.index)
+
+
+def empty_shard(shape: Shape, dtype: DType, device: str) -> Block:
+    """Like `empty`. On the host, a large block reuses the memory of one that was freed."""
+    return recycling.empty(shape, dtype) if device == "cpu" else empty(shape, dtype, device)
 
 
 def staging(nbytes: int, device: str) -> Array:

@@ -217,8 +217,12 @@ class CudaMemory(Memory):
             for theirs, ours in pairs:
                 _copy(cupy, self._placed(ours), source._placed(theirs))
 
+    @property
+    def is_exposed(self) -> bool:
+        return os.environ.get("HPCPARALLEL_CUDA_AWARE_MPI") == "1"
+
     def exposed(self, part: Strided) -> Any:
-        if os.environ.get("HPCPARALLEL_CUDA_AWARE_MPI") != "1":
+        if not self.is_exposed:
             return None
         address = self._address + part.offset
         return self._backend.array(Region(address, (part.width,), np.dtype(np.uint8), (1,), self._owner))

@@ -1,12 +1,16 @@
-"""All that the exchange asks of a device: pack, unpack, copy and synchronise."""
+"""All that the exchange asks of a device: pack, unpack, copy, add and synchronise."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ..dtypes import Array
+import numpy as np
+
+from ..dtypes import Array, DType
 from ..layout.transfer import View
+
+T = TypeVar("T")
 
 
 class Strided(NamedTuple):
@@ -24,6 +28,12 @@ class Strided(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.width * math.prod(self.shape)
+
+
+class Reused(list[T]):
+    """Parts, or pairs of parts, that never change and are copied often. A device may keep a compiled form."""
+
+    compiled: Any = None
 
 
 def widened(itemsize: int, *views: View) -> list[Strided]:
@@ -64,10 +74,50 @@ class Memory(ABC):
     def copy_from(self, source: "Memory", pairs: Sequence[Sequence[Strided]]) -> None:
         """Copy each (part of `source`, part of this). Both blocks are on one device."""
 
-    @abstractmethod
+    def add(self, data: Array, parts: Sequence[Strided], dtype: DType) -> None:
+        """Like `unpack`, but add to what is there. Where a part repeats an element, all its values count.
+
+        This works through the host, so it serves devices that can't compute.
+        """
+        at = 0
+        for part in parts:
+            values, distinct = without_repeats(as_values(data, at, None, part, dtype), part)
+            held = np.empty(distinct.nbytes, np.uint8)
+            self.pack([distinct], held)
+            self.synchronize()
+            with np.errstate(all="ignore"):
+                as_values(held, 0, None, distinct, dtype)[...] += values
+            self.unpack(held, [distinct])
+            self.synchronize()
+            at += part.nbytes
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether MPI can use this memory in place."""
+        return False
+
     def exposed(self, part: Strided) -> Any:
-        """One run of bytes as a buffer that MPI can use in place, or None if it must be staged."""
+        """One run of bytes as a buffer for MPI, or None unless the memory `is_exposed`."""
+        return None
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all work that is queued on the block, the user's kernels included."""
+
+
+def as_values(
+    data: Array, offset: int, strides: tuple[int, ...] | None, part: Strided, dtype: DType
+) -> Array:
+    """View host bytes in the shape of `part`, with a last dimension for its runs. None means end to end."""
+    shape = (*part.shape, part.width // dtype.itemsize)
+    return np.ndarray(shape, dtype, data, offset, None if strides is None else (*strides, dtype.itemsize))
+
+
+def without_repeats(values: Array, part: Strided) -> tuple[Array, Strided]:
+    """Sum `values` over the dimensions in which `part` has stride 0, and give those extent 1."""
+    repeated = tuple(dim for dim, stride in enumerate(part.strides) if not stride)
+    if not repeated:
+        return values, part
+    with np.errstate(all="ignore"):
+        values = np.add.reduce(values, repeated, values.dtype.type, keepdims=True)
+    return values, part._replace(shape=values.shape[:-1])

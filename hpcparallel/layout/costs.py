@@ -51,8 +51,7 @@ def costs_of(steps: Sequence[Move], result: Placement, itemsize: int, max_buffer
         elements, transfers, counted = _count(step)
         traffic, messages, exact = traffic + elements, messages + transfers, exact and counted
         if (call := step.call(itemsize, max_buffer)) and step.collective:
-            variant = "" if call.value == call.name else f" (as {call.value})"
-            calls.append(f"{call.name} among {step.collective.lines.length} ranks{variant}")
+            calls.append(f"{call.name} among {step.collective.lines.length} ranks (as {call.value})")
         elif transfers:
             calls.append("Isend and Irecv")
     source = steps[0].source

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ..errors import LayoutError
 from .mesh import Value
 from .runs import Run, Runs, interval, size_of, strided
@@ -168,7 +170,10 @@ def whole_dimension(extent: int) -> Pieces:
 def _sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     if not is_list(sizes):
         raise LayoutError(f"sizes must be a list of integers, not {sizes!r}.")
-    return tuple(whole_number(size, "Each of the sizes") for size in sizes)
+    listed = tuple(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
+    if set(map(type, listed)) == {int} and min(listed) >= 0:  # there may be one for each of many ranks
+        return listed
+    return tuple(whole_number(size, "Each of the sizes") for size in listed)
 
 
 def _weights(weights: Iterable[Any]) -> tuple[float, ...]:

@@ -35,17 +35,32 @@ class HaloMove(Move):
         dims = zip(source.shape, widths, boundaries, strict=True)
         mapping = Stretches([list(_extension(extent, *width, mode)) for extent, width, mode in dims])
         super().__init__(source, _grown(source, widths), mapping)
+        shifts = [-before for before, _ in widths]
+        self.adjoint = _GhostsToOwners(self.target, source, mapping.transposed(), shifts)
 
     def keeps(self, rank: int) -> Transfer:
-        ghosts = [
-            tuple((span,) for span in spans)
-            for spans in super().keeps(rank).blocks()
-            if any(
-                span.target.start != span.source.start + before
-                for span, (before, _) in zip(spans, self.widths, strict=True)
-            )
-        ]
-        return transfer_of(rank, *ghosts)
+        return _without_interior(super().keeps(rank), [before for before, _ in self.widths])
+
+
+class _GhostsToOwners(Move):
+    """Takes each ghost cell to the cell that it stands for. Several may meet there, so run it as a sum."""
+
+    def __init__(self, padded: Placement, target: Placement, mapping: Stretches, shifts: list[int]) -> None:
+        super().__init__(padded, target, mapping)
+        self._shifts = shifts
+
+    def keeps(self, rank: int) -> Transfer:
+        return _without_interior(super().keeps(rank), self._shifts)
+
+
+def _without_interior(kept: Transfer, shifts: list[int]) -> Transfer:
+    """The interior is the block that moves by `shifts`, and is in place already."""
+    ghosts = [
+        tuple((span,) for span in spans)
+        for spans in kept.blocks()
+        if any(span.target.start != span.source.start + by for span, by in zip(spans, shifts, strict=True))
+    ]
+    return transfer_of(kept.peer, *ghosts)
 
 
 def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[Stretch]:

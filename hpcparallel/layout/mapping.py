@@ -78,9 +78,12 @@ class Stretches(Mapping):
             for stretches, held, wanted in zip(self.dims, source, target, strict=True)
         )
 
+    def transposed(self) -> "Stretches":
+        """The same pairs of indices, from the target to the source."""
+        return Stretches([[Stretch(n, t, s, dt, ds) for n, s, t, ds, dt in dim] for dim in self.dims])
+
     def sources_of(self, target: Region) -> Region:
-        turned = [[Stretch(n, t, s, dt, ds) for n, s, t, ds, dt in dim] for dim in self.dims]
-        return Stretches(turned).targets_of(target)
+        return self.transposed().targets_of(target)
 
     def targets_of(self, source: Region) -> Region:
         return tuple(

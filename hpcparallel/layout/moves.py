@@ -1,8 +1,9 @@
 """The planner: a move is the intersection of two placements."""
 
 import enum
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,18 +16,26 @@ from .transfer import Transfer, transfer_of
 
 DEFAULT_MAX_BUFFER = 32 << 20
 
-# Above this, overlapping pairwise messages with their packing beats one MPI call.
+# Above both of these, pairwise messages that overlap with their packing beat one MPI call.
 LARGEST_ALLTOALL_SHARD = 256 << 10
+LARGEST_ALLTOALL_PIECE = 4 << 10
 
 
 class Call(enum.Enum):
     """The MPI collectives that a move may be. Each value names the call that is made."""
 
     Bcast = "Ibcast"
-    Allgather = "Allgatherv if the shards differ in size"
+    Allgather = "Iallgather"
     Alltoall = "Ialltoallv"
-    Reduce_scatter = "Reduce_scatter"
-    Allreduce = "Allreduce"
+    Gather = "Igatherv"
+    Scatter = "Iscatterv"
+    Reduce_scatter = "Ireduce_scatter_block"
+    Allreduce = "Iallreduce"
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether MPI does no better than one message for each peer, so that it only saves our overhead."""
+        return self in (Call.Alltoall, Call.Gather, Call.Scatter)
 
 
 @dataclass(frozen=True)
@@ -36,9 +45,14 @@ class Lines:
     mesh: Mesh
     axes: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @functools.cached_property
+    def ranks(self) -> Sequence[int] | None:
+        """The ranks in order, if there is only one line."""
+        return self.mesh.ranks if self.length == self.mesh.size else None
 
     def through(self, rank: int) -> list[int]:
         """The ranks in line with `rank`, in order. There are none for a rank outside the mesh."""
@@ -58,7 +72,7 @@ class Lines:
 
 
 class Collective(NamedTuple):
-    """A move that is exactly `call` within each of `lines`. A Bcast comes from the source's one rank."""
+    """A move that is exactly `call` within each of `lines`. A root is the one rank of its placement."""
 
     call: Call
     lines: Lines
@@ -109,14 +123,19 @@ class Move:
             if all(product := self.mapping.match(held, self.target.region(wanted))):
                 yield transfer_of(receiver, product)
 
+    @functools.cached_property
+    def largest(self) -> int:
+        """The most elements in a shard at either end, on any rank."""
+        return max(self.source.largest(), self.target.largest())
+
     def call(self, itemsize: int, max_buffer: int) -> Call | None:
         """The MPI collective that runs this move, or None for messages. All ranks get the same answer."""
         if self.collective is None:
             return None
         call, lines = self.collective
-        if call is Call.Alltoall:
-            shard = max(self.source.largest(), self.target.largest()) * itemsize
-            return call if shard <= min(LARGEST_ALLTOALL_SHARD, max_buffer // 2) else None
+        if call.is_pairwise:
+            small = max(LARGEST_ALLTOALL_SHARD, LARGEST_ALLTOALL_PIECE * lines.length)
+            return call if self.largest * itemsize <= min(small, max_buffer // 2, 1 << 30) else None
         if call is Call.Allgather and max_buffer < (lines.length + 1) * itemsize:
             return None
         return call

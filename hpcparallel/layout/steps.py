@@ -12,6 +12,9 @@ from .placement import Grid
 from .reshaping import Reshaping
 from .shapes import Shape
 
+# With fewer ranks, a root's own messages are as fast as a Gather or a Scatter.
+FEWEST_RANKS_TO_GATHER = 32
+
 
 def steps_between(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> tuple[Move, ...]:
     """At most a summation, then a move."""
@@ -51,7 +54,11 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
         dropped, added = change
         if dropped and added in ((), dropped):
             return Collective(Call.Alltoall if added else Call.Allgather, Lines(src.mesh, dropped))
-    everyone = Lines(dst.mesh, tuple(range(len(dst.mesh.shape))))
+    for call, one, many in ((Call.Gather, target, source), (Call.Scatter, source, target)):
+        is_spread = many.cell_count == many.mesh.size >= FEWEST_RANKS_TO_GATHER
+        if is_spread and one.mesh.size == 1 and many.cell(one.mesh.ranks[0]) is not None:
+            return Collective(call, _all_of(many.mesh))
+    everyone = _all_of(dst.mesh)
     if dst.mesh.size == 1 or source.cell_count < src.mesh.size:
         return None
     if target.cell_count == 1 and src.mesh.size == 1:
@@ -66,6 +73,10 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
         crossed = not any(a and b for a, b in zip(source.dim_axes, target.dim_axes, strict=True))
         return Collective(Call.Alltoall, everyone) if crossed else None
     return None
+
+
+def _all_of(mesh: Mesh) -> Lines:
+    return Lines(mesh, tuple(range(len(mesh.shape))))
 
 
 def _axes_changed(shape: Shape, src: Layout, dst: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

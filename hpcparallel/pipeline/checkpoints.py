@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..comm.groups import Group
+from ..comm import Group, broadcast_json, propagate_errors
 from ..errors import CorruptionError, PipelineError
 from ..storage import save
 from . import workdir
@@ -20,15 +20,15 @@ class Checkpoints:
     def __init__(
         self, folder: str, group: Group, params: dict[str, Any], keep: int, compression: Any
     ) -> None:
-        self._group, self._link = group, group.link
+        self._group, self._context = group, group.context
         self._params, self._keep, self._compression = params, keep, compression
-        with self._link.sharing_errors("Pipeline.run"):
+        with propagate_errors(self._context, "Pipeline.run"):
             # In full, since a stage may change the current directory.
             found = (
                 [os.path.realpath(folder), workdir.checkpoint_numbers(folder)] if group.rank == 0 else None
             )
         self._usable: list[int]
-        self._folder, self._usable = self._link.broadcast_json(found)
+        self._folder, self._usable = broadcast_json(self._context, found)
         self._useless: list[int] = []
         self._next = max(self._usable, default=0) + 1
 
@@ -47,7 +47,7 @@ class Checkpoints:
                 self._warn(f"{damage} Falling back to what came before that checkpoint.")
             self._useless.append(self._usable.pop())
         if damage and not has_first:
-            with self._link.sharing_errors("Pipeline.run"):
+            with propagate_errors(self._context, "Pipeline.run"):
                 raise CorruptionError(
                     f"No checkpoint in {self._folder} is left to go on from. {damage}\n"
                     "Restore one from a backup, or delete the directory to start again."
@@ -61,12 +61,12 @@ class Checkpoints:
 
     def _read_manifest(self, path: str, stages: Sequence[Stage]) -> Manifest:
         fields = None
-        with self._link.sharing_errors("Pipeline.run"):
-            if self._link.rank == 0:
+        with propagate_errors(self._context, "Pipeline.run"):
+            if self._context.rank == 0:
                 manifest = Manifest.read(path)
                 manifest.require_match(self._params, stages, self._folder)
                 fields = manifest.to_json()
-        return Manifest.from_json(self._link.broadcast_json(fields))
+        return Manifest.from_json(broadcast_json(self._context, fields))
 
     def _read_values(self, path: str, manifest: Manifest, stages: Sequence[Stage]) -> dict[str, Any]:
         unfinished = (
@@ -77,16 +77,16 @@ class Checkpoints:
 
     def encode(self, state: Mapping[str, Any]) -> Encoded:
         """Raises unless a checkpoint can hold every value, and all ranks have the same ones."""
-        link = self._link
-        with link.sharing_errors("checkpoint"):
+        context = self._context
+        with propagate_errors(context, "checkpoint"):
             encoded = Encoded(state, self._group)
             mine = {name: encoded.fingerprint(name) for name in encoded.trees}
-        first = link.broadcast_json(mine)
-        with link.sharing_errors("checkpoint"):
+        first = broadcast_json(context, mine)
+        with propagate_errors(context, "checkpoint"):
             if differing := [name for name in first | mine if first.get(name) != mine.get(name)]:
                 raise PipelineError(
                     f"{', '.join(f'state[{name!r}]' for name in differing)} differs between rank 0 and rank "
-                    f"{link.rank}, but a checkpoint holds one copy.\n"
+                    f"{context.rank}, but a checkpoint holds one copy.\n"
                     "Make it equal on all ranks, with allreduce or broadcast, or make it a ShardedTensor.",
                 )
         return encoded
@@ -96,19 +96,19 @@ class Checkpoints:
         encoded, path = self.encode(state), workdir.checkpoint_path(self._folder, self._next)
         values = {name: encoded.trees[name] for name in state}
         # Rank 0 speaks for all where they may differ: in the order of a dict, and in their devices.
-        own = Manifest(self._params, reports, values, self._link.size).to_json()
-        manifest = Manifest.from_json(self._link.broadcast_json(own))
+        own = Manifest(self._params, reports, values, self._context.size).to_json()
+        manifest = Manifest.from_json(broadcast_json(self._context, own))
         datasets = encoded.datasets | {DATASET: manifest.to_array()}
         save(path, datasets, compression=self._compression, group=self._group)
         self._usable.append(self._next)
         self._next += 1
         old, self._usable = self._usable[: -self._keep], self._usable[-self._keep :]
-        with self._link.sharing_errors("checkpoint"):
-            if self._link.rank == 0:
+        with propagate_errors(self._context, "checkpoint"):
+            if self._context.rank == 0:
                 workdir.remove_checkpoints(self._folder, self._useless + old)
         self._useless = []
         return path
 
     def _warn(self, message: str) -> None:
-        if self._link.rank == 0:
+        if self._context.rank == 0:
             warnings.warn(message, stacklevel=1)

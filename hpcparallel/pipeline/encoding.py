@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from .. import dtypes
-from ..comm.groups import Group
+from ..comm import Group
 from ..device import blocks
 from ..dtypes import Array
 from ..errors import PipelineError, UnsupportedError

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 import xxhash
 
-from ..comm.groups import Group, as_group
+from ..comm import Group, as_group, propagate_errors
 from ..errors import ArgumentError, PipelineError
 from ..layout import Layout
 from ..layout.shapes import whole_number
@@ -120,7 +120,7 @@ class Pipeline:
             if not group.is_guest:
                 stack.enter_context(stopping_on_signals(self.stop))
             self._agree(group)
-            with group.link.sharing_errors("Pipeline.run"):
+            with propagate_errors(group.context, "Pipeline.run"):
                 if group.rank == 0:
                     stack.enter_context(workdir.claimed(self.workdir))
             checkpoints = Checkpoints(self.workdir, group, self._plain_params, self._keep, self._compression)
@@ -131,14 +131,14 @@ class Pipeline:
         return state
 
     def _agree(self, group: Group) -> None:
-        with group.link.sharing_errors("Pipeline.run") as facts:
+        with propagate_errors(group.context, "Pipeline.run") as agreement:
             if not self._stages:
                 raise PipelineError("The pipeline has no stages. Add some with @pipe.stage.")
             for stage in self._stages:
                 for layout in stage.layouts.values():
-                    group.link.fitting(layout)
+                    group.context.check_layout(layout)
             params = json.dumps(self._plain_params, sort_keys=True)
-            facts.update(
+            agreement.update(
                 workdir=os.path.normpath(self.workdir),
                 keep=self._keep,
                 params=params if len(params) < 500 else xxhash.xxh3_64_hexdigest(params.encode()),

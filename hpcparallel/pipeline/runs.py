@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..comm.channels import undelivered_within
-from ..comm.groups import Group
+from ..comm import Group, allreduce_ints, propagate_errors
+from ..comm.messaging.channel import undelivered_within
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, PipelineError, Stopped
 from ..layout.costs import show_bytes
 from ..report import Progress, log
@@ -29,10 +29,10 @@ class Run:
         is_stopping: Callable[[], bool],
         quiet: bool,
     ) -> None:
-        self._link, self._checkpoints, self._is_stopping = group.link, checkpoints, is_stopping
+        self._context, self._checkpoints, self._is_stopping = group.context, checkpoints, is_stopping
         self._every_seconds = float("inf") if every_seconds is None else every_seconds
         self._speaks = group.rank == 0 and not quiet
-        self._undelivered_before = undelivered_within(group.link)
+        self._undelivered_before = undelivered_within(group.context)
 
     def resume(self, stages: Sequence[Stage], params: Mapping[str, Any]) -> tuple[State, list[StageReport]]:
         self._state, self._reports = State({}, params), [StageReport(stage.name) for stage in stages]
@@ -41,7 +41,7 @@ class Run:
             self._state.update(values)
             self._state.step, self._reports = manifest.stages[manifest.position].steps - 1, manifest.stages
             self._log(f"resuming {manifest.describe(stages[manifest.position].steps > 1)}")
-            if manifest.ranks < self._link.size:
+            if manifest.ranks < self._context.size:
                 self._point_out_idle_ranks(manifest.ranks)
         self._last_checkpoint = time.monotonic()
         return self._state, self._reports
@@ -50,7 +50,7 @@ class Run:
         for name, value in self._state.items():
             if isinstance(value, ShardedTensor) and value.layout.mesh.size == ranks_before:
                 self._log(
-                    f"{name} stays on {ranks_before} of {self._link.size} ranks; layouts= would spread it"
+                    f"{name} stays on {ranks_before} of {self._context.size} ranks; layouts= would spread it"
                 )
 
     def complete(self, stage: Stage, report: StageReport) -> None:
@@ -63,7 +63,7 @@ class Run:
                 is_first, absent = report.steps == 0, stage.layouts.keys() - self._state.keys()
                 is_due = self._step(stage, report)
                 progress.advance()
-                if is_first and (unknown := sorted(absent - self._state.keys())) and self._link.rank == 0:
+                if is_first and (unknown := sorted(absent - self._state.keys())) and self._context.rank == 0:
                     warnings.warn(
                         f"layouts= of {stage.name!r} names {unknown}, not in the state.", stacklevel=1
                     )
@@ -75,24 +75,28 @@ class Run:
 
     def _step(self, stage: Stage, report: StageReport) -> bool:
         """Returns whether any rank wants a checkpoint."""
-        link, state = self._link, self._state
-        start, received = time.monotonic(), link.bytes_received
-        with link.sharing_errors(f"the end of a step of {stage.name}", SECONDS_TO_SHARE_A_FAILURE):
+        context, state = self._context, self._state
+        start, received = time.monotonic(), context.bytes_received
+        with propagate_errors(context, f"the end of a step of {stage.name}", SECONDS_TO_SHARE_A_FAILURE):
             state.step = report.steps
             stage.arrange(state)
             stage.advance(state)
         now = time.monotonic()
         wants = self._is_stopping() or now - self._last_checkpoint >= self._every_seconds
-        wanting, moved = link.add_up(np.array([wants, link.bytes_received - received])).tolist()
+        wanting, moved = allreduce_ints(
+            context, np.array([wants, context.bytes_received - received])
+        ).tolist()
         report.steps += 1
         report.seconds += now - start
         report.bytes_moved += moved
         return bool(wanting)
 
     def _checkpoint(self, stage: Stage, report: StageReport) -> None:
-        link = self._link
-        (undelivered,) = link.add_up(np.array([undelivered_within(link) - self._undelivered_before]))
-        with link.sharing_errors("checkpoint"):
+        context = self._context
+        (undelivered,) = allreduce_ints(
+            context, np.array([undelivered_within(context) - self._undelivered_before])
+        )
+        with propagate_errors(context, "checkpoint"):
             if undelivered > 0:
                 raise PipelineError(
                     f"Stage {stage.name!r} left {undelivered} undelivered values in a channel, which a "
@@ -100,7 +104,7 @@ class Run:
                 )
         path = self._checkpoints.write(self._state, self._reports)
         self._last_checkpoint = time.monotonic()
-        if link.add_up(np.array([int(self._is_stopping())]))[0]:
+        if allreduce_ints(context, np.array([int(self._is_stopping())]))[0]:
             message = f"stopped after step {report.steps:,} of {stage.steps:,} of {stage.name}; saved {path}"
             self._log(message)
             raise Stopped(message)

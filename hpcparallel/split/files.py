@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import storage
-from ..comm.groups import Group
+from ..comm import Group
 from ..errors import ArgumentError
 from ..layout import Layout
 from ..layout.placement import Box, Placement

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..comm.groups import Group, as_group
+from ..comm import Group, as_group, check_collective, propagate_errors
 from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout
@@ -50,11 +50,11 @@ class SplitModel:
         group: Group | None = None,
     ) -> None:
         self.group = as_group(group)
-        link = self.group.link
-        with link.sharing_errors("SplitModel") as facts:
-            facts.update(
+        context = self.group.context
+        with propagate_errors(context, "SplitModel") as agreement:
+            agreement.update(
                 mode=checked_mode(mode),
-                rates=checked_rates(rates, link.size),
+                rates=checked_rates(rates, context.size),
                 tile=checked_count(tile, "tile"),
                 max_chain=checked_count(max_chain, "max_chain"),
                 memory=checked_count(memory, "memory, in bytes,"),
@@ -64,9 +64,9 @@ class SplitModel:
             check_graph(graph)
             if mode not in (*CHANNEL_MODES, "auto"):  # then the files are no longer needed
                 graph.weights.keep_all()
-            chosen = dict(facts)
-            facts.update(model=graph.source.digest)
-        share = share_of_node(link)
+            chosen = dict(agreement)
+            agreement.update(model=graph.source.digest)
+        share = share_of_node(context)
         engine.threads = threads or share.threads
         chosen["memory"] = chosen["memory"] or share.memory
         self._split = Split(self.group, graph, Settings(**chosen), engine)
@@ -110,15 +110,16 @@ class SplitModel:
         the model's order, by name, or as one dict. Results are on the device of the first input.
         """
         graph = self._split.graph
-        with self.group.link.agreeing("SplitModel") as facts:
+        with check_collective(self.group.context, "SplitModel") as agreement:
             given = by_name(graph, inputs, named)
             require_all(graph, given)
             tensors = {name: self._as_tensor(name, tensor) for name, tensor in given.items()}
             for port in graph.inputs:
                 check_input(port, Value(tensors[port.name].shape, tensors[port.name].dtype))
             described = tuple((tensor.shape, tensor.layout) for tensor in tensors.values())
-            facts.update(model=graph.source.digest, settings=self._split.settings, inputs=described)
-        results = self._split.run({name: resolved(tensor) for name, tensor in tensors.items()})
+            agreement.update(model=graph.source.digest, settings=self._split.settings, inputs=described)
+        with check_collective(self.group.context, "the end of SplitModel"):
+            results = self._split.run({name: resolved(tensor) for name, tensor in tensors.items()})
         return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from ..comm.link import Link
+from ..comm import CommContext, allgather_ints, allgather_json
 
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -27,10 +27,10 @@ class Share(NamedTuple):
     """The least that any rank has, so that all make the same plan."""
 
 
-def share_of_node(link: Link) -> Share:
+def share_of_node(context: CommContext) -> Share:
     """Collective."""
     host, cores = socket.gethostname(), sorted(os.sched_getaffinity(0))
-    everyone = link.allgather_json([host, cores])
+    everyone = allgather_json(context, [host, cores])
     neighbours = [theirs for name, theirs in everyone if name == host]
     # A subgroup doesn't see the job's other ranks, but the launcher tells how many there are.
     ranks = max(
@@ -40,7 +40,7 @@ def share_of_node(link: Link) -> Share:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
         threads = min(threads, int(asked))
     memory = min([min(_free_bytes(), default=1 << 40) // ranks, *_free_address_space()])
-    return Share(threads, int(link.allgather_numbers(max(int(memory * _USABLE), 1)).min()))
+    return Share(threads, int(allgather_ints(context, max(int(memory * _USABLE), 1)).min()))
 
 
 def threads_among(cores: list[int], neighbours: list[list[int]], usable: float, ranks: int) -> int:

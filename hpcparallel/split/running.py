@@ -6,8 +6,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from .. import dtypes
-from ..comm.link import Link
-from ..comm.movement import run_move, run_plan
+from ..comm import CommContext, broadcast_json, check_collective, prepare, propagate_errors, run_move
 from ..dtypes import Array
 from ..errors import UnsupportedError
 from ..layout.placement import Box, Placement
@@ -34,8 +33,8 @@ _Item = TypeVar("_Item")
 class Runner:
     """Keeps the sessions for one list of pieces. Each band of a file has a schedule of its own."""
 
-    def __init__(self, link: Link, engine: Engine, schedule: Schedule) -> None:
-        self._link, self._engine, self.schedule = link, engine, schedule
+    def __init__(self, context: CommContext, engine: Engine, schedule: Schedule) -> None:
+        self._context, self._engine, self.schedule = context, engine, schedule
         self._cuts, self._values = schedule.cuts, schedule.values
         self._sessions: list[dict[str, Session]] = [{} for _ in schedule.pieces]
         self._programs: list[dict[tuple[Spans, ...], Program]] = [{} for _ in schedule.pieces]
@@ -44,7 +43,7 @@ class Runner:
         """In the channel modes, let go of the other ranks' weights. Not collective."""
         weights, needed = self._values.graph.weights, dict[str, dict[Box, None]]()
         for piece in range(len(self.schedule.pieces)):
-            for name, boxes in self.schedule.weights(piece, self._link.rank).items():
+            for name, boxes in self.schedule.weights(piece, self._context.rank).items():
                 needed.setdefault(name, {}).update(dict.fromkeys(boxes))
         read = {name for rule in self._cuts.trace.rules for name in rule.node.reads} & weights.values.keys()
         if self._cuts.mode not in CHANNEL_MODES:
@@ -55,13 +54,12 @@ class Runner:
         self, schedule: Schedule, stored: dict[str, Stored], progress: Callable[[float], None] | None = None
     ) -> None:
         """Collective. Adds the outputs to `stored`. `progress` is told each fraction of the work done."""
-        rank = self._link.rank
+        rank = self._context.rank
         works = [schedule.estimate(piece, rank).work + 1 for piece in range(len(schedule.pieces))]
         for piece, (_, exports, releases) in enumerate(schedule.pieces):
-            held = {
-                key: self._fetch(stored[key[0]], *key, needs) for key, needs in schedule.needs(piece).items()
-            }
-            with self._link.sharing_errors("SplitModel"):
+            with propagate_errors(self._context, "SplitModel"):
+                needed = schedule.needs(piece).items()
+                held = {key: self._fetch(stored[key[0]], *key, needs) for key, needs in needed}
                 results = {
                     name: self._allocate(schedule, rule, name)
                     for rule, names in exports.items()
@@ -78,24 +76,24 @@ class Runner:
                 stored.update({name: self._finish(schedule, rule, name, results.pop(name)) for name in names})
 
     def _fetch(self, tensor: Stored, name: str, dim: int | None, needs: tuple[Spans, ...]) -> _Parts:
-        link, value = self._link, self._values[name]
+        context, value = self._context, self._values[name]
         parts = [
             (value.box(dim, rows), block)
             for placement, block in tensor
-            if (rows := whole_rows(placement, link.rank, dim))
+            if (rows := whole_rows(placement, context.rank, dim))
         ]
         for margin in margins(tuple(placement for placement, _ in tensor), value, dim, needs):
-            block = np.empty(margin.moves[0].target.local_shape(link.rank), value.dtype)
+            block = np.empty(margin.moves[0].target.local_shape(context.rank), value.dtype)
             for move, (_, source) in zip(margin.moves, tensor, strict=True):
-                run_move(link, move, source, block)
-            if link.rank in margin.boxes:
-                parts.append((margin.boxes[link.rank], block))
+                run_move(context, move, source, block)
+            if context.rank in margin.boxes:
+                parts.append((margin.boxes[context.rank], block))
         return parts
 
     def _allocate(self, schedule: Schedule, rule: Rule, name: str) -> list[tuple[Box | None, Array]]:
         if name not in self._values:
             return []
-        value, rank = self._values[name], self._link.rank
+        value, rank = self._values[name], self._context.rank
         if self._cuts.dims[rule] == SUM:
             return [(value.box(), np.zeros(value.shape, value.dtype))]
         return [
@@ -128,16 +126,18 @@ class Runner:
     def _finish(
         self, schedule: Schedule, rule: Rule, name: str, parts: list[tuple[Box | None, Array]]
     ) -> Stored:
-        link, blocks = self._link, [block for _, block in parts]
+        context, blocks = self._context, [block for _, block in parts]
         if name not in self._values:
             told = [(block.shape, dtypes.to_json(block.dtype)) for block in blocks]
-            ((shape, dtype),) = link.broadcast_json(told, schedule.settings.fastest)
+            ((shape, dtype),) = broadcast_json(context, told, schedule.settings.fastest)
             placement = schedule.settings.layout(None).place(tuple(shape))
-            absent = np.empty(placement.local_shape(link.rank), dtypes.from_json(dtype))
+            with check_collective(context, "SplitModel"):
+                absent = np.empty(placement.local_shape(context.rank), dtypes.from_json(dtype))
             return [(placement, blocks[0] if blocks else absent)]
         if self._cuts.dims[rule] == SUM:
-            share = np.empty(schedule.placements(name)[0].local_shape(link.rank), blocks[0].dtype)
-            run_plan(link, schedule.summation(name), blocks[0], share)
+            with check_collective(context, "SplitModel") as agreement:
+                share = np.empty(schedule.placements(name)[0].local_shape(context.rank), blocks[0].dtype)
+                agreement.then(prepare(context, schedule.summation(name), blocks[0], share).run)
             blocks = [share]
         return list(zip(schedule.placements(name), blocks, strict=True))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..comm.groups import Group
+from ..comm import Group, propagate_errors
 from ..device import blocks
 from ..errors import ArgumentError
 from ..layout.shapes import as_shape
@@ -51,19 +51,19 @@ class Split:
         self, tensors: dict[str, ShardedTensor], progress: Callable[[float], None] | None = None
     ) -> tuple[ShardedTensor, ...]:
         """Collective. The inputs have been checked. `progress` is told each fraction of the work done."""
-        link = self.group.link
+        context = self.group.context
         known = {
             name: tensor.gather() if self.shapes_others(name, tensor) else tensor
             for name, tensor in tensors.items()
         }
-        with link.sharing_errors("SplitModel") as facts:
+        with propagate_errors(context, "SplitModel") as agreement:
             schedule = self._planned(key := self._described(known))
             runner = self._runner(schedule)
             stored: dict[str, Stored] = {
                 name: [(tensor.layout.place(tensor.shape), blocks.on_host(tensor.local))]
                 for name, tensor in tensors.items()
             }
-            facts.update(parameters=tuple(each.data for each in key))
+            agreement.update(parameters=tuple(each.data for each in key))
         runner.run(schedule, stored, progress)
         device = next((tensor.device for tensor in tensors.values()), "cpu")
         return tuple(
@@ -99,7 +99,7 @@ class Split:
     def _runner(self, schedule: Schedule) -> Runner:
         """Sessions hold weights, so only those of the last two shapes are kept."""
         if not (runner := self._runners.pop(schedule, None)):
-            runner = Runner(self.group.link, self.engine, schedule)
+            runner = Runner(self.group.context, self.engine, schedule)
             runner.keep_weights()
         self._runners = dict(list(self._runners.items())[-1:]) | {schedule: runner}
         return runner

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from ..comm import propagate_errors
 from ..errors import ArgumentError, also_a
 from ..layout import Layout
 from ..layout.costs import show_bytes
@@ -26,12 +27,12 @@ class Stream:
         self, model: SplitModel, sources: Sequence[Place], targets: Sequence[Place], *, adapt: bool = False
     ) -> None:
         self._split, self._group, self._targets = model._split, model.group, targets
-        graph, link = self._split.graph, model.group.link
-        with link.sharing_errors("infer") as facts:
+        graph, context = self._split.graph, model.group.context
+        with propagate_errors(context, "infer") as agreement:
             check_places(graph, sources, targets)
             ports = zip(graph.inputs, sources, strict=True)
             self._inputs = {port.name: InputFile(port, place, adapt) for port, place in ports}
-            facts.update(inputs=tuple(file.value for file in self._inputs.values()))
+            agreement.update(inputs=tuple(file.value for file in self._inputs.values()))
         everywhere = Layout(model.group.mesh("x"))
         known = {
             name: self._load(name, everywhere).local
@@ -39,7 +40,7 @@ class Stream:
             else file.value
             for name, file in self._inputs.items()
         }
-        with link.sharing_errors("infer"):
+        with propagate_errors(context, "infer"):
             whole = self._split.schedule(known)
             self._bands = bands_for(whole)
             self.schedule = self._bands.typical if self._bands else whole
@@ -53,7 +54,7 @@ class Stream:
     def run(self) -> None:
         """Collective."""
         group, names = self._group, self._split.graph.outputs
-        with group.link.sharing_errors("infer"):
+        with propagate_errors(group.context, "infer"):
             self._require_room()
         shows = group.rank == self.schedule.settings.fastest
         with Progress("infer", 1000, show=shows) as bar, OutputFiles(names, self._targets, group) as outputs:
@@ -73,8 +74,8 @@ class Stream:
 
     def _run_bands(self, bands: Bands, outputs: OutputFiles, advance: Callable[[float], None]) -> None:
         group = self._group
-        runner = Runner(group.link, self._split.engine, bands.typical)
-        with group.link.sharing_errors("infer"):
+        runner = Runner(group.context, self._split.engine, bands.typical)
+        with propagate_errors(group.context, "infer"):
             runner.keep_weights()
         for schedule in bands.schedules():
             stored: dict[str, Stored] = {

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
-from ..comm.groups import Group, as_group
-from ..comm.movement import run_move
+from ..comm import Group, allreduce_ints, as_group, prepare, propagate_errors
 from ..device import blocks
 from ..errors import LayoutError, UnsupportedError
 from ..layout import Layout, Mesh, Shape
@@ -50,55 +49,55 @@ def load(
     if isinstance(name, Layout) and layout is None:
         name, layout = None, name
     group = as_group(group)
-    link = group.link
+    context = group.context
     with contextlib.ExitStack() as stack:
-        with link.sharing_errors("load") as facts:
+        with propagate_errors(context, "load") as agreement:
             path = as_path(path)
             stored = stack.enter_context(open_tensor(path, name, verify))  # type: ignore[arg-type]
             selection = Selection(stored.shape, region)
             shape, dtype = selection.shape, _conversion(stored, dtype)
-            layout = link.fitting(
+            layout = context.check_layout(
                 first_that_fits([stored.layout], shape, group) if layout is None else layout
             )
             max_buffer = check_max_buffer(max_buffer, dtype.itemsize)
-            shard = blocks.empty(layout.local_shape(shape, link.rank), dtype, blocks.resolve(device))
+            shard = blocks.empty_shard(layout.local_shape(shape, context.rank), dtype, blocks.resolve(device))
             if layout.partial:
                 blocks.fill(shard, 0)
             target = selection.placement(layout)
-            facts.update(path=os.path.normpath(path), name=name)
-            facts.update(shape=stored.shape, stored=stored.dtype, version=stored.identity)
-            facts.update(block=stored.block, region=tuple(selection.indices))
-            facts.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
-        # A converted batch, and one on a device, lie beside the batch as it was read.
-        most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
-        batches = batches_of(stored, selection.window, most, layout.mesh)
-        scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
+            agreement.update(path=os.path.normpath(path), name=name)
+            agreement.update(shape=stored.shape, stored=stored.dtype, version=stored.identity)
+            agreement.update(block=stored.block, region=tuple(selection.indices))
+            agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
+            # A converted batch, and one on a device, lie beside the batch as it was read.
+            most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
+            batches = batches_of(stored, selection.window, most, layout.mesh)
+            scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
         for turn in batches.turns():
-            move, batch = Move(turn, target, selection), np.empty((0,) * max(1, len(stored.shape)), dtype)
-            with link.sharing_errors("load"):
-                if (box := turn.box_of(link.rank)) is not None and selection.touches(box):
+            with propagate_errors(context, "load") as agreement:
+                move, batch = Move(turn, target, selection), np.empty((0,) * max(1, len(stored.shape)), dtype)
+                if (box := turn.box_of(context.rank)) is not None and selection.touches(box):
                     batch = stored.read(box, scratch).astype(dtype, copy=False)
                 if device != "cpu":
                     batch = blocks.copy_to(batch, blocks.device_of(shard))
-            run_move(link, move, batch, shard, max(max_buffer // 2, dtype.itemsize))
+                agreement.then(prepare(context, move, batch, shard, max(max_buffer // 2, dtype.itemsize)).run)
     return ShardedTensor(shard, shape, layout, group)
 
 
 def check_tensor(path: str, name: str, group: Group) -> Iterator[int]:
     """Read a whole tensor, checking any checksums, and yield the bytes that each round read. Collective."""
-    link = group.link
+    context = group.context
     with contextlib.ExitStack() as stack:
-        with link.sharing_errors("verify") as facts:
+        with propagate_errors(context, "verify") as agreement:
             stored = stack.enter_context(open_tensor(path, name))
-            facts.update(name=name, shape=stored.shape, version=stored.identity)
-        most = BATCH_BYTES // stored.dtype.itemsize
-        batches = batches_of(stored, whole_box(stored.shape), most, line_of(range(link.size)))
-        scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
+            agreement.update(name=name, shape=stored.shape, version=stored.identity)
+            most = BATCH_BYTES // stored.dtype.itemsize
+            batches = batches_of(stored, whole_box(stored.shape), most, line_of(range(context.size)))
+            scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
         for turn in batches.turns():
-            with link.sharing_errors("verify"):
-                box = turn.box_of(link.rank)
+            with propagate_errors(context, "verify"):
+                box = turn.box_of(context.rank)
                 nbytes = 0 if box is None else stored.read(box, scratch).nbytes
-            yield int(link.add_up(np.array([nbytes]))[0])
+            yield int(allreduce_ints(context, np.array([nbytes]))[0])
 
 
 def batches_of(stored: Stored, window: Box, most: int, readers: Mesh) -> Batches:
@@ -110,7 +109,7 @@ def first_that_fits(candidates: list[Layout | None], shape: Shape, group: Group)
     """If none does, blocks of dimension 0."""
     for layout in filter(None, candidates):
         with contextlib.suppress(LayoutError):
-            group.link.fitting(layout).place(shape)
+            group.context.check_layout(layout).place(shape)
             return layout
     return slabs(range(group.size), len(shape))
 

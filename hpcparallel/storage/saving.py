@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
-from ..comm.groups import Group, as_group
-from ..comm.wire import as_plain_block
+from ..comm import Group, as_group, guard_collective, propagate_errors
+from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, IndexingError, UnsupportedError
 from ..layout import Layout, Shape
@@ -51,10 +51,10 @@ def save(
     """
     values = list(tensors.values()) if isinstance(tensors, Mapping) else [tensors]
     group = as_group(group or next((t.group for t in values if isinstance(t, ShardedTensor)), None))
-    with group.link.sharing_errors("save") as facts:
+    with propagate_errors(group.context, "save") as agreement:
         path = _writable(path)
         named = _named(path, tensors)
-        sharded = {name: _as_sharded(name, named[name], group, facts) for name in sorted(named)}
+        sharded = {name: _as_sharded(name, named[name], group, agreement) for name in sorted(named)}
         attrs, dataset_attrs = _mapping(attrs, "attrs"), _mapping(dataset_attrs, "dataset_attrs")
         if unknown := [name for name in dataset_attrs if name not in named]:
             raise ArgumentError(f"dataset_attrs names {unknown}, but the tensors are {list(named)}.")
@@ -66,16 +66,17 @@ def save(
         packing = compression_of(compression, compression_opts)
         _check_npy(path, entries, bool(attrs or packing))
         max_buffer = check_max_buffer(max_buffer, max((entry.dtype.itemsize for entry in entries), default=1))
-        facts.update(path=os.path.normpath(path), compression=packing and str(packing.settings))
-        facts.update(wait=bool(wait), max_buffer=max_buffer)
-    writer = Writer(group, path, entries, packing)
+        agreement.update(path=os.path.normpath(path), compression=packing and str(packing.settings))
+        agreement.update(wait=bool(wait), max_buffer=max_buffer)
+        writer = Writer(group, path, entries, packing)
     try:
-        writer.start(attrs)
-        if not wait:
-            return PendingSave(writer, sharded, max_buffer)
-        for name, tensor in sharded.items():
-            _write(writer, name, tensor, (0,) * tensor.ndim, max_buffer)
-        writer.commit()
+        with guard_collective(group.context, "save"):
+            writer.start(attrs)
+            if not wait:
+                return PendingSave(writer, sharded, max_buffer)
+            for name, tensor in sharded.items():
+                _write(writer, name, tensor, (0,) * tensor.ndim, max_buffer)
+            writer.commit()
     except BaseException:
         writer.discard()
         raise
@@ -125,8 +126,8 @@ class PendingSave:
     def _finish(self) -> None:
         writer, storing = self._writer, self._storing
         storing.join()
-        with writer.link.sharing_errors("wait") as facts:
-            facts.update(path=os.path.normpath(writer.path))
+        with propagate_errors(writer.context, "wait") as agreement:
+            agreement.update(path=os.path.normpath(writer.path))
             if storing.error:
                 raise storing.error
         while storing.chunks:
@@ -160,7 +161,7 @@ def _abandon(writer: Writer, storing: _Storing) -> None:
     if storing is not threading.current_thread():
         storing.join()
     writer.discard()
-    if writer.link.rank == 0:
+    if writer.context.rank == 0:
         warnings.warn(f"{writer.path} was not written, as nothing called .wait() on its save.", stacklevel=1)
 
 
@@ -178,19 +179,20 @@ class TensorFile:
 
         Dimensions that `at` leaves off start at 0. Later writes replace earlier ones.
         """
-        with self._writer.link.sharing_errors("write") as facts:
+        with propagate_errors(self._writer.context, "write") as agreement:
             if not self._discard.alive:
                 raise ArgumentError(f"{self._writer.path} is closed.")
-            tensor = _as_sharded(self._name, tensor, self._group, facts)
+            tensor = _as_sharded(self._name, tensor, self._group, agreement)
             offset = self._offset(tensor.shape, at)
             if tensor.dtype != self.dtype:
                 raise UnsupportedError(
                     f"The file holds {self.dtype}, not {tensor.dtype}. Convert with astype."
                 )
             max_buffer = check_max_buffer(max_buffer, self.dtype.itemsize)
-            facts.update(path=os.path.normpath(self._writer.path), at=offset, max_buffer=max_buffer)
+            agreement.update(path=os.path.normpath(self._writer.path), at=offset, max_buffer=max_buffer)
         try:
-            _write(self._writer, self._name, tensor, offset, max_buffer)
+            with guard_collective(self._writer.context, "write"):
+                _write(self._writer, self._name, tensor, offset, max_buffer)
         except BaseException:
             self._discard()  # half a write must never be committed
             raise
@@ -230,7 +232,7 @@ class TensorFile:
     def _tell_the_others(self, error: Exception) -> None:
         """If this rank alone failed, they are about to write or close, and would wait for it."""
         try:
-            with self._writer.link.sharing_errors("write", SECONDS_TO_SHARE_A_FAILURE):
+            with propagate_errors(self._writer.context, "write", SECONDS_TO_SHARE_A_FAILURE):
                 raise error
         except Exception as shared:
             vars(error).update(vars(shared))  # this rank keeps its own error, now marked as shared
@@ -257,7 +259,7 @@ def create_several(
     path: PathLike, tensors: Sequence[tuple[str, ShapeLike, DTypeLike, Any]], group: Group
 ) -> list[TensorFile]:
     """`create` for each name, shape, dtype and attributes, in one file. Close only the first. Collective."""
-    with group.link.sharing_errors("create") as facts:
+    with propagate_errors(group.context, "create") as agreement:
         path, entries = _writable(path), []
         for name, shape, dtype, attrs in tensors:
             (name,) = _named(path, {name: None})
@@ -265,8 +267,8 @@ def create_several(
                 Entry(name, as_shape(shape), dtypes.movable(dtype), None, _mapping(attrs, "attrs"))
             )
         _check_npy(path, entries, False)
-        facts.update(path=os.path.normpath(path))
-        facts.update(tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))
+        agreement.update(path=os.path.normpath(path))
+        agreement.update(tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))
         writer = Writer(group, path, entries, None)
         files = [TensorFile(writer, entry, group) for entry in entries]
     try:
@@ -296,18 +298,18 @@ def _named(path: str, tensors: Any) -> Mapping[str, Any]:
     return tensors
 
 
-def _as_sharded(name: str, value: Any, group: Group, facts: dict[str, Any]) -> ShardedTensor:
-    """Also notes in `facts` what the ranks must agree on."""
+def _as_sharded(name: str, value: Any, group: Group, agreement: dict[str, Any]) -> ShardedTensor:
+    """Also notes in `agreement` what the ranks must agree on."""
     if isinstance(value, ShardedTensor):
         if value.group is not group:
             raise ArgumentError(f"{name!r} belongs to another group than the one that writes the file.")
-        facts[repr(name)] = f"{value.shape} {value.dtype} in {value.layout}"
+        agreement[repr(name)] = f"{value.shape} {value.dtype} in {value.layout}"
         return value
     try:
         array = blocks.on_host(as_plain_block(value))
     except (Error, ValueError) as error:
         raise UnsupportedError(f"Can't save {name!r}: {error}") from error
-    facts[repr(name)] = f"an array of {array.shape} {array.dtype} whose values hash to {digest_of(array)}"
+    agreement[repr(name)] = f"an array of {array.shape} {array.dtype} whose values hash to {digest_of(array)}"
     return ShardedTensor(array, array.shape, Layout(line_of(range(group.size))), group)
 
 

@@ -8,8 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..comm.groups import Group
-from ..comm.movement import run_move
+from ..comm import (
+    Group,
+    allgather_json,
+    allreduce_ints,
+    broadcast_json,
+    guard_collective,
+    propagate_errors,
+    run_move,
+)
 from ..device import blocks
 from ..dtypes import Array
 from ..layout import Shape
@@ -34,7 +41,7 @@ class Writer:
     def __init__(
         self, group: Group, path: str, entries: Sequence[Entry], compression: Compression | None
     ) -> None:
-        self.link, self.path, self._compression = group.link, path, compression
+        self.context, self.path, self._compression = group.context, path, compression
         self._entries = {entry.name: entry for entry in entries}
         self._tallies = {entry.name: Tally(entry.shape, entry.dtype) for entry in entries}
         self._is_npy = suffix_of(path) == ".npy"
@@ -45,17 +52,17 @@ class Writer:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Collective. A failure on any rank is raised on all."""
-        with self.link.sharing_errors("save"), explaining("write", self.path):
+        with propagate_errors(self.context, "save"), explaining("write", self.path):
             yield
 
     def start(self, attrs: Mapping[str, Any]) -> None:
         """Collective."""
         made = None
         with self.together():
-            if self.link.rank == 0:
+            if self.context.rank == 0:
                 self._draft = Draft(self.path)
                 made = [self._draft.path, self._make_room(self._draft.fd, attrs)]
-        self._draft_path, self._offsets = self.link.broadcast_json(made)
+        self._draft_path, self._offsets = broadcast_json(self.context, made)
 
     def put_records_away(self) -> None:
         """Collective. Frees rank 0's memory while one of many uncompressed files is being written."""
@@ -79,7 +86,7 @@ class Writer:
         self, name: str, tensor: ShardedTensor, at: Shape, nbytes: int, max_buffer: int, reuse: bool
     ) -> Iterator[Batch | None]:
         """Collective. Move a tensor into batches of about `nbytes`, and yield this rank's for each round."""
-        link, tally, dtype = self.link, self._tallies[name], tensor.dtype
+        context, tally, dtype = self.context, self._tallies[name], tensor.dtype
         window = tuple((start, start + extent) for start, extent in zip(at, tensor.shape, strict=True))
         most, mesh = nbytes // dtype.itemsize, tensor.layout.mesh
         batches = Batches(tally.shape, tally.block, window, window, most, mesh)
@@ -89,8 +96,8 @@ class Writer:
             batches = fewest if fewest.largest_share() <= tensor.size / mesh.size + most else batches
         source = tensor.layout.place(tensor.shape)
         shifted = Stretches([[Stretch(stop - start, 0, start)] for start, stop in window])
-        with link.sharing_errors("save"):
-            held = batches.largest() if reuse else batches.share_of(link.rank)
+        with propagate_errors(context, "save"):
+            held = batches.largest() if reuse else batches.share_of(context.rank)
             scratch = np.empty(held * dtype.itemsize, np.uint8)
             on_device = None
             if tensor.device != "cpu":
@@ -98,13 +105,13 @@ class Writer:
         if tensor.size:
             tally.expect(window)
         for turn in batches.turns():
-            box, batch = turn.box_of(link.rank), array_in(scratch, turn.local_shape(link.rank), dtype)
+            box, batch = turn.box_of(context.rank), array_in(scratch, turn.local_shape(context.rank), dtype)
             landing = batch
             if on_device is not None:
                 landing = (
                     tensor.local if box is None else blocks.view(on_device, tuple(map(slice, batch.shape)))
                 )
-            run_move(link, Move(source, turn, shifted), tensor.local, landing, max_buffer)
+            run_move(context, Move(source, turn, shifted), tensor.local, landing, max_buffer)
             if on_device is not None and box is not None:
                 blocks.assign(batch, landing)
             scratch = scratch if reuse else scratch[batch.nbytes :]
@@ -129,14 +136,16 @@ class Writer:
 
     def place(self, name: str, chunks: list[Chunk]) -> None:
         """Collective. Rank 0 enters each rank's chunks in the file's index, and their owners write them."""
-        sizes = self.link.allgather_json([(chunk.start, chunk.skipped, len(chunk.data)) for chunk in chunks])
+        sizes = allgather_json(
+            self.context, [(chunk.start, chunk.skipped, len(chunk.data)) for chunk in chunks]
+        )
         offsets = None
         with self.together():
             if skeleton := self._skeleton:
                 offsets = [[skeleton.place(name, tuple(at), *rest) for at, *rest in own] for own in sizes]
-        offsets = self.link.broadcast_json(offsets)
+        offsets = broadcast_json(self.context, offsets)
         with self.together():
-            for chunk, offset in zip(chunks, offsets[self.link.rank], strict=True):
+            for chunk, offset in zip(chunks, offsets[self.context.rank], strict=True):
                 write_at(self._open(), offset, memoryview(chunk.data))
 
     def flush(self) -> None:
@@ -151,11 +160,12 @@ class Writer:
     def note_stored_in_any_order(self) -> None:
         """Collective. Say that all was written by calls of `store` alone, whose boxes ignored the blocks."""
         for tally in self._tallies.values():
-            tally.note_all_written(self.link.add_up(tally.sums.reshape(-1)))
+            tally.note_all_written(allreduce_ints(self.context, tally.sums.reshape(-1)))
 
     def commit(self) -> None:
         """Collective. Returns once the file is in place."""
-        draft = self.seal()
+        with guard_collective(self.context, "save"):
+            draft = self.seal()
         with self.together():
             if draft:
                 draft.commit()
@@ -171,16 +181,16 @@ class Writer:
         return self._draft
 
     def _checksums(self, name: str) -> Array:
-        link, tally = self.link, self._tallies[name]
+        context, tally = self.context, self._tallies[name]
         if tally.has_pieces:
             with self.together():
-                for box in tally.written_in_pieces(link.rank, link.size):
+                for box in tally.written_in_pieces(context.rank, context.size):
                     data = np.empty(shape_of(box), self._entries[name].dtype)
                     self._extent(name).read(self._open(), box, data, self.path)
                     tally.add(box, data)
-        if link.rank == 0:
+        if context.rank == 0:
             tally.add_unwritten()
-        return link.add_up(tally.sums.reshape(-1))
+        return allreduce_ints(context, tally.sums.reshape(-1))
 
     def discard(self) -> None:
         """Close everything, and remove the file unless it is in place. Not collective."""

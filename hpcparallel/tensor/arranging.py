@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..comm import check_collective
 from ..device import blocks
 from ..errors import ArgumentError
 from ..layout.mapping import Stretch
@@ -47,15 +48,15 @@ def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Any = "same_kind"
 ) -> ShardedTensor:
     """The result is cut as the largest tensor that is cut, so that a small replica never gathers the rest."""
-    link = first_tensor(arrays).group.link
-    with link.agreeing("concatenate") as facts, NumpyErrors("concatenate"):
+    context = first_tensor(arrays).group.context
+    with check_collective(context, "concatenate") as agreement, NumpyErrors("concatenate"):
         parts = [as_array_operand(each) for each in arrays]
         blocks.namespace(home_of("concatenate", parts)[1])
         dim = 0 if axis is None else _joining_dimension(parts, axis)
         dtype = np.concatenate(
             [np.empty(0, part.dtype) for part in parts], dtype=dtype, casting=casting
         ).dtype
-        facts.update(parts=described(parts), axis=None if axis is None else dim, dtype=dtype)
+        agreement.update(parts=described(parts), axis=None if axis is None else dim, dtype=dtype)
     if axis is None:
         parts = [part if part.ndim == 1 else part.reshape(-1) for part in parts]
     lead = max(
@@ -96,12 +97,12 @@ def _joining_dimension(parts: list[Operand], axis: int) -> int:
 def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
     if axis is None and a.ndim != 1:
         return roll(a.reshape(-1), shift).reshape(a.shape, layout=a.layout.resolved())
-    with a.group.link.agreeing("roll") as facts:
+    with check_collective(a.group.context, "roll") as agreement:
         shifts = [0] * a.ndim
         for each_shift, each_axis in _paired(shift, 0 if axis is None else axis):
             dim = as_dimension(each_axis, a.ndim)
             shifts[dim] = (shifts[dim] + whole_number(each_shift, "A shift", None)) % max(1, a.shape[dim])
-        facts.update(tensor=described([a]), shifts=tuple(shifts))
+        agreement.update(tensor=described([a]), shifts=tuple(shifts))
     a = resolved(a)
     result = allocate(a, a.shape, a.layout, a.dtype)
     pattern = tuple(

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
-from ..comm.groups import Group, as_group
-from ..comm.movement import run_plan
-from ..comm.wire import as_plain_block
+from ..comm import Group, allgather_json, as_group, broadcast_json, check_collective, run_move
+from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import LayoutError, MismatchError
@@ -30,29 +29,32 @@ def distribute(
     Without `root`, every rank passes the same array and no data moves. With it, only the root's is read.
     """
     group = as_group(group)
-    link = group.link
-    with link.agreeing("distribute") as facts:
-        facts.update(layout=link.fitting(layout), root=root if root is None else link.member(root, "root"))
-        block = as_plain_block(array if root in (None, link.rank) else ())
-        if root in (None, link.rank):
+    context = group.context
+    with check_collective(context, "distribute") as agreement:
+        agreement.update(
+            layout=context.check_layout(layout),
+            root=root if root is None else context.check_rank(root, "root"),
+        )
+        block = as_plain_block(array if root in (None, context.rank) else ())
+        if root in (None, context.rank):
             layout.place(block.shape)
         if root is None:
-            facts.update(shape=block.shape, dtype=block.dtype)
+            agreement.update(shape=block.shape, dtype=block.dtype)
     shape, dtype, device = block.shape, block.dtype, blocks.device_of(block)
     if root is not None:
-        extents, described, kind = link.broadcast_json(
-            [shape, dtypes.to_json(dtype), device.partition(":")[0]], root
+        extents, described, kind = broadcast_json(
+            context, [shape, dtypes.to_json(dtype), device.partition(":")[0]], root
         )
         shape, dtype, device = (
             tuple(extents),
             dtypes.from_json(described),
-            device if link.rank == root else kind,
+            device if context.rank == root else kind,
         )
     result = empty(shape, layout, dtype, group=group, device=device)
-    source = block if root in (None, link.rank) else result.local
-    run_plan(
-        link,
-        plan(shape, Layout(line_of(range(link.size) if root is None else (root,))), layout),
+    source = block if root in (None, context.rank) else result.local
+    run_move(
+        context,
+        plan(shape, Layout(line_of(range(context.size) if root is None else (root,))), layout),
         source,
         result.local,
     )
@@ -68,26 +70,28 @@ def from_local(
     If the layout has a pending sum, each block is that rank's addend. Replicas are trusted to be equal.
     """
     group = as_group(group)
-    link = group.link
-    with link.agreeing("from_local") as facts:
-        is_member = link.fitting(layout).mesh.position(link.rank) is not None
+    context = group.context
+    with check_collective(context, "from_local") as agreement:
+        is_member = context.check_layout(layout).mesh.position(context.rank) is not None
         if block is None and is_member:
             raise LayoutError(
-                f"rank {link.rank} is in the mesh of {layout!r}, so it must pass a block, not None."
+                f"rank {context.rank} is in the mesh of {layout!r}, so it must pass a block, not None."
             )
         block = as_plain_block(() if block is None else block)
-        facts.update(layout=layout, shape=None if shape is None else as_shape(shape))
-    if (shape := facts["shape"]) is None:
-        layout, shape = fitted_to_shards(layout, [tuple(each) for each in link.allgather_json(block.shape)])
+        agreement.update(layout=layout, shape=None if shape is None else as_shape(shape))
+    if (shape := agreement["shape"]) is None:
+        layout, shape = fitted_to_shards(
+            layout, [tuple(each) for each in allgather_json(context, block.shape)]
+        )
     first = layout.mesh.ranks[0]
-    described, kind = link.broadcast_json(
-        [dtypes.to_json(block.dtype), blocks.device_of(block).partition(":")[0]], first
+    described, kind = broadcast_json(
+        context, [dtypes.to_json(block.dtype), blocks.device_of(block).partition(":")[0]], first
     )
-    with link.agreeing("from_local"):
-        dtype, expected = dtypes.from_json(described), layout.local_shape(shape, link.rank)
+    with check_collective(context, "from_local"):
+        dtype, expected = dtypes.from_json(described), layout.local_shape(shape, context.rank)
         if not is_member:
             block = blocks.empty(expected, dtype, blocks.resolve(kind))
-        _check_block(block, expected, dtype, layout, shape, link.rank)
+        _check_block(block, expected, dtype, layout, shape, context.rank)
     return ShardedTensor(block, shape, layout, group)
 
 
@@ -152,7 +156,7 @@ def full(
         blocks.fill(tensor.local, own if _takes_the_value(tensor) else 0)
 
     if dtype is None:
-        with as_group(group).link.agreeing("full"), NumpyErrors("full"):
+        with check_collective(as_group(group).context, "full"), NumpyErrors("full"):
             dtype = np.asarray(fill_value).dtype
     return _new("full", shape, layout, dtype, group, device, fill)
 
@@ -199,11 +203,11 @@ def _new(
     prepare: Callable[[ShardedTensor], None],
 ) -> ShardedTensor:
     group = as_group(group)
-    with group.link.agreeing(call) as facts:
+    with check_collective(group.context, call) as agreement:
         shape, dtype = as_shape(shape), dtypes.movable(dtype)
         block = blocks.empty(
-            group.link.fitting(layout).local_shape(shape, group.rank), dtype, blocks.resolve(device)
+            group.context.check_layout(layout).local_shape(shape, group.rank), dtype, blocks.resolve(device)
         )
         prepare(tensor := ShardedTensor(block, shape, layout, group))
-        facts.update(shape=shape, dtype=dtype, layout=layout)
+        agreement.update(shape=shape, dtype=dtype, layout=layout)
     return tensor

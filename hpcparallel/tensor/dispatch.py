@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import ArgumentError, IndexingError, LayoutError, UnsupportedError, also_a
+from ..comm import check_collective, guard_collective
+from ..errors import UnsupportedError, also_a
 from ..layout.shapes import as_dimension
 from . import arranging, elementwise, matmul, reductions, summaries
 from .operands import INSTEAD
@@ -52,6 +53,9 @@ _LOCAL: dict[Any, Callable[..., Any]] = {
     np.isrealobj: lambda x: x.dtype.kind != "c",
     np.result_type: _result_type,
 }
+
+# These are collective if a sum is pending.
+_TRANSPOSES = (np.transpose, np.swapaxes, np.moveaxis)
 
 # These start with an agreement between the ranks.
 _COLLECTIVE: dict[Any, Callable[..., Any]] = {
@@ -97,6 +101,10 @@ def call_function(function: Callable[..., Any], arguments: Sequence[Any], option
     name = f"{function.__module__}.{function.__name__}"
     if function in _COLLECTIVE:
         return _call_together(name, _COLLECTIVE[function], arguments, options)
+    if function in _TRANSPOSES and any(
+        t.layout.partial for t in _tensors_in([*arguments, *options.values()])
+    ):
+        return _call_together(name, _LOCAL[function], arguments, options)
     if function in _LOCAL:
         return _call(name, _LOCAL[function], arguments, options)
     raise UnsupportedError(_unsupported(name))
@@ -126,14 +134,16 @@ def _unsupported(name: str) -> str:
 def _call_together(
     name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    """A rank that refuses its arguments on the way to the agreement must still tell the others."""
-    try:
+    """A rank that fails anywhere in the call, as by refusing its arguments, tells the others."""
+    lead = next(_tensors_in([*arguments, *options.values()]), None)
+    if lead is None:
         return _call(name, function, arguments, options)
-    except (ArgumentError, IndexingError, LayoutError, UnsupportedError):
-        for tensor in _tensors_in([*arguments, *options.values()]):
-            with tensor.group.link.agreeing(name):
-                raise
-        raise
+    with guard_collective(lead.group.context, name):
+        result = _call(name, function, arguments, options)
+    if not isinstance(result, np.generic | bool):  # it may have been allocated after the last vote
+        with check_collective(lead.group.context, f"the end of {name}"):
+            pass
+    return result
 
 
 def _tensors_in(values: Sequence[Any]) -> Iterator[ShardedTensor]:

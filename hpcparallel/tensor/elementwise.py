@@ -1,5 +1,6 @@
 """Ufuncs and other elementwise functions. On equal layouts they never communicate."""
 
+import contextlib
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -9,12 +10,44 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
+from ..comm import check_collective
 from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout, Shape
-from .operands import INSTEAD, NumpyErrors, Operand, aligned, as_array_operand, as_operand, home_of
+from .operands import INSTEAD, NumpyErrors, Operand, aligned, as_array_operand, as_operand, home_of, must_move
 from .result_layouts import broadcast_layout
 from .sharded import ShardedTensor, in_layout, resolved
+
+_NUMBERS = (float, int, complex, bool)
+
+
+def on_shards(ufunc: np.ufunc, left: Any, right: Any, in_place: bool = False) -> ShardedTensor | None:
+    """The short way for an operator on host tensors of one layout, or on one and a Python number.
+
+    It returns None for all else, errors included. The general way then finds the result or the message.
+    """
+    is_left = isinstance(left, ShardedTensor)
+    t, other = (left, right) if is_left else (right, left)
+    block, layout = t._block, t.layout
+    if type(block) is not np.ndarray or layout.partial or not t.shape:
+        return None
+    if isinstance(other, ShardedTensor):
+        is_alike = other.group is t.group and other.shape == t.shape
+        if not (is_alike and (other.layout is layout or other.layout == layout)):
+            return None
+        if type(other := other._block) is not np.ndarray:
+            return None
+    elif type(other) not in _NUMBERS:
+        return None
+    if in_place:
+        with NumpyErrors(ufunc.__name__):  # it may have written by then, so there is no second try
+            ufunc(block, other, block)
+        return t  # type: ignore[no-any-return]
+    try:
+        result = ufunc(block, other) if is_left else ufunc(other, block)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return ShardedTensor(result, t.shape, layout, t.group)
 
 
 def apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -55,20 +88,25 @@ def elementwise(
     group, device = home_of(call, [*given, *operands])
     xp = blocks.namespace(device)
     shape, layout = _frame(call, given, operands)
-    parts = [aligned(each, layout, shape, group, device) for each in operands]
-    targets = [None if out is None else in_layout(out, layout) for out in outs]
-    with NumpyErrors(call):
-        computed = compute(xp, parts, tuple(None if each is None else each.local for each in targets))
-    blocks.synchronize(device)
-    results = []
-    for block, target, out in zip(computed if len(outs) > 1 else [computed], targets, outs, strict=True):
-        if out is None:
-            block = xp.asarray(block)  # NumPy returns a scalar for a 0-d array
-            dtypes.movable(block.dtype)
-            out = ShardedTensor(block, shape, layout, group)
-        elif target is not None and target is not out:
-            target.redistribute(out.layout, out=out)
-        results.append(out)
+    moves = any(out.layout != layout for out in given) or any(
+        must_move(each, layout, shape) for each in operands
+    )
+    # Ranks that move data together also fail together.
+    with check_collective(group.context, call) if moves else contextlib.nullcontext():
+        parts = [aligned(each, layout, shape, group, device) for each in operands]
+        targets = [None if out is None else in_layout(out, layout) for out in outs]
+        with NumpyErrors(call):
+            computed = compute(xp, parts, tuple(None if each is None else each.local for each in targets))
+        blocks.synchronize(device)
+        results = []
+        for block, target, out in zip(computed if len(outs) > 1 else [computed], targets, outs, strict=True):
+            if out is None:
+                block = xp.asarray(block)  # NumPy returns a scalar for a 0-d array
+                dtypes.movable(block.dtype)
+                out = ShardedTensor(block, shape, layout, group)
+            elif target is not None and target is not out:
+                target.redistribute(out.layout, out=out)
+            results.append(out)
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..comm import check_collective
 from ..device import blocks
 from ..dtypes import DType
 from ..errors import ArgumentError, UnsupportedError
@@ -109,21 +110,26 @@ def _transform(
         raise UnsupportedError(
             f"hp.fft.{kind} takes a ShardedTensor, not a {type(t).__name__}.\nUse scipy.fft."
         )
-    link = t.group.link
-    with link.agreeing(kind) as facts:
+    context = t.group.context
+    with check_collective(context, kind) as agreement:
         blocks.namespace(t.device)
         _check_values(kind, t.dtype, norm)
         job = _Transform(kind, _lengths(kind, t.shape, s, axes), norm, layout)
         if layout is not None:
-            link.fitting(layout).place(job.shape_after(t.shape, list(job.lengths)))
-        facts.update(shape=t.shape, dtype=t.dtype, src=t.layout, dst=layout)
-        facts.update(lengths=tuple(job.lengths.items()), norm=norm)
-    pending = list(job.lengths)
+            context.check_layout(layout).place(job.shape_after(t.shape, list(job.lengths)))
+        agreement.update(shape=t.shape, dtype=t.dtype, src=t.layout, dst=layout)
+        agreement.update(lengths=tuple(job.lengths.items()), norm=norm)
+    with check_collective(context, f"the end of {kind}"):
+        return _run(job, t)
+
+
+def _run(job: _Transform, t: ShardedTensor) -> ShardedTensor:
+    pending, layout = list(job.lengths), job.layout
     work = resolved(t) if pending else t.astype(t.dtype)
     if t.ndim == 1 and pending and cut_dims(work.layout, work.shape):
         from .long_fft import transform_line
 
-        work, pending = transform_line(kind, work, job.lengths[0], norm), []
+        work, pending = transform_line(job.kind, work, job.lengths[0], job.norm), []
     while pending:
         if dims := job.ready(pending, cut_dims(work.layout, work.shape)):
             work = _along_whole(job, work, dims, may_overwrite=work is not t)
@@ -201,7 +207,6 @@ def _along_whole(job: _Transform, t: ShardedTensor, dims: list[int], may_overwri
     kind = job.kind if job.real_dim in dims else job.kind.replace("r", "")
     shape = job.shape_after(t.shape, dims)
     layout = resized(t.layout, t.shape, shape)
-    with t.group.link.agreeing(job.kind):
-        step = LocalTransform(kind, [job.lengths[dim] for dim in dims], dims, job.norm)
-        block = step.apply(t.local, layout.local_shape(shape, t.group.rank), may_overwrite)
+    step = LocalTransform(kind, [job.lengths[dim] for dim in dims], dims, job.norm)
+    block = step.apply(t.local, layout.local_shape(shape, t.group.rank), may_overwrite)
     return ShardedTensor(block, shape, layout, t.group)

@@ -8,23 +8,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..comm.messages import Sending
-from ..comm.movement import Stream
-from ..comm.waiting import Task, drive
+from ..comm import check_collective
+from ..comm.exchange.prepared import PreparedMove, add_between_peers
+from ..comm.messaging.mailbox import Sending
+from ..comm.runtime.metadata import lease_tag
+from ..comm.runtime.progress import Task
 from ..device import blocks
 from ..device.blocks import Block
-from ..errors import ArgumentError, LayoutError
+from ..errors import ArgumentError, LayoutError, UnsupportedError
 from ..layout import Blocks, Layout, Shape
 from ..layout.halos import BOUNDARIES, HaloMove, Widths
 from ..layout.shapes import is_list, whole_number
-from .operands import NumpyErrors
+from .operands import NumpyErrors, widened
 from .result_layouts import cut_dims
 from .sharded import ShardedTensor, resolved
 
 Halo: TypeAlias = int | Sequence[int | Sequence[int]]
 Boundary: TypeAlias = str | Sequence[str]
-
-_WAITING_FOR = "a neighbour in update_halo"
 
 
 class HaloTensor(ShardedTensor):
@@ -35,13 +35,13 @@ class HaloTensor(ShardedTensor):
         self._cval = np.full((), cval, like.dtype) if "constant" in boundary else None
         self._moves = _halo_moves(like.layout, like.shape, halo, boundary)
         padded_shape = self._moves[-1].target.local_shape(like.group.rank)
-        self._padded = blocks.empty(padded_shape, like.dtype, like.device)
+        self._padded = blocks.empty_shard(padded_shape, like.dtype, like.device)
         super().__init__(
             blocks.view(self._padded, interior(halo, like.local.shape)), like.shape, like.layout, like.group
         )
-        self._constant_ghosts = [blocks.view(self._padded, index) for index in self._beyond_constant_edges()]
         self._update: Task | None = None
-        self._streams: list[Stream] = []
+        self._filling = PreparedMove(like.group.context, "a neighbour in update_halo")
+        self._summing = PreparedMove(like.group.context, "a neighbour in accumulate_halo")
 
     @property
     def padded(self) -> Block:
@@ -54,33 +54,66 @@ class HaloTensor(ShardedTensor):
         With `wait=False` it copies what the neighbours need and returns, so you may compute on the interior
         or change it. Read the ghost cells only after `.wait()` on the result.
         """
-        link = self.group.link
-        link.require_usable()
-        if self._update:
-            self._update.wait()
-        for ghosts in self._constant_ghosts:
-            blocks.fill(ghosts, self._cval)
-        *first, last = self._streams
-        for stream in first:
-            drive(stream.steps(snapshot=False), _WAITING_FOR, link.post)
-        steps = last.steps(snapshot=not wait)
+        filling = self._ready(self._filling)
+        filling.snapshot = not wait
         if wait:
-            drive(steps, _WAITING_FOR, link.post)
-        self._update = None if wait else Task(steps, _WAITING_FOR, link.post)
+            filling.run()
+        else:
+            self._update = filling.start()
         return Sending(self._update)
 
-    def _connect(self) -> None:
-        """Collective. Each move grows the part of the padded block that is filled."""
-        link, filled = self.group.link, self._block
-        number = link.new_stream()
+    def accumulate_halo(self) -> None:
+        """Add each ghost cell to the cell that it stands for, then zero it: the adjoint of `update_halo`.
+
+        Collective, but a rank talks only to its neighbours. Values beyond a constant edge are dropped.
+        """
+        if widened(self.dtype).kind not in "biufcm":
+            raise UnsupportedError(
+                f"Ghost cells of dtype {self.dtype} can't be added up. Use a numeric dtype."
+            )
+        self._ready(self._summing).run()
+
+    def _ready(self, move: PreparedMove) -> PreparedMove:
+        move.context.require_usable()
+        if self._update:
+            self._update.wait()
+            self._update = None
+        return move
+
+    def _prepare(self, is_kept: bool) -> None:
+        """Each move grows the part of the padded block that is filled. The adjoints shrink it again."""
+        filling, summing, padded = self._filling, self._summing, self._padded
+        filling.may_snapshot = is_kept
+        for index in self._beyond_constant_edges():
+            filling.add_local(functools.partial(blocks.fill, blocks.view(padded, index), self._cval), padded)
+        stages, filled = [], self._block
         for move in self._moves:
             rest = tuple(
                 (0, 0) if any(done) else width for done, width in zip(move.widths, self.halo, strict=True)
             )
-            part = interior(rest, move.target.local_shape(link.rank))
-            grown = self._padded if move is self._moves[-1] else blocks.view(self._padded, part)
-            self._streams.append(Stream(link, number, move, filled, grown))
+            part = interior(rest, move.target.local_shape(self.group.rank))
+            grown = padded if move is self._moves[-1] else blocks.view(padded, part)
+            add_between_peers(filling, move, filled, grown)
+            stages.append((move.adjoint, grown, filled))
             filled = grown
+        if not is_kept:
+            return
+        summing.staging = filling.staging  # they never run together
+        for stage in reversed(stages):
+            add_between_peers(summing, *stage, adds=True)
+        zero = np.zeros((), self.dtype)
+        for index in self._ghosts():
+            summing.add_local(functools.partial(blocks.fill, blocks.view(padded, index), zero), padded)
+
+    def _connect(self) -> None:
+        """Collective, once agreed."""
+        self._filling.lease = self._summing.lease = lease_tag(self.group.context)
+        self._filling.run()
+
+    def _ghosts(self) -> Iterator[tuple[slice, ...]]:
+        for dim, (before, after) in enumerate(self.halo if self._padded.size else ()):
+            sides = [slice(before)] * bool(before) + [slice(-after, None)] * bool(after)
+            yield from ((*[slice(None)] * dim, side) for side in sides)
 
     def _beyond_constant_edges(self) -> Iterator[tuple[slice, ...]]:
         region = self.layout.place(self.shape).region_of(self.group.rank)
@@ -96,9 +129,12 @@ class HaloTensor(ShardedTensor):
                 yield (*whole, slice(-outside, None))
 
 
-def with_halo(tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any) -> HaloTensor:
-    tensor, link = resolved(tensor), tensor.group.link
-    with link.agreeing("with_halo") as facts, NumpyErrors("with_halo"):
+def with_halo(
+    tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any, is_kept: bool = True
+) -> HaloTensor:
+    """Collective. A tensor that isn't kept has its ghost cells filled just once, and needs fewer buffers."""
+    tensor, context = resolved(tensor), tensor.group.context
+    with check_collective(context, "with_halo") as agreement, NumpyErrors("with_halo"):
         widths, modes = halo_widths(halo, tensor.ndim), boundary_modes(boundary, tensor.ndim)
         if (suitable := contiguous_where_padded(tensor.layout, widths)) != tensor.layout:
             raise LayoutError(
@@ -107,12 +143,12 @@ def with_halo(tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any) 
             )
         result = HaloTensor(tensor, widths, modes, cval)
         blocks.assign(result.local, tensor.local)
-        facts.update(
+        agreement.update(
             shape=tensor.shape, dtype=tensor.dtype, layout=tensor.layout, halo=widths, boundary=modes
         )
-        facts.update(cval=str(result._cval))
-    result._connect()
-    result.update_halo()
+        agreement.update(cval=str(result._cval))
+        result._prepare(is_kept)
+        agreement.then(result._connect)
     return result
 
 

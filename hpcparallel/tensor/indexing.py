@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..comm.movement import run_move
+from ..comm import check_collective, guard_collective, run_move
 from ..device import blocks
 from ..errors import ArgumentError, IndexingError, UnsupportedError, also_a
 from ..layout import Layout, Shape
@@ -35,13 +35,14 @@ class _Selection(NamedTuple):
 
 
 def get_item(t: ShardedTensor, index: Any) -> Any:
-    with t.group.link.agreeing("indexing") as facts:
+    with check_collective(t.group.context, "indexing") as agreement:
         blocks.namespace(t.device)
         selection = _select(index, t.shape)
-        facts.update(tensor=described([t]), selection=selection)
-    t, picks = resolved(t), selection.picks
-    kept = tuple(dim if dim in selection.origins else None for dim in range(t.ndim))
-    part = take(t, picks, carried(t.layout, t.shape, kept, tuple(map(len, picks))))
+        agreement.update(tensor=described([t]), selection=selection)
+    with guard_collective(t.group.context, "indexing"):
+        t, picks = resolved(t), selection.picks
+        kept = tuple(dim if dim in selection.origins else None for dim in range(t.ndim))
+        part = take(t, picks, carried(t.layout, t.shape, kept, tuple(map(len, picks))))
     result = with_dims(part, selection.origins)
     return result.gather()[()] if selection.is_scalar else result
 
@@ -50,20 +51,21 @@ def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
     if isinstance(index, ShardedTensor | np.ndarray) and index.dtype == bool and index.shape == t.shape:
         _fill_where(t, index, value)
         return
-    with t.group.link.agreeing("assignment") as facts:
+    with check_collective(t.group.context, "assignment") as agreement:
         blocks.namespace(t.device)
         selection = _select(index, t.shape)
         value = _assignable(value, t)
         shape = _fitted(value.shape, selection.shape)
-        facts.update(operands=described([t, value]), selection=selection)
+        agreement.update(operands=described([t, value]), selection=selection)
     places = [selection.origins.index(dim) if dim in selection.origins else None for dim in range(t.ndim)]
     extents = tuple(1 if place is None else shape[place] for place in places)
-    if isinstance(value, ShardedTensor):
-        value = _with_extents(value.astype(t.dtype, copy=False), extents)
-    else:
-        value = value.reshape(extents)
-    target = resolved(t)
-    put(target, selection.picks, value)
+    with guard_collective(t.group.context, "assignment"):
+        if isinstance(value, ShardedTensor):
+            value = _with_extents(value.astype(t.dtype, copy=False), extents)
+        else:
+            value = value.reshape(extents)
+        target = resolved(t)
+        put(target, selection.picks, value)
     if target is not t:
         target.redistribute(t.layout, out=t)
 
@@ -93,12 +95,12 @@ def copy_pattern(target: ShardedTensor, source: Operand, pattern: Pattern) -> No
     if blocks.may_overlap(block, target.local):
         block = blocks.copy_to(block, target.device)
     move = _move(layout, source.shape, target.layout, target.shape, pattern)
-    run_move(target.group.link, move, block, target.local)
+    run_move(target.group.context, move, block, target.local)
 
 
 def allocate(like: ShardedTensor, shape: Shape, layout: Layout, dtype: Any) -> ShardedTensor:
     """Like `empty`, in the group and on the device of `like`, for ranks that have already agreed."""
-    block = blocks.empty(layout.local_shape(shape, like.group.rank), dtype, like.device)
+    block = blocks.empty_shard(layout.local_shape(shape, like.group.rank), dtype, like.device)
     return ShardedTensor(block, shape, layout, like.group)
 
 

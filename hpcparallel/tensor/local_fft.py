@@ -42,7 +42,10 @@ class LocalTransform(NamedTuple):
             result = xp.zeros(shape, dtype)
         elif device == "cpu" and len(self.dims) == 1 and keeps_form:
             # SciPy is so much faster in place that a plain copy first pays for itself.
-            result = self._whole(block if may_overwrite else block.copy(), may_overwrite=True)
+            result = block if may_overwrite else blocks.empty_shard(shape, dtype, device)
+            if result is not block:
+                result[...] = block
+            result = self._whole(result, may_overwrite=True)
         elif device != "cpu" or len(self.dims) == block.ndim:
             result = self._whole(block, may_overwrite)
         else:
@@ -52,7 +55,7 @@ class LocalTransform(NamedTuple):
             elif may_overwrite and _can_shrink_in_place(block, shape, dtype, len(batches[0]) - 1):
                 result = np.ndarray(shape, dtype, block)
             else:
-                result = np.empty(shape, dtype)
+                result = blocks.empty_shard(shape, dtype, device)
             for batch in batches:
                 result[batch] = self._whole(block[batch], may_overwrite)
         blocks.synchronize(device)

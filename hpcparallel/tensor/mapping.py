@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..comm.wire import as_plain_block
+from ..comm import broadcast_json, check_collective, guard_collective, propagate_errors
+from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import ArgumentError, MismatchError, UnsupportedError
@@ -27,8 +28,8 @@ def map_blocks(
     cval: Any,
     out: ShardedTensor | None,
 ) -> ShardedTensor:
-    link = tensor.group.link
-    with link.agreeing("map") as facts:
+    context = tensor.group.context
+    with check_collective(context, "map") as agreement:
         blocks.namespace(tensor.device)
         widths = halo_widths(halo, tensor.ndim)
         boundary_modes(boundary, tensor.ndim)
@@ -37,10 +38,11 @@ def map_blocks(
         if out is not None:
             check_out(out, tensor, getattr(out, "layout", tensor.layout), getattr(out, "dtype", tensor.dtype))
         layouts = tuple(getattr(each, "layout", None) for each in (tensor, *others, out))
-        facts.update(shape=tensor.shape, dtype=tensor.dtype, layouts=layouts, halo=widths)
+        agreement.update(shape=tensor.shape, dtype=tensor.dtype, layouts=layouts, halo=widths)
     layout = contiguous_where_padded(tensor.layout.resolved(), widths)
-    frame = in_layout(tensor, layout)
-    inputs = [_input(each, frame, widths, boundary, cval) for each in (frame, *others)]
+    with guard_collective(context, "map"):
+        frame = in_layout(tensor, layout)
+        inputs = [_input(each, frame, widths, boundary, cval) for each in (frame, *others)]
     into = out.local if out is not None and out.layout == layout else None
 
     def compute() -> Block:
@@ -58,7 +60,8 @@ def map_blocks(
     if out is None:
         return in_layout(result, tensor.layout.resolved())
     if into is None:
-        result.astype(out.dtype, casting="same_kind", copy=False).redistribute(out.layout, out=out)
+        with guard_collective(context, "map"):
+            result.astype(out.dtype, casting="same_kind", copy=False).redistribute(out.layout, out=out)
     return out
 
 
@@ -69,8 +72,8 @@ def from_callback(
 
     If the whole tensor is empty, nothing tells its dtype, which is then `otherwise`.
     """
-    link = frame.group.link
-    with link.sharing_errors(call):
+    context = frame.group.context
+    with propagate_errors(context, call):
         block = as_plain_block(compute()) if frame.local.size else None
         if block is not None:
             blocks.memory_of(block).synchronize()
@@ -78,14 +81,14 @@ def from_callback(
     if frame.size:
         teller = _holder_of_first_element(frame)
         dtype = dtypes.from_json(
-            link.broadcast_json(block is not None and dtypes.to_json(block.dtype), teller)
+            broadcast_json(context, block is not None and dtypes.to_json(block.dtype), teller)
         )
-    with link.agreeing(call):
+    with check_collective(context, call):
         if block is None:
             block = blocks.empty(frame.local.shape, dtype, frame.device)
         elif block.dtype != dtype:
             raise MismatchError(
-                f"The function returned {block.dtype} on rank {link.rank}, but {dtype} on rank {teller}.\n"
+                f"The function returned {block.dtype} on rank {context.rank}, but {dtype} on rank {teller}.\n"
                 "Return one dtype on all ranks."
             )
     return ShardedTensor(block, frame.shape, frame.layout, frame.group)
@@ -119,7 +122,9 @@ def _input(value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary,
         value = ShardedTensor(shard, frame.shape, frame.layout, frame.group)
     aligned = in_layout(value, frame.layout)
     block = (
-        with_halo(aligned, widths, boundary, cval).padded if any(map(any, widths)) else aligned.local
+        with_halo(aligned, widths, boundary, cval, is_kept=False).padded
+        if any(map(any, widths))
+        else aligned.local
     ).view()
     if isinstance(block, np.ndarray):  # CuPy has no read-only arrays
         block.flags.writeable = False

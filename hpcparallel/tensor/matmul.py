@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..comm import check_collective
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import DType
@@ -67,13 +68,13 @@ def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
         raise UnsupportedError(
             "A product of two arrays can't be written into a ShardedTensor.\nUse t[...] = a @ b."
         )
-    with lead.group.link.agreeing("matmul") as facts, NumpyErrors("matmul"):
+    with check_collective(lead.group.context, "matmul") as agreement, NumpyErrors("matmul"):
         blocks.namespace(home_of("matmul", [a, b])[1])
         _check_shapes(a.shape, b.shape)
         dtype = np.matmul(np.empty(0, a.dtype), np.empty(0, b.dtype)).dtype
         if out is not None:
             _check_target(out, lead, a.shape[:-1] + b.shape[1:], dtype)
-        facts.update(operands=described([a, b, out]))
+        agreement.update(operands=described([a, b, out]))
     kept = (0,) * (a.ndim - 1) + (1,) * (b.ndim - 1)
     product = _multiply(_as_matrix(a, (None, 0)), _as_matrix(b, (0, None)), lead, widened(dtype))
     result = with_dims(product, kept).astype(dtype, copy=False)

@@ -27,12 +27,38 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f".{name}", __package__)
 
 
+def _operators(name: str, ufunc: np.ufunc) -> list[Callable[[Any, Any], Any]]:
+    """An operator, its reflection and its in-place form. Each tries the short way before NumPy's dispatch."""
+    forward, reflected, in_place = (
+        getattr(NDArrayOperatorsMixin, f"__{form}{name}__") for form in ("", "r", "i")
+    )
+
+    def apply(self: Any, other: Any) -> Any:
+        result = _module("elementwise").on_shards(ufunc, self, other)
+        return forward(self, other) if result is None else result
+
+    def apply_reflected(self: Any, other: Any) -> Any:
+        result = _module("elementwise").on_shards(ufunc, other, self)
+        return reflected(self, other) if result is None else result
+
+    def apply_in_place(self: Any, other: Any) -> Any:
+        result = _module("elementwise").on_shards(ufunc, self, other, True)
+        return in_place(self, other) if result is None else result
+
+    return [apply, apply_reflected, apply_in_place]
+
+
 class ArrayMethods(NDArrayOperatorsMixin):
     """All of these are collective, but elementwise work on equal layouts never communicates.
 
     A reduction gives a NumPy scalar on every rank if it leaves no dimension, and else a ShardedTensor.
     NumPy's further `options`, such as `initial=`, are refused with advice.
     """
+
+    __add__, __radd__, __iadd__ = _operators("add", np.add)
+    __sub__, __rsub__, __isub__ = _operators("sub", np.subtract)
+    __mul__, __rmul__, __imul__ = _operators("mul", np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators("truediv", np.true_divide)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return _module("dispatch").call_ufunc(ufunc, method, inputs, options)
@@ -133,6 +159,8 @@ class ArrayMethods(NDArrayOperatorsMixin):
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False, **options: Any
     ) -> Any:
         """The sum over `axis`, or over all. Collective. Floats of 16 bits or fewer are added in float32."""
+        if axis is dtype is None and keepdims is False and not options:
+            return _module("reductions").of_all("sum", self)
         return self._call(np.sum, axis, dtype, keepdims=keepdims, **options)
 
     def prod(
@@ -143,10 +171,14 @@ class ArrayMethods(NDArrayOperatorsMixin):
 
     def min(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The least value over `axis`, or over all. Collective. NaN spreads."""
+        if axis is None and keepdims is False and not options:
+            return _module("reductions").of_all("min", self)
         return self._call(np.min, axis, keepdims=keepdims, **options)
 
     def max(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The greatest value over `axis`, or over all. Collective. NaN spreads."""
+        if axis is None and keepdims is False and not options:
+            return _module("reductions").of_all("max", self)
         return self._call(np.max, axis, keepdims=keepdims, **options)
 
     def any(self, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:

@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..comm.groups import Group
-from ..comm.movement import run_move
-from ..comm.wire import as_plain_block
+from ..comm import Group, check_collective, prepare
+from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import DType, is_extended
@@ -130,12 +129,25 @@ def aligned(value: Operand, layout: Layout, shape: Shape, group: Group, device: 
         return own_part(value, layout, shape, origins, group.rank, device)
     if layout.boxes is None or cut_dims(layout, shape) <= set(origins):
         return in_layout(value, carried(layout, shape, origins, value.shape)).local
-    with group.link.agreeing("broadcasting") as facts:
+    with check_collective(group.context, "broadcasting") as agreement:
         move = _to_projected_boxes(value.layout, value.shape, layout, shape)
         block = blocks.empty(move.target.local_shape(group.rank), value.dtype, device)
-        facts.update(operand=described([value]), shape=shape, layout=layout)
-    run_move(group.link, move, value.local, block)
+        agreement.update(operand=described([value]), shape=shape, layout=layout)
+        agreement.then(prepare(group.context, move, value.local, block).run)
     return block
+
+
+def must_move(value: Operand, layout: Layout, shape: Shape) -> bool:
+    """Whether `aligned` is collective for this operand. All ranks get the same answer."""
+    if not isinstance(value, ShardedTensor) or (value.layout == layout and value.shape == shape):
+        return False
+    if value.layout.partial:
+        return True
+    if is_everywhere(value, layout.mesh):
+        return False
+    origins = broadcast_origins(value.shape, shape)
+    can_follow = layout.boxes is None or cut_dims(layout, shape) <= set(origins)
+    return not can_follow or value.layout != carried(layout, shape, origins, value.shape)
 
 
 def is_everywhere(value: Operand, mesh: Mesh) -> bool:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..comm.movement import run_plan
-from ..comm.reductions import reduction
+from ..comm import check_collective, guard_collective, prepare
+from ..comm.exchange.reductions import reduction
+from ..comm.runtime.agreement import agree, fingerprint
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import DType, as_dtype
@@ -22,6 +23,7 @@ from .operands import NumpyErrors, as_dimensions, widened
 from .result_layouts import axes_of, carried, cut_dims, even_blocks
 from .sharded import ShardedTensor, in_layout
 
+_UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _NO_INDEX = np.iinfo(np.intp).max
 
 
@@ -47,38 +49,36 @@ class Reducer:
         self, call: str, t: ShardedTensor, axis: Any, keepdims: bool = False, dtype: DTypeLike | None = None
     ) -> None:
         """`call` is the NumPy function that tells the result's dtype."""
-        try:
-            with NumpyErrors(call):
-                self.xp = blocks.namespace(t.device)
-                self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
-                self.dtype = _result_dtype(call, t.dtype, None if dtype is None else as_dtype(dtype))
-                self.call, self.keepdims = call, bool(keepdims)
-                self._outline = outline = _outline(
-                    call, t.layout, t.shape, self.dims, t.group.rank, t.group.size
-                )
-        except Exception:
-            with t.group.link.agreeing(call):  # the others agree once they have reduced their shards
-                raise
+        with NumpyErrors(call):
+            self.xp = blocks.namespace(t.device)
+            self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
+            self.dtype = _result_dtype(call, t.dtype, None if dtype is None else as_dtype(dtype))
+            self.call, self.keepdims = call, bool(keepdims)
+            self.outline = outline = _outline(call, t.layout, t.shape, self.dims, t.group.rank, t.group.size)
         self.count, self.is_total = outline.elements, len(self.dims) == t.ndim
         self.tensor = in_layout(t, outline.layout)
         self.block = self.tensor.local
 
     def over_ranks(self, op: str, dtype: DType, compute: Callable[[], Any]) -> Block:
         """Combine what `compute` gives. A rank with nothing to reduce skips it."""
-        t, outline = self.tensor, self._outline
-        with t.group.link.agreeing(self.call) as facts:
+        t, outline = self.tensor, self.outline
+        with check_collective(t.group.context, self.call) as agreement:
             if outline.contributes:
                 own = self.xp.asarray(compute(), dtype).reshape(outline.own_shape)
             else:
                 own = blocks.empty(outline.own_shape, dtype, t.device)
                 blocks.fill(own, _identity(op, dtype))
-            facts.update(shape=t.shape, dtype=t.dtype, layout=t.layout)
-            facts.update(axes=self.dims, keepdims=self.keepdims, result=self.dtype)
-        if outline.combination is None:
-            return own
-        combined = blocks.empty(own.shape, dtype, t.device)
-        run_plan(t.group.link, outline.combination, own, combined, op=op)
+            agreement.update(self.signature())
+            if outline.combination is None:
+                return own
+            combined = blocks.empty(own.shape, dtype, t.device)
+            agreement.then(prepare(t.group.context, outline.combination, own, combined, op=op).run)
         return combined
+
+    def signature(self) -> dict[str, Any]:
+        t = self.tensor
+        operand = {"shape": t.shape, "dtype": t.dtype, "layout": t.layout}
+        return operand | {"axes": self.dims, "keepdims": self.keepdims, "result": self.dtype}
 
     def reduce(self, op: str, dtype: DType, values: Callable[[], Block] | None = None) -> Block:
         """The "sum", "prod", "min" or "max" of the elements, or of `values`, worked out in `dtype`."""
@@ -102,6 +102,37 @@ class Reducer:
         layout = carried(t.layout, t.shape, origins, shape)
         block = block if t.is_member else block.reshape(-1)[:0]
         return ShardedTensor(block.reshape(layout.local_shape(shape, t.group.rank)), shape, layout, t.group)
+
+
+class _PreparedTotal:
+    """A reduction of a host tensor to one number, kept for the next tensor of that form.
+
+    It votes and moves exactly as `Reducer` does, so ranks may take either way.
+    """
+
+    def __init__(self, job: Reducer) -> None:
+        working, outline, context = widened(job.dtype), job.outline, job.tensor.group.context
+        assert outline.combination
+        self.own, self.total = np.array(_identity(job.call, working), working), np.empty((), working)
+        self.run = prepare(context, outline.combination, self.own, self.total, op=job.call).run
+        self.reduce = _UFUNCS[job.call].reduce if outline.contributes else None
+        self.working = working if job.call == "sum" else None
+        self.fingerprint, self.dtype = fingerprint(job.call, job.signature()), job.dtype
+
+
+def of_all(call: str, t: ShardedTensor) -> Any:
+    """The "sum", "min" or "max" of all elements. A repeated call prepares nothing."""
+    context, block = t.group.context, t._block
+    with guard_collective(context, call):
+        key = call, t.layout, t.shape, block.dtype
+        if type(block) is not np.ndarray or t.layout.partial or block.dtype.kind not in "biufc":
+            return _simple(Reducer(call, t, None))
+        if (ready := context.prepared.get(key)) is None:
+            context.prepared.add(key, ready := _PreparedTotal(Reducer(call, t, None)), 1)
+        if ready.reduce:
+            ready.own[()] = ready.reduce(block, None, ready.working)
+        agree(context, ready.fingerprint, ready.run, context.checks)
+    return ready.total[()] if ready.total.dtype is ready.dtype else ready.total.astype(ready.dtype)[()]
 
 
 def total(

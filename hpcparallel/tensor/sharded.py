@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ..comm.channels import Sharded
-from ..comm.groups import Group
-from ..comm.movement import run_plan
-from ..comm.reductions import reduction
+from ..comm import Group, check_collective, prepare
+from ..comm.exchange.reductions import reduction
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import Array, DType
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
     from .halos import Boundary, Halo, HaloTensor
 
 
-class ShardedTensor(Sharded, ArrayMethods):
+class ShardedTensor(ArrayMethods):
     """A tensor whose elements lie on the ranks of `group` as `layout` says.
 
     Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Its
@@ -38,7 +36,8 @@ class ShardedTensor(Sharded, ArrayMethods):
     """
 
     def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
-        super().__init__(block, shape, trimmed(layout), group)  # so that `t.layout` suits a vector too
+        self._block, self.shape, self.group = block, shape, group
+        self.layout = trimmed(layout)  # so that `t.layout` suits a vector too
 
     @property
     def local(self) -> Block:
@@ -102,22 +101,19 @@ class ShardedTensor(Sharded, ArrayMethods):
         Beside the two shards, a rank holds at most `max_buffer` bytes, 32 MiB by default. A pending sum
         may also hold this rank's part of the total.
         """
-        link, source = self.group.link, self._block
-        with link.agreeing("redistribute") as facts:
-            moved = checked_plan(self.shape, self.layout, link.fitting(layout), self.shape)
-            max_buffer = check_max_buffer(max_buffer, source.dtype.itemsize)
+        context, source = self.group.context, self._block
+        with check_collective(context, "redistribute") as agreement:
+            moved, max_buffer = check_redistribution(self, layout, max_buffer)
             if out is None:
                 out = self._allocate(moved)
             else:
                 check_out(out, self, layout, source.dtype)
                 if blocks.may_overlap(source, out._block):
                     source = blocks.copy_to(source, self.device)
-            if self.layout.partial or layout.partial:
-                reduction("sum", source.dtype)
-            facts.update(
+            agreement.update(
                 shape=self.shape, dtype=source.dtype, src=self.layout, dst=layout, max_buffer=max_buffer
             )
-        run_plan(link, moved, source, out._block, max_buffer)
+            agreement.then(prepare(context, moved, source, out._block, max_buffer).run)
         return out
 
     def reshape(
@@ -127,39 +123,39 @@ class ShardedTensor(Sharded, ArrayMethods):
 
         Without `layout`, each cut stays with its data where it can. A shard with gaps is copied first.
         """
-        link = self.group.link
-        with link.agreeing("reshape") as facts:
+        context = self.group.context
+        with check_collective(context, "reshape") as agreement:
             new_shape = reshaped(self.shape, (shape, *more) if more else shape)  # type: ignore[arg-type]
             if layout is None:
                 layout = layout_after_reshape(self.layout, self.shape, new_shape)
-            moved = checked_plan(self.shape, self.layout, link.fitting(layout), new_shape)
+            moved = checked_plan(self.shape, self.layout, context.check_layout(layout), new_shape)
             max_buffer = check_max_buffer(max_buffer, self.dtype.itemsize)
             source = (
                 self._block if blocks.is_contiguous(self._block) else blocks.copy_to(self._block, self.device)
             )
             out = self._allocate(moved)
-            facts.update(plan=moved, dtype=self.dtype, max_buffer=max_buffer)
-        run_plan(link, moved, source, out._block, max_buffer)
+            agreement.update(plan=moved, dtype=self.dtype, max_buffer=max_buffer)
+            agreement.then(prepare(context, moved, source, out._block, max_buffer).run)
         return out
 
     def gather(self, root: int | None = None) -> Any:
         """The whole tensor as a NumPy array: on every rank, or on `root`, with None elsewhere. Collective."""
-        link = self.group.link
-        with link.agreeing("gather") as facts:
-            holders = range(link.size) if root is None else (link.member(root, "root"),)
+        context = self.group.context
+        with check_collective(context, "gather") as agreement:
+            holders = range(context.size) if root is None else (context.check_rank(root, "root"),)
             moved = checked_plan(self.shape, self.layout, Layout(line_of(holders)), self.shape)
             source = blocks.on_host(self._block)
-            whole = np.empty(moved.dst.local_shape(self.shape, link.rank), self.dtype)
-            facts.update(shape=self.shape, dtype=self.dtype, layout=self.layout, root=root)
-        run_plan(link, moved, source, whole)
-        return whole if link.rank in holders else None
+            whole = np.empty(moved.dst.local_shape(self.shape, context.rank), self.dtype)
+            agreement.update(shape=self.shape, dtype=self.dtype, layout=self.layout, root=root)
+            agreement.then(prepare(context, moved, source, whole, what="the data of gather").run)
+        return whole if context.rank in holders else None
 
     def to(self, device: str) -> ShardedTensor:
         """A copy on `device`, which may differ between ranks. Collective.
 
         "cuda" or "ascend" without a number picks the device by the rank's place on its node.
         """
-        with self.group.link.agreeing("to"):
+        with check_collective(self.group.context, "to"):
             block = blocks.copy_to(self._block, blocks.resolve(device))
         return ShardedTensor(block, self.shape, self.layout, self.group)
 
@@ -195,7 +191,7 @@ class ShardedTensor(Sharded, ArrayMethods):
     def _allocate(self, moved: Plan) -> ShardedTensor:
         local_shape = moved.dst.place(moved.new_shape).local_shape(self.group.rank)
         return ShardedTensor(
-            blocks.empty(local_shape, self.dtype, self.device), moved.new_shape, moved.dst, self.group
+            blocks.empty_shard(local_shape, self.dtype, self.device), moved.new_shape, moved.dst, self.group
         )
 
     def __len__(self) -> int:
@@ -224,6 +220,15 @@ def in_layout(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
 def resolved(tensor: ShardedTensor) -> ShardedTensor:
     """The tensor with no sum pending. Collective only if there is one."""
     return in_layout(tensor, tensor.layout.resolved())
+
+
+def check_redistribution(tensor: ShardedTensor, layout: Layout, max_buffer: int | None) -> tuple[Plan, int]:
+    """The plan, and the limit on its buffers."""
+    dtype = tensor._block.dtype
+    moved = checked_plan(tensor.shape, tensor.layout, tensor.group.context.check_layout(layout), tensor.shape)
+    if tensor.layout.partial or layout.partial:
+        reduction("sum", dtype)
+    return moved, check_max_buffer(max_buffer, dtype.itemsize)
 
 
 def check_out(out: Any, like: ShardedTensor, layout: Layout, dtype: DType) -> None:

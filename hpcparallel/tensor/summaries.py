@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..comm import check_collective, propagate_errors
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import Array
@@ -28,10 +29,10 @@ from .sharded import ShardedTensor, resolved
 
 
 def norm(x: ShardedTensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    with x.group.link.agreeing("norm") as facts:
+    with check_collective(x.group.context, "norm") as agreement:
         dims = as_dimensions(axis, x.ndim)
         _check_order(ord, dims, flattens=axis is None)
-        facts.update(ord=ord if ord is None or isinstance(ord, str) else float(ord), axes=dims)
+        agreement.update(ord=ord if ord is None or isinstance(ord, str) else float(ord), axes=dims)
     values: Any = x if widened(x.dtype).kind in "fc" else x.astype(np.float64)
     if ord in (None, "fro", "f", 2):
         return _euclidean(values, dims, keepdims)
@@ -74,14 +75,14 @@ def _euclidean(t: ShardedTensor, dims: tuple[int, ...], keepdims: bool) -> Any:
 def vdot(a: Any, b: Any) -> Any:
     operands = [as_array_operand(each) for each in (a, b)]
     lead = first_tensor(operands)
-    with lead.group.link.agreeing("vdot") as facts, NumpyErrors("vdot"):
+    with check_collective(lead.group.context, "vdot") as agreement, NumpyErrors("vdot"):
         group, device = home_of("vdot", operands)
         if operands[0].size != operands[1].size:
             raise ArgumentError(
                 f"vdot needs equal sizes, but got shapes {operands[0].shape} and {operands[1].shape}."
             )
         dtype = np.result_type(*(each.dtype for each in operands))
-        facts.update(operands=described(operands))
+        agreement.update(operands=described(operands))
     job = Reducer("sum", lead, None)
     frame, working = job.tensor, widened(dtype)
     left, right = (
@@ -111,8 +112,8 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     first, second = operands = [as_array_operand(each) for each in (a1, a2)]
-    with home_of("array_equal", operands)[0].link.agreeing("array_equal") as facts:
-        facts.update(operands=described(operands))
+    with check_collective(home_of("array_equal", operands)[0].context, "array_equal") as agreement:
+        agreement.update(operands=described(operands))
     if first.shape != second.shape:
         return False
 
@@ -139,7 +140,7 @@ def histogram(
         t, own = t.astype(np.uint8), own.astype(np.uint8)
     if range is None and not np.ndim(bins) and t.size:
         range = t.min(), t.max()
-    with t.group.link.agreeing("histogram") as facts, NumpyErrors("histogram"):
+    with check_collective(t.group.context, "histogram") as agreement, NumpyErrors("histogram"):
         no_weights = None if own_weights is None else np.empty(0, own_weights.dtype)
         zeros, edges = np.histogram(np.empty(0, t.dtype), bins, range, weights=no_weights)
         if t.device == "cpu":  # equal bins have a faster path than their edges
@@ -147,7 +148,7 @@ def histogram(
         else:  # CuPy would round the edges in its own way
             counts, _ = blocks.namespace(t.device).histogram(own, edges, weights=own_weights)
         # Facts are kept in a cache, where many edges would pile up.
-        facts.update(
+        agreement.update(
             bins=zeros.size, edges=xxhash.xxh3_64_hexdigest(edges.astype(float).data), density=bool(density)
         )
     counts = t.group.allreduce(blocks.on_host(counts).astype(zeros.dtype, copy=False))
@@ -162,7 +163,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     if t.dtype.kind not in "biu":
         raise UnsupportedError(f"bincount takes integers, not {t.dtype}.\nUse np.histogram.")
     needed = int(t.max()) + 1 if t.size else 0
-    with t.group.link.sharing_errors("bincount"), NumpyErrors("bincount"):
+    with propagate_errors(t.group.context, "bincount"), NumpyErrors("bincount"):
         length = max(needed, whole_number(minlength, "minlength"))
         counts = np.zeros(length, np.intp if weights is None else np.float64)
         if own.size:
@@ -177,7 +178,7 @@ def _samples(call: str, values: Any, weights: Any) -> tuple[ShardedTensor, Block
         raise UnsupportedError(
             f"{call} counts a ShardedTensor, not a {type(values).__name__}.\nUse hp.distribute."
         )
-    with values.group.link.agreeing(call) as facts:
+    with check_collective(values.group.context, call) as agreement:
         operands = [values] if weights is None else [values, as_array_operand(weights)]
         group, device = home_of(call, operands)
         blocks.namespace(device)
@@ -185,7 +186,7 @@ def _samples(call: str, values: Any, weights: Any) -> tuple[ShardedTensor, Block
             raise ArgumentError(
                 f"The weights have shape {operands[-1].shape}, but the values {values.shape}."
             )
-        facts.update(operands=described(operands))
+        agreement.update(operands=described(operands))
     t = resolved(values)
     parts = [t.local, *(aligned(each, t.layout, t.shape, group, device) for each in operands[1:])]
     if t.is_member and t.layout.place(t.shape).copy_of(group.rank):

@@ -50,6 +50,13 @@ class Case(NamedTuple):
 
 SMALL = Case((64, 64))
 LARGE = [Case(shape) for shape in [(1024, 1024), (8192, 8192), (256, 256, 256), (4096, 1024, 8)]]
+ODD = [
+    Case((61, 67)),
+    Case((4099, 4093)),
+    Case((251, 257, 263)),
+    Case((1021, 1031), "float64", src=1, dst=0),
+    Case((2053, 1021, 7), src=2, dst=0),
+]
 OTHERS = [
     Case((4096, 4096), "float64"),
     Case((256, 256, 256), "complex64"),

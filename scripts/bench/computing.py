@@ -99,6 +99,22 @@ def halo(world, slabs, targets):
 
 
 def elementwise(world, slabs, targets):
+    t, u = (random_tensor((64, 64), slabs) for _ in range(2))
+    own, total = np.empty((), np.float32), np.empty((), np.float32)
+
+    def sum_by_hand():
+        own[()] = a.sum()
+        world.comm.Allreduce(own, total)
+        return total
+
+    a, b = t.local, u.local
+    assert np.isclose(t.sum(), sum_by_hand())
+    for work, ours, by_hand, bound in (
+        ("t + u on 64 x 64, over NumPy on the shard", lambda: t + u, lambda: a + b, 4),
+        ("t.sum() on 64 x 64, over NumPy and an Allreduce", t.sum, sum_by_hand, 3),
+    ):
+        times = median_seconds(world.comm, {"ours": ours, "by hand": by_hand}, repeats=31, calls=200)
+        targets.ratio(work, *times.values(), bound)
     t, u = (random_tensor((world.size * 4096, 4096), slabs) for _ in range(2))
     for work, ours, numpys in (
         ("t + u", lambda: t + u, lambda: t.local + u.local),

@@ -70,7 +70,7 @@ def split(path, size):
 def compare(work, ranks, size):
     import onnx
 
-    from hpcparallel.comm.launchers import find_mpiexec, launch_environment
+    from hpcparallel.comm.runtime.launch import find_mpiexec, launch_environment
 
     sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
     import networks

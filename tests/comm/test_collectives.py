@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hpcparallel as hp
-from hpcparallel.comm import mpi_calls
+from hpcparallel.comm.exchange import native
 
 pytestmark = pytest.mark.mpi
 
@@ -100,8 +100,8 @@ def test_nan_spreads_through_min_and_max(world):
 
 
 def test_calls_past_the_largest_count_run_in_rounds(world, monkeypatch):
-    monkeypatch.setattr(mpi_calls, "LARGEST_COUNT", 640)
-    monkeypatch.setattr(mpi_calls, "LARGEST_ROUND", 320)
+    monkeypatch.setattr(native, "LARGEST_COUNT", 640)
+    monkeypatch.setattr(native, "LARGEST_ROUND", 320)
     parts = [of_rank(rank, 101 + rank) for rank in range(world.size)]
     assert_array_equal(world.allgather(parts[world.rank]), np.concatenate(parts))
     assert_array_equal(world.allgather(parts[world.rank][:97]), np.concatenate([part[:97] for part in parts]))

@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hpcparallel as hp
-from hpcparallel.comm import movement, wire
+from hpcparallel.comm.exchange import messages
+from hpcparallel.comm.messaging import wire
 
 pytestmark = pytest.mark.mpi
 
@@ -83,9 +84,9 @@ def test_a_timed_out_receive_consumes_nothing(world, ring):
 
 
 @pytest.mark.parametrize("nbytes", [63, 64, 65, 200])
-def test_a_message_past_the_largest_parcel_is_cut(world, ring, monkeypatch, nbytes):
+def test_a_message_past_the_largest_chunk_is_cut(world, ring, monkeypatch, nbytes):
     monkeypatch.setattr(wire, "LARGEST_INLINE", 0)
-    monkeypatch.setattr(movement, "LARGEST_PARCEL", 64)
+    monkeypatch.setattr(messages, "LARGEST_CHUNK", 64)
     after, before = ring
     receiving = world.irecv(before)
     world.send(np.arange(nbytes, dtype="u1"), after)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import hpcparallel as hp
-from hpcparallel.comm import wire
+from hpcparallel.comm.messaging import wire
 
 LEAVES = st.one_of(
     st.none(),

@@ -11,7 +11,7 @@ import pytest
 import stencil
 from jobs import cli, descendants, finish, kill, python_on, start, start_cli, succeeded, wait_for
 
-from hpcparallel.comm.launchers import find_mpiexec
+from hpcparallel.comm.runtime.launch import find_mpiexec
 from hpcparallel.pipeline.manifests import Manifest
 from hpcparallel.pipeline.workdir import checkpoint_numbers, checkpoint_path
 

@@ -13,6 +13,7 @@ from files import on_first, without_privileges
 from owner_map import numbered
 
 import hpcparallel as hp
+from hpcparallel.comm import propagate_errors
 from hpcparallel.storage import atomic, checksums
 
 pytestmark = pytest.mark.mpi
@@ -99,7 +100,10 @@ def test_an_error_inside_create_reaches_all_and_keeps_the_old_file(world, path, 
     own, fails = ZeroDivisionError(), on_all or world.rank == world.size - 1
 
     def write_and_fail():
-        with world.link.sharing_errors("a step"), hp.create(path, "u", tensor.shape, tensor.dtype) as file:
+        with (
+            propagate_errors(world.context, "a step"),
+            hp.create(path, "u", tensor.shape, tensor.dtype) as file,
+        ):
             file.write(tensor)
             if fails:
                 raise own

@@ -1,3 +1,4 @@
+import os
 import random
 
 import ml_dtypes
@@ -7,7 +8,6 @@ from owner_map import numbered, random_pair, random_reshape, random_shape
 from random_tensors import sampled
 
 import hpcparallel as hp
-from hpcparallel.comm import ring
 
 pytestmark = pytest.mark.mpi
 
@@ -89,8 +89,9 @@ def test_random_pending_sums(world):
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
-def test_shards_of_many_parcels(world, shared_memory, monkeypatch):
-    monkeypatch.setattr(ring, "FOLDER", ring.FOLDER if shared_memory else "/no/such/folder")
+def test_shards_of_many_chunks(world, shared_memory, monkeypatch):
+    if not shared_memory:
+        monkeypatch.delattr(os, "memfd_create")
     with hp.Group(world.comm) as group:
         for rng in sampled(8):
             shape = rng.choice([(1201, 1009), (97, 101, 103), (30011, 7, 4)])

@@ -7,7 +7,7 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from ...comm import Group, world
+from ...comm import Group, propagate_errors, world
 from ...errors import StorageError, UnknownNameError, UnsupportedError
 from ...report import Progress
 from ..arguments import tensor_in_file
@@ -45,7 +45,7 @@ def _check_file(path: str, only: str | None, group: Group) -> Iterator[tuple[boo
     from ...storage.formats import names_in
 
     try:
-        with group.link.sharing_errors("verify"):
+        with propagate_errors(group.context, "verify"):
             names = [only] if only else names_in(path)
     except StorageError as error:
         yield False, f"FAILED {error}"
@@ -58,7 +58,7 @@ def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
     from ...storage.loading import check_tensor
 
     try:
-        with group.link.sharing_errors("verify"):
+        with propagate_errors(group.context, "verify"):
             tensor = info(path, name)
         with Progress(name, tensor.nbytes, show=group.rank == 0) as progress:
             for nbytes in check_tensor(path, name, group):

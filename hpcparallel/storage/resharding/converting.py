@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ...comm.groups import Group, as_group
+from ...comm import Group, as_group, propagate_errors
 from ...dtypes import DType
 from ...errors import ArgumentError
 from ...layout import Mesh, Shape
@@ -94,8 +94,8 @@ def reshard(
     but the data, and writes nothing. A rank holds `max_buffer` bytes of data, whatever the tensors' sizes.
     """
     group = as_group(group)
-    link = group.link
-    with link.sharing_errors("reshard") as facts:
+    context = group.context
+    with propagate_errors(context, "reshard") as agreement:
         src, dst = as_path(src), as_path(dst)
         model = Config(None if config is None else as_path(config), heads, kv_heads)
         before, old = _side(src, src_mesh, rules if src_rules is None else src_rules, model, "src")
@@ -114,16 +114,16 @@ def reshard(
         itemsize = max(tensor.dtype.itemsize for tensor in tensors)
         batch_bytes = max(itemsize, min(BATCH_BYTES, check_max_buffer(max_buffer, itemsize) // 4))
         summary = _summary(outputs, tensors)
-        facts.update(src=src, dst=dst, src_mesh=before.mesh, dst_mesh=after.mesh, sources=sources.digest)
-        facts.update(plan=_digest(outputs, tensors), dry_run=bool(dry_run), batch_bytes=batch_bytes)
-        for doubt in doubts if link.rank == 0 else ():
+        agreement.update(src=src, dst=dst, src_mesh=before.mesh, dst_mesh=after.mesh, sources=sources.digest)
+        agreement.update(plan=_digest(outputs, tensors), dry_run=bool(dry_run), batch_bytes=batch_bytes)
+        for doubt in doubts if context.rank == 0 else ():
             warnings.warn(doubt, stacklevel=2)
     if not dry_run:
         targets = Targets(outputs, sources, group)
         with _descriptors(len(sources.paths) + 2 * len(outputs.files)), contextlib.closing(sources):
             try:
                 targets.start()
-                Copier(sources, targets, batch_bytes).run(tensors, link, progress)
+                Copier(sources, targets, batch_bytes).run(tensors, context, progress)
                 targets.commit()
             finally:
                 targets.discard()

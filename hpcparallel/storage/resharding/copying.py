@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...comm.link import Link
+from ...comm import CommContext, allreduce_ints, propagate_errors
 from ...device.host import HostMemory
 from ...device.memory import Strided, widened
 from ...dtypes import Array
@@ -85,26 +85,26 @@ class Copier:
         self._sources, self._targets, self._nbytes = sources, targets, nbytes
         self._batch, self._scratch, self._replica = np.empty((3, nbytes), np.uint8)
 
-    def run(self, tensors: Sequence[Tensor], link: Link, show: bool) -> None:
+    def run(self, tensors: Sequence[Tensor], context: CommContext, show: bool) -> None:
         """Collective. Ranks work on their own, and meet a few times a second to share progress and errors."""
-        share, total = self._share(tensors, link), sum(tensor.nbytes for tensor in tensors)
-        with Progress("Resharding (bytes)", total, show=show and link.rank == 0) as progress:
+        share, total = self._share(tensors, context), sum(tensor.nbytes for tensor in tensors)
+        with Progress("Resharding (bytes)", total, show=show and context.rank == 0) as progress:
             while progress.done < total:
                 done, deadline = 0, time.monotonic() + _SECONDS_BETWEEN_REPORTS
-                with link.sharing_errors("reshard"):
+                with propagate_errors(context, "reshard"):
                     for tensor, box in share:
                         self._read(tensor, box)
                         self._write(tensor, box)
                         done += math.prod(shape_of(box)) * tensor.dtype.itemsize
                         if time.monotonic() > deadline:
                             break
-                progress.advance(int(link.add_up(np.array([done]))[0]))
+                progress.advance(int(allreduce_ints(context, np.array([done]))[0]))
 
-    def _share(self, tensors: Sequence[Tensor], link: Link) -> Iterator[tuple[Tensor, Box]]:
+    def _share(self, tensors: Sequence[Tensor], context: CommContext) -> Iterator[tuple[Tensor, Box]]:
         """This rank's run of consecutive batches. All ranks get about as many bytes to read and write."""
         costs = list(map(_cost, tensors))
         total, start = sum(costs), 0
-        low, high = (total * rank // link.size for rank in (link.rank, link.rank + 1))
+        low, high = (total * rank // context.size for rank in (context.rank, context.rank + 1))
         for tensor, cost in zip(tensors, costs, strict=True):
             if tensor.nbytes and low < start + cost and start < high:
                 whole, most = whole_box(tensor.shape), self._nbytes // tensor.dtype.itemsize

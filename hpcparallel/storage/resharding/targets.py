@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from ...comm.groups import Group
+from ...comm import Group, allgather_json, propagate_errors
 from ...dtypes import Array
 from ...layout.placement import Box
 from .. import safetensors
@@ -20,7 +20,7 @@ class Targets:
     """Call `discard` whatever happens. Ranks share out the drafts, and any rank writes to any of them."""
 
     def __init__(self, outputs: Outputs, sources: Sources, group: Group) -> None:
-        self._outputs, self._sources, self._group, self._link = outputs, sources, group, group.link
+        self._outputs, self._sources, self._group, self._context = outputs, sources, group, group.context
         self._shards: dict[str, Shards] = {}
         self._drafts: dict[int, Draft] = {}
         self._documents: list[Draft] = []
@@ -30,11 +30,11 @@ class Targets:
     def start(self) -> None:
         """Collective."""
         files = self._outputs.files
-        with self._link.sharing_errors("reshard"):
+        with propagate_errors(self._context, "reshard"):
             for number, file in enumerate(files):
                 with explaining("write", file.path):
                     self._start(number, file)
-        made = self._link.allgather_json([(number, draft.path) for number, draft in self._drafts.items()])
+        made = allgather_json(self._context, [(number, draft.path) for number, draft in self._drafts.items()])
         self._draft_paths: dict[int, str] = dict(pair for own in made for pair in own)
         for number, file in enumerate(files):
             if file.is_hdf5:
@@ -47,11 +47,11 @@ class Targets:
 
     def _start(self, number: int, file: Output) -> None:
         shards, offsets = file.shards(), dict[str, int]()
-        if self._link.rank == (0 if file.is_hdf5 else number % self._link.size):
+        if self._context.rank == (0 if file.is_hdf5 else number % self._context.size):
             _make_folders(os.path.dirname(file.path))
         if not file.is_hdf5:
             _, offsets, size = safetensors.lay_out(shards, self._outputs.metadata_of(file))
-            if self._link.rank == number % self._link.size:
+            if self._context.rank == number % self._context.size:
                 self._drafts[number] = Draft(file.path)
                 os.ftruncate(self._drafts[number].fd, size)
         for name, shape, dtype in shards:
@@ -73,8 +73,8 @@ class Targets:
 
     def commit(self) -> None:
         """Collective. Returns once every file is in place."""
-        outputs, link = self._outputs, self._link
-        with link.sharing_errors("reshard"):
+        outputs, context = self._outputs, self._context
+        with propagate_errors(context, "reshard"):
             for number, fd in self._fds.items():
                 with explaining("write", outputs.files[number].path):
                     os.fsync(fd)
@@ -83,16 +83,17 @@ class Targets:
         for writer in self._writers.values():
             writer.note_stored_in_any_order()
             drafts += filter(None, [writer.seal()])
-        with link.sharing_errors("reshard"):
+        with propagate_errors(context, "reshard"):
             self._write_headers()
         # Old and new files never mix: a job that is killed from here on leaves shards missing.
-        with link.sharing_errors("reshard"):
+        with propagate_errors(context, "reshard"):
             if len(outputs.files) > 1 or outputs.obsolete:
                 _remove(
-                    [draft.target for draft in self._documents + drafts] + outputs.obsolete * (link.rank == 0)
+                    [draft.target for draft in self._documents + drafts]
+                    + outputs.obsolete * (context.rank == 0)
                 )
         for own in (drafts, self._documents):
-            with link.sharing_errors("reshard"):
+            with propagate_errors(context, "reshard"):
                 for draft in own:
                     with explaining("write", draft.target):
                         draft.commit()
@@ -103,7 +104,7 @@ class Targets:
         for number, draft in self._drafts.items():
             file = outputs.files[number]
             _finish(draft, safetensors.lay_out(file.shards(), outputs.metadata_of(file))[0])
-        for path, data in outputs.documents.items() if self._link.rank == 0 else ():
+        for path, data in outputs.documents.items() if self._context.rank == 0 else ():
             with explaining("write", path):
                 self._documents.append(Draft(path))
             _finish(self._documents[-1], data)

@@ -2,11 +2,14 @@
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any
+import time
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..errors import LaunchError
+from ...errors import LaunchError
 
-__all__ = ["MPI", "library_version", "load", "thread_level"]
+__all__ = ["MPI", "abort", "library_version", "load", "thread_level"]
+
+_SECONDS_TO_FORWARD_OUTPUT = 0.2
 
 
 @functools.cache
@@ -35,6 +38,17 @@ def library_version() -> str:
 def thread_level() -> str:
     levels = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
     return next(f"THREAD_{name}" for name in levels if getattr(MPI, f"THREAD_{name}") == MPI.Query_thread())
+
+
+def abort(message: str, status: int = 1) -> NoReturn:
+    """End the whole job."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.write(message + "\n")
+        sys.stderr.flush()
+        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
+    finally:
+        MPI.COMM_WORLD.Abort(status)
 
 
 if TYPE_CHECKING:

@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..errors import ArgumentError, RemoteError, UnknownNameError
-from . import failures, wire
-from .messages import Mailbox, Receiving
+from ...errors import ArgumentError, RemoteError, UnknownNameError
+from ..runtime import failures
+from . import wire
+from .mailbox import Mailbox, Receiving
 from .tags import REQUEST_TAG, reply_tag
 
 # In a request, the ticket numbers the call. In a reply, it says how the call went.
@@ -45,11 +46,13 @@ class Future:
 def start_call(mailbox: Mailbox, server: int, method: str, values: tuple[Any, ...], snapshot: bool) -> Future:
     if not isinstance(method, str):
         raise ArgumentError(f"A method is named by a string, not {method!r}.")
-    if server == mailbox.link.rank:
+    if server == mailbox.context.rank:
         raise ArgumentError(f"rank {server} can't call itself, because it can't serve while it waits.")
     ticket = next(_tickets)
     mailbox.send(wire.pack((method, *values)), server, REQUEST_TAG, ticket, snapshot=snapshot)
-    return Future(mailbox.receive((server,), reply_tag(ticket), f"the reply to {method!r}"), method)
+    future = Future(mailbox.receive((server,), reply_tag(ticket), f"the reply to {method!r}"), method)
+    mailbox.push()
+    return future
 
 
 def disconnect(mailbox: Mailbox, server: int) -> None:
@@ -63,7 +66,9 @@ def serve(mailbox: Mailbox, handlers: Mapping[str, Callable[..., Any]], callers:
         raise ArgumentError(
             f'serve takes a dict from names to functions, such as {{"pull": pull}}, not {handlers!r}.'
         )
-    connected = {mailbox.link.member(caller, "A caller") for caller in callers} - {mailbox.link.rank}
+    connected = {mailbox.context.check_rank(caller, "A caller") for caller in callers} - {
+        mailbox.context.rank
+    }
     while connected:
         request = mailbox.receive(connected, REQUEST_TAG, "a call or a disconnect")
         value = request.wait_or_withdraw(None)
@@ -74,6 +79,7 @@ def serve(mailbox: Mailbox, handlers: Mapping[str, Callable[..., Any]], callers:
         outcome, reply = _handle(handlers, *value)
         # With a snapshot the next handler may change what this one returned, and no caller can hold us up.
         mailbox.send(reply, request.source, reply_tag(request.ticket), outcome, snapshot=True)
+        mailbox.push()
 
 
 def _handle(handlers: Mapping[str, Callable[..., Any]], method: str, *values: Any) -> tuple[int, wire.Packet]:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .. import dtypes
-from ..device import blocks
-from ..device.blocks import Block
-from ..dtypes import DType
-from ..errors import MessageError, UnsupportedError
-from ..layout import Shape
+from ... import dtypes
+from ...device import blocks
+from ...device.blocks import Block
+from ...dtypes import DType
+from ...errors import MessageError, UnsupportedError
+from ...layout import Shape
 
 VERSION = 1
 DEEPEST_NESTING = 32

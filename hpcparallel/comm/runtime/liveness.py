@@ -13,7 +13,7 @@ from .mpi import MPI
 _QUESTION, _ANSWER = 0, 1
 
 
-class RollCall:
+class ExitDetector:
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm = comm
         self._asked: set[int] = set()
@@ -21,14 +21,14 @@ class RollCall:
         self._unanswered: list[int] = []
         self._sends: list[MPI.Request] = []
 
-    def all_gone(self, comm: MPI.Comm, peers: Collection[int]) -> bool:
-        """Whether all these ranks of `comm` are known to have ended."""
-        ranks = set(translate(peers, comm, self.comm)) - {self.comm.rank}
-        for rank in ranks - self._asked - {MPI.UNDEFINED}:
+    def has_ended(self, comm: MPI.Comm, peer: int) -> bool:
+        """Whether this rank of `comm` is known to have ended. The first call for a rank asks it."""
+        (rank,) = translate((peer,), comm, self.comm)
+        if rank not in self._asked and rank != MPI.UNDEFINED:
             self._asked.add(rank)
             self._sends.append(self.comm.Issend(b"", rank, _QUESTION))
         self.listen()
-        return bool(ranks) and ranks <= self._gone
+        return rank in self._gone
 
     def listen(self) -> None:
         status = MPI.Status()

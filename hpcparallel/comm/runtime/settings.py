@@ -3,7 +3,7 @@
 import math
 import os
 
-from ..errors import ArgumentError
+from ...errors import ArgumentError
 
 _DEFAULT_TIMEOUT = 3600.0
 
@@ -14,6 +14,10 @@ def switch(name: str) -> bool:
     if text not in ("0", "1"):
         raise ArgumentError(f"{name} must be 0 or 1, not {text!r}.")
     return text == "1"
+
+
+def cuda_aware_mpi() -> bool:
+    return os.environ.get("HPCPARALLEL_CUDA_AWARE_MPI") == "1"
 
 
 def longest_wait() -> float:

@@ -2,10 +2,12 @@
 
 import sys
 import traceback
-from typing import Any
+from typing import Any, TypeVar
 
-from .. import errors
-from ..errors import Error, RemoteError, also_a
+from ... import errors
+from ...errors import Error, RemoteError, also_a
+
+E = TypeVar("E", bound=BaseException)
 
 _LONGEST_TEXT = 20_000
 
@@ -43,3 +45,23 @@ def _loaded_class(module: str, name: str) -> type[Exception] | None:
     for part in name.split("."):
         found = getattr(found, part, None)
     return found if isinstance(found, type) and issubclass(found, Exception) else None
+
+
+def mark_shared(error: E, context: object) -> E:
+    """Note that every rank of a group raises this error at the same point."""
+    error.__dict__.setdefault("_shared_by", set()).add(id(context))
+    return error
+
+
+def is_shared(error: BaseException, context: object) -> bool:
+    return id(context) in getattr(error, "_shared_by", ())
+
+
+def as_echo(error: E, is_echo: bool = True) -> E:
+    """Note that another rank raised the same error, and is the one to report it."""
+    error.__dict__["_is_echo"] = is_echo
+    return error
+
+
+def is_echo(error: BaseException) -> bool:
+    return bool(getattr(error, "_is_echo", False))

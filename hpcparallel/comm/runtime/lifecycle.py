@@ -10,25 +10,25 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ..errors import Stopped
-from . import waiting
-from .link import open_links
-from .messages import discard_arrivals
-from .mpi import MPI
-from .roll_call import RollCall
+from ...errors import Stopped
+from . import progress
+from .agreement import leave
+from .context import abandoned, open_contexts
+from .failures import is_echo
+from .liveness import ExitDetector
+from .mpi import MPI, abort
 
 # How long a rank that exits with a failure waits for the others to end by themselves.
 _SECONDS_OF_GRACE = 3.0
-_SECONDS_TO_FORWARD_OUTPUT = 0.2
 
 _exit_status = 0
 
 
 def install() -> None:
     """Collective over the job, once."""
-    if waiting.roll_calls or MPI.COMM_WORLD.size == 1:
+    if progress.exit_detectors or MPI.COMM_WORLD.size == 1:
         return
-    waiting.roll_calls.append(RollCall(MPI.COMM_WORLD.Dup()))
+    progress.exit_detectors.append(ExitDetector(MPI.COMM_WORLD.Dup()))
     previous = sys.excepthook
 
     def report_and_abort(
@@ -51,21 +51,6 @@ def install() -> None:
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave()), True)
 
 
-def is_echo(error: BaseException) -> bool:
-    """Whether another rank raised the same error, and is the one to report it."""
-    return bool(getattr(error, "_is_echo", False))
-
-
-def abort(message: str, status: int = 1) -> NoReturn:
-    try:
-        sys.stdout.flush()
-        sys.stderr.write(message + "\n")
-        sys.stderr.flush()
-        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
-    finally:
-        MPI.COMM_WORLD.Abort(status)
-
-
 class _Exit(SystemExit):
     """Python tells exit handlers nothing of the status, so this notes it when the interpreter asks."""
 
@@ -84,39 +69,42 @@ def _exit(status: Any = None, /) -> NoReturn:
 
 def _leave() -> None:
     """Stay until all ranks have ended, telling any that waits for this one that it has left."""
-    if not waiting.roll_calls or MPI.Is_finalized():
+    if not progress.exit_detectors or MPI.Is_finalized():
         return
-    roll_call, rank = waiting.roll_calls.pop(), MPI.COMM_WORLD.rank
+    detector, rank = progress.exit_detectors.pop(), MPI.COMM_WORLD.rank
     failed = _exit_status not in (0, Stopped.STATUS)
     status = _exit_status % 256 if failed else 1
-    if waiting.abandoned:
-        abort(f"hpcparallel: rank {rank} ended in the middle of a collective call; ending the job.", status)
     start = time.monotonic()
-    everyone = roll_call.comm.Ibarrier()
-    votes = {link: link.leave() for link in open_links if link.checks}
+    everyone = detector.comm.Ibarrier()
+    if abandoned:  # MPI can't be finalized with a call half done
+        _linger(lambda: everyone.Test() or time.monotonic() - start > _SECONDS_OF_GRACE)
+        abort(f"hpcparallel: rank {rank} ended in the middle of a collective call; ending the job.", status)
+    votes = {context: leave(context) for context in open_contexts if context.checks}
 
     def all_have_left() -> bool:
         if failed and time.monotonic() - start > _SECONDS_OF_GRACE:
             abort(f"hpcparallel: rank {rank} exited with status {_exit_status}; ending the job.", status)
-        roll_call.answer()
-        for link, (request, result) in list(votes.items()):
-            if request.Test() and votes.pop(link) and result[0]:
+        detector.answer()
+        for context, (request, result) in list(votes.items()):
+            if request.Test() and votes.pop(context) and result[0]:
                 if failed:
                     abort(
                         f"hpcparallel: rank {rank} exited with status {_exit_status}; ending the job.", status
                     )
-                votes[link] = link.leave()
+                votes[context] = leave(context)
         return everyone.Test() and not votes
 
     _linger(all_have_left)
-    _linger(roll_call.is_settled)
-    last = roll_call.comm.Ibarrier()
-    _linger(lambda: roll_call.is_settled() and last.Test())
-    discard_arrivals()
+    _linger(detector.is_settled)
+    last = detector.comm.Ibarrier()
+    _linger(lambda: detector.is_settled() and last.Test())
+    for context in open_contexts:
+        for tidy in context.at_close:
+            tidy()
 
 
 def _linger(test: Callable[[], bool]) -> None:
     """No time limit applies: other ranks may have days of work left."""
     while not test():
-        waiting.advance_background()
-        waiting.rest()
+        progress.advance_background()
+        progress.rest()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dtypes import DType, is_extended
-from ..errors import ArgumentError, UnsupportedError
-from .mpi import MPI
+from ...dtypes import Array, DType, is_extended
+from ...errors import ArgumentError, UnsupportedError
+from ..runtime.mpi import MPI
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -28,6 +28,15 @@ class Reduction(NamedTuple):
     op: str
     dtype: DType
     working: DType
+
+    @property
+    def converts(self) -> bool:
+        return self.working != self.dtype
+
+    @np.errstate(all="ignore")
+    def of_rows(self, rows: Array) -> Array:
+        """Combine the rows of a matrix. This is for reductions that neither convert nor divide."""
+        return _UFUNCS[self.op].reduce(rows, 0, None, np.empty(rows.shape[1], self.dtype))  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def in_mpi(self) -> Iterator[tuple[MPI.Datatype, MPI.Op]]:

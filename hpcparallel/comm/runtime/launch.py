@@ -9,7 +9,7 @@ import sysconfig
 import threading
 from pathlib import Path
 
-from ..errors import LaunchError
+from ...errors import LaunchError
 from .mpi import MPI, library_version, load
 
 LAUNCHED = "HPCPARALLEL_LAUNCHED_RANKS"

@@ -2,24 +2,23 @@
 
 from typing import Any
 
-from ..errors import ArgumentError
-from ..layout.shapes import whole_number
+from ...errors import ArgumentError
+from ...layout.shapes import whole_number
 
 REQUEST_TAG = -1
-COLLECTIVE_TAG = -2
 
 
 def reply_tag(ticket: int) -> int:
     return -3 * ticket
 
 
-def channel_tag(stream: int) -> int:
-    return -3 * stream - 1
+def channel_tag(channel: int) -> int:
+    return -3 * channel - 1
 
 
-def taken_tag(stream: int) -> int:
+def taken_tag(channel: int) -> int:
     """For a consumer's word that it has taken a value."""
-    return -3 * stream - 2
+    return -3 * channel - 2
 
 
 def users_tag(tag: Any) -> int:

@@ -1,0 +1,359 @@
+"""The transport over MPI's own collectives, for moves that are exactly one.
+
+It goes in rounds within the buffer limit. Every call is non-blocking, so that its wait can end. mpi4py frees
+the counts of an Iallgatherv and an Ireduce_scatter while MPI may still read them, so uneven pieces are padded
+to the largest instead. Very uneven ones go by a Gather and a Bcast, or by an Allreduce.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...device.host import HostMemory
+from ...device.memory import Memory, Reused, Strided
+from ...dtypes import Array
+from ...layout.moves import Call, Move
+from ...layout.transfer import Transfer
+from ..runtime.communicators import background_comm, subcomm
+from ..runtime.context import CommContext
+from ..runtime.mpi import MPI
+from ..runtime.observers import EVERYONE, Traffic, data_traffic, record
+from ..runtime.progress import Steps
+from .reductions import Reduction
+from .schedule import ALIGNMENT, Chunk, Copies, Lists, Schedule, Strides, aligned, chunks_of, copies_of
+from .transport import Route, Transport
+
+# MPI 3.1 counts in 32 bits.
+LARGEST_COUNT = 2**31 - 1
+LARGEST_ROUND = 64 << 20
+# Padding may double a round. Beyond that it pays only while latency is all that counts.
+MOST_FREE_PADDING = 64 << 10
+
+
+class _Bundle:
+    """One chunk, or none, for each rank of a line."""
+
+    def __init__(self, chunks: Sequence[Chunk | None], lists: Lists) -> None:
+        present = [chunk for chunk in chunks if chunk]
+        self.counts = [chunk.nbytes if chunk else 0 for chunk in chunks]
+        self.offsets = list(itertools.accumulate(self.counts, initial=0))
+        self.nbytes, self.widest = self.offsets.pop(), max(self.counts, default=0)
+        self.padded = self.widest * len(chunks)
+        self.by_peer = {chunk.peer: chunk.nbytes for chunk in present}
+        self.parts = lists(part for chunk in present for part in chunk.parts)
+        self.span: Strided | None = None  # bytes of the shard in which the chunks are evenly spaced
+        self.run: Strided | None = None  # bytes of the shard in which they lie end to end
+        runs = [chunk.run for chunk in present if chunk.run]
+        if runs and len(runs) == len(present):
+            low, high = runs[0].offset, runs[-1].offset + runs[-1].width
+            if all(a.offset + a.width == b.offset for a, b in itertools.pairwise(runs)):
+                self.run = Strided(low, (), (), self.nbytes)
+            steps = {b.offset - a.offset for a, b in itertools.pairwise(runs)}
+            if (
+                self.padded == self.nbytes
+                and len(steps) == 1
+                and low < runs[1].offset
+                and high - low <= LARGEST_COUNT
+            ):
+                self.span, self.spacing = Strided(low, (), (), high - low), steps.pop()
+
+    @property
+    def is_skewed(self) -> bool:
+        return self.padded > 2 * self.nbytes + MOST_FREE_PADDING
+
+    def padding(self) -> Copies:
+        """The copies from chunks that lie end to end to chunks that are `widest` apart."""
+        copies, place = Reused[list[Strided]](), 0
+        for count, equal in itertools.groupby(self.counts):
+            shape = (len(list(equal)),)
+            packed = Strided(self.offsets[place], shape, (count,), count)
+            copies.append([packed, Strided(place * self.widest, shape, (self.widest,), count)])
+            place += shape[0]
+        return copies
+
+
+class _Round(NamedTuple):
+    out: _Bundle
+    into: _Bundle
+    copies: Copies
+    padding: Copies | None
+    """For uneven pieces that are padded: the copies into that form, or out of it."""
+    traffic: Traffic
+    weight: int
+    staging: tuple[int, ...]
+    """For `out` and for `into`: all its bytes, and those with gaps. Then those to pad and convert in."""
+
+
+class Native(Transport):
+    def __init__(
+        self,
+        context: CommContext,
+        move: Move,
+        call: Call,
+        strides: tuple[Strides, Strides],
+        itemsize: int,
+        max_buffer: int,
+        reduction: Reduction | None,
+    ) -> None:
+        assert move.collective
+        self.lines, self.call, self.reduction = move.collective.lines, call, reduction
+        self.widening = reduction.working.itemsize // itemsize if reduction and reduction.converts else 0
+        self.root, length = 0, self.lines.length
+        if call in (Call.Bcast, Call.Scatter, Call.Gather):
+            self.root = self.lines.position(
+                (move.target if call is Call.Gather else move.source).mesh.ranks[0]
+            )
+        # How many times an element of a chunk may lie in the staging.
+        times = {Call.Allgather: 2 * length, Call.Allreduce: 2, Call.Reduce_scatter: 2 * length + 1}.get(
+            call, 1
+        )
+        limit = max(1, min(max_buffer, LARGEST_ROUND) // (itemsize * times * (1 + self.widening)))
+        limit, rank = max(1, move.largest) if call.is_pairwise else limit, context.rank
+
+        def make(lists: Lists) -> Iterator[_Round]:
+            sends, receives, kept = _transfers(move, call, rank)
+            outs = [chunks_of(one.peer, one.source_views(strides[0]), itemsize, limit, list) for one in sends]
+            intos = [
+                chunks_of(one.peer, one.target_views(strides[1]), itemsize, limit, list) for one in receives
+            ]
+            # Every rank of a line comes to the same number of rounds.
+            rows: Iterator[Any] = itertools.zip_longest(
+                *outs, *intos, copies_of(kept, *strides, itemsize, limit, lists)
+            )
+            if call.is_pairwise:  # one round, which a rank with nothing to pass must join too
+                rows = iter([next(rows, [None] * (len(outs) + len(intos) + 1))])
+            for row in rows:
+                yield self._round(
+                    _Bundle(row[: len(outs)], lists), _Bundle(row[len(outs) : -1], lists), row[-1] or []
+                )
+
+        is_member = self.lines.mesh.position(rank) is not None
+        self.rounds = Schedule(make if is_member else lambda _: iter(()), context.size)
+        self.weight = self.rounds.weight
+
+    def _round(self, out: _Bundle, into: _Bundle, copies: Copies) -> _Round:
+        call, others = self.call, self.lines.length - 1
+        padding: Copies | None
+        padding, extra, gaps_out, gaps_in = None, 0, out.nbytes * (not out.run), into.nbytes * (not into.run)
+        sent, received = {EVERYONE: out.nbytes}, {EVERYONE: into.nbytes}
+        if call.is_pairwise:
+            sent, received = out.by_peer, into.by_peer
+        elif call is Call.Allgather:
+            gaps_out, gaps_in, received = (
+                0,
+                0 if into.span else into.nbytes,
+                {EVERYONE: into.nbytes - out.nbytes},
+            )
+            if into.padded > into.nbytes and not into.is_skewed:
+                padding, extra = Reused(pair[::-1] for pair in into.padding()), into.padded
+        elif call is Call.Allreduce:
+            sent = received = {EVERYONE: 2 * into.nbytes * others // (others + 1)}
+            extra = 2 * self.widening * out.nbytes
+        elif call is Call.Reduce_scatter:
+            sent, received = {EVERYONE: out.nbytes - into.nbytes}, {EVERYONE: into.nbytes * others}
+            padding = out.padding() if out.padded > out.nbytes and not out.is_skewed else None
+            operand, result = (out.nbytes, out.nbytes) if out.is_skewed else (out.padded, out.widest)
+            extra = (
+                (1 + self.widening) * (operand + result) if out.padded > out.nbytes or self.widening else 0
+            )
+        weight = len(out.parts) + len(into.parts) + len(copies) + (len(out.counts) + len(into.counts)) // 2
+        staging = out.nbytes, gaps_out, into.nbytes, gaps_in, extra and extra + 4 * ALIGNMENT
+        return _Round(out, into, copies, padding, data_traffic(sent, received), weight, staging)
+
+    def uses_in_place(self, memory: Memory) -> bool:
+        # MPI libraries differ in what they can add up on a GPU.
+        return isinstance(memory, HostMemory) if self.reduction else memory.is_exposed
+
+    def areas(self, source: Memory, target: Memory) -> tuple[int, int, int]:
+        """The bytes of staging for what is sent, for what arrives, and for padding and converting."""
+        out, gaps_out, into, gaps_in, extra = self.rounds.staging or (0,) * 5
+        return (
+            gaps_out if self.uses_in_place(source) else out,
+            gaps_in if self.uses_in_place(target) else into,
+            extra,
+        )
+
+    def staging_bytes(self, route: Route, source: Memory, target: Memory) -> int:
+        return sum(self.areas(source, target))
+
+    def connect(self, route: Route) -> None:
+        background_comm(route.context, self.lines)
+
+    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+        context = route.context
+        if comm := context.background_comms[self.lines] if route.lease else subcomm(context, self.lines):
+            source.synchronize()
+            target.synchronize()
+            run = _Run(self, comm, route.staging, source, target)
+            for round_ in self.rounds:
+                yield from _CALLS[self.call](run, round_)
+                target.synchronize()
+                record(context, route.what, round_.traffic)
+
+
+class _Run:
+    """The buffers of one run. Each of its calls makes one round."""
+
+    def __init__(
+        self, plan: Native, comm: MPI.Intracomm, staging: Array, source: Memory, target: Memory
+    ) -> None:
+        self.plan, self.comm, self.source, self.target = plan, comm, source, target
+        out, into, _ = plan.areas(source, target)
+        self.outgoing, self.incoming, self.extra = (
+            staging[:out],
+            staging[out : out + into],
+            staging[out + into :],
+        )
+
+    def packed(self, out: _Bundle) -> Any:
+        if out.run and self.plan.uses_in_place(self.source):
+            return self.source.exposed(out.run)
+        self.source.pack(out.parts, self.outgoing)
+        self.source.synchronize()
+        return self.outgoing[: out.nbytes]
+
+    def lands_in_place(self, into: _Bundle) -> bool:
+        return into.run is not None and self.plan.uses_in_place(self.target)
+
+    def landing(self, into: _Bundle) -> Any:
+        """Where MPI is to put a bundle."""
+        return (
+            self.target.exposed(into.run)
+            if into.run and self.lands_in_place(into)
+            else self.incoming[: into.nbytes]
+        )
+
+    def finish(self, request: MPI.Request, round_: _Round) -> Steps:
+        """Copy this rank's own elements while the call is under way, then take in what it brought."""
+        self.target.copy_from(self.source, round_.copies)
+        yield request.Test, ()
+        if not self.lands_in_place(round_.into):
+            self.target.unpack(self.incoming, round_.into.parts)
+
+    def bcast(self, round_: _Round) -> Steps:
+        buffer = self.packed(round_.out) if round_.out.nbytes else self.landing(round_.into)
+        return self.finish(self.comm.Ibcast(buffer, self.plan.root), round_)
+
+    def pairwise(self, round_: _Round) -> Steps:
+        out, into, call = round_.out, round_.into, self.plan.call
+        sent, received = self.packed(out), self.landing(into)
+        all_sent, all_received = (
+            (sent, out.counts, out.offsets, MPI.BYTE),
+            (received, into.counts, into.offsets, MPI.BYTE),
+        )
+        if call is Call.Alltoall:
+            return self.finish(self.comm.Ialltoallv(all_sent, all_received), round_)
+        if call is Call.Gather:
+            return self.finish(
+                self.comm.Igatherv(sent, all_received if into.counts else None, self.plan.root), round_
+            )
+        return self.finish(
+            self.comm.Iscatterv(all_sent if out.counts else None, received, self.plan.root), round_
+        )
+
+    def allgather(self, round_: _Round) -> Steps:
+        out, into, comm = round_.out, round_.into, self.comm
+        if into.span and self.target.is_exposed:
+            self.target.copy_from(self.source, round_.copies)
+            self.target.synchronize()
+            piece = MPI.BYTE.Create_contiguous(into.widest)
+            spaced = piece.Create_resized(0, into.spacing).Commit()
+            request = comm.Iallgather(MPI.IN_PLACE, (self.target.exposed(into.span), 1, spaced))
+            yield request.Test, ()
+            spaced.Free()
+            piece.Free()
+            return
+        joined = self.incoming[: into.nbytes]
+        gathered = self.extra[: into.padded] if round_.padding else joined
+        own = gathered[comm.rank * into.widest if round_.padding else into.offsets[comm.rank] :][: out.nbytes]
+        self.source.pack(out.parts, own)
+        self.source.synchronize()
+        if into.is_skewed:
+            ends = (own, None) if comm.rank else (MPI.IN_PLACE, (joined, into.counts, into.offsets, MPI.BYTE))
+            yield comm.Igatherv(*ends).Test, ()
+            yield comm.Ibcast(joined).Test, ()
+        else:
+            yield comm.Iallgather(MPI.IN_PLACE, gathered).Test, ()
+        if round_.padding:
+            HostMemory(joined).copy_from(HostMemory(gathered), round_.padding)
+        self.target.unpack(joined, into.parts)
+
+    def reduce(self, round_: _Round) -> Steps:
+        out, into, how = round_.out, round_.into, self.plan.reduction
+        assert how
+        scatters = self.plan.call is Call.Reduce_scatter and not out.is_skewed
+        extra, operand, landing = self.extra, self.packed(out), self.landing(into)
+
+        def take(nbytes: int) -> Array:
+            nonlocal extra
+            taken, extra = extra[:nbytes], extra[aligned(nbytes) :]
+            return taken
+
+        if round_.padding:
+            (padded := take(out.padded)).fill(0)
+            HostMemory(padded).copy_from(HostMemory(operand), round_.padding)
+            operand = padded
+        nbytes, widening = out.widest if scatters else len(operand), self.plan.widening
+        if widening:
+            (wide := take(len(operand) * widening)).view(how.working)[...] = operand.view(how.dtype)
+            operand = wide
+        result = take(nbytes * (widening or 1)) if widening or out.padded > out.nbytes else landing
+        with how.in_mpi() as (datatype, op):
+            call = self.comm.Ireduce_scatter_block if scatters else self.comm.Iallreduce
+            yield call([operand, datatype], [result, datatype], op).Test, ()
+        start = 0 if scatters or self.plan.call is Call.Allreduce else out.offsets[self.comm.rank]
+        own = result.view(how.working)[start // how.dtype.itemsize :][: into.nbytes // how.dtype.itemsize]
+        with np.errstate(all="ignore"):
+            if how.op == "mean":
+                own /= self.plan.lines.length
+            if result is not landing:
+                landing.view(how.dtype)[...] = own
+        if not self.lands_in_place(into):
+            self.target.unpack(landing, into.parts)
+
+
+_CALLS: dict[Call, Callable[[_Run, _Round], Steps]] = {
+    Call.Bcast: _Run.bcast,
+    Call.Allgather: _Run.allgather,
+    **dict.fromkeys((Call.Alltoall, Call.Gather, Call.Scatter), _Run.pairwise),
+    **dict.fromkeys((Call.Allreduce, Call.Reduce_scatter), _Run.reduce),
+}
+
+
+def _transfers(move: Move, call: Call, rank: int) -> tuple[list[Transfer], list[Transfer], Transfer]:
+    """What goes into the call, what comes out of it, and what is copied beside it."""
+    assert move.collective
+    lines, kept, nothing = move.collective.lines, move.keeps(rank), Transfer(rank, 0)
+
+    def with_line(is_outgoing: bool, own: Transfer) -> list[Transfer]:
+        ends = ((rank, peer, peer) if is_outgoing else (peer, rank, peer) for peer in lines.through(rank))
+        return [own if each[2] == rank else move.between(*each) for each in ends]
+
+    if call is Call.Allgather:
+        return [kept], with_line(False, kept), kept
+    if call is Call.Allreduce:
+        return [kept], [kept], nothing
+    if call is Call.Reduce_scatter:
+        return with_line(True, kept), [kept], nothing
+    if call is Call.Alltoall:
+        return with_line(True, nothing), with_line(False, nothing), kept
+    if call is Call.Gather:
+        root = move.target.mesh.ranks[0]
+        return (
+            ([], with_line(False, nothing), kept)
+            if rank == root
+            else ([move.between(rank, root, root)], [], kept)
+        )
+    root = move.source.mesh.ranks[0]
+    if call is Call.Scatter:
+        return (
+            (with_line(True, nothing), [], kept)
+            if rank == root
+            else ([], [move.between(root, rank, root)], kept)
+        )
+    whole = move.between(root, move.target.mesh.ranks[0], root)
+    return ([whole], [], kept) if rank == root else ([], [whole], nothing)

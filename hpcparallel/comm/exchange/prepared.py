@@ -1,0 +1,212 @@
+"""The prepared move. A rank plans and allocates alone, so the ranks can vote on a failure there."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from ...device import blocks
+from ...device.blocks import Block
+from ...device.memory import Memory
+from ...dtypes import DType
+from ...layout import Plan
+from ...layout.counted import CountedMove
+from ...layout.moves import DEFAULT_MAX_BUFFER, Call, Move, Summation
+from ...layout.shapes import c_strides
+from ..runtime.agreement import check_collective
+from ..runtime.context import CommContext
+from ..runtime.node import BOARD_SLOT_BYTES
+from ..runtime.progress import Steps, Task, run_to_completion
+from ..runtime.tags import Lease
+from . import messages
+from .native import Native
+from .reductions import reduction
+from .schedule import Strides
+from .shared import AcrossBoard, BoardAllreduce
+from .transport import Route, Transport
+
+Stage: TypeAlias = tuple[Transport, Memory, Memory]
+
+
+class PreparedMove(Route):
+    """Stages that run one after another, and share one staging buffer. It can run again once it has ended.
+
+    Its ranks must have agreed to run it. It is made by one of the functions below.
+    """
+
+    _takes_turns = False
+
+    def __init__(self, context: CommContext, what: str, lease: Lease | None = None) -> None:
+        self.context, self.what, self.lease = context, what, lease
+        self.stages: list[Stage] = []
+
+    def add(self, transport: Transport, source: Memory, target: Memory, device: str) -> None:
+        self.stages.append((transport, source, target))
+        if (nbytes := transport.staging_bytes(self, source, target)) > len(self.staging):
+            self.staging = Route.staging  # so that the old one is freed first
+            self.staging = blocks.staging(nbytes, device)
+
+    def add_move(self, move: Move, source: Block, target: Block, max_buffer: int, op: str = "sum") -> None:
+        """Fill what `move` says of `target`, and leave the rest alone. `op` combines a pending sum's addends.
+
+        Both blocks have one dtype and device, and any strides, except that a reshape needs them row-major.
+        """
+        held, wanted, context = blocks.memory_of(source), blocks.memory_of(target), self.context
+        forms = source.shape, held.strides, target.shape, wanted.strides
+        key = move, forms, source.dtype, max_buffer, op, not self.board
+        if (transport := context.prepared.get(key)) is None:
+            strides = strides_for(move, source, target)
+            transport = _choose(self, move, strides, source.dtype, max_buffer, op)
+            context.prepared.add(key, transport, transport.weight)
+        self.add(transport, held, wanted, blocks.device_of(target))
+
+    def add_summation(
+        self, plan: Plan, source: Block, target: Block, max_buffer: int, op: str = "sum"
+    ) -> Block:
+        """All of a plan but its last move. Returns the source of that."""
+        if plan.dst.partial and plan.steps[-1].target.cell(self.context.rank) is None:
+            self.add_local(lambda: blocks.fill(target, 0), target)
+        for move in plan.steps[:-1]:
+            shape = move.target.local_shape(self.context.rank)
+            summed = blocks.empty_shard(shape, source.dtype, blocks.device_of(source))
+            self.add_move(move, source, summed, max_buffer, op)
+            source = summed
+        return source
+
+    def add_local(self, action: Callable[[], object], target: Block) -> None:
+        """A stage that writes `target` with no other rank's help."""
+        self.stages.append((_Local(action), memory := blocks.memory_of(target), memory))
+
+    def connect(self) -> None:
+        """Needed once by a move with a lease that involves the whole group. Collective, once agreed."""
+        for transport, _, _ in self.stages:
+            transport.connect(self)
+        self._takes_turns = any(isinstance(transport, Native) for transport, _, _ in self.stages)
+
+    def run(self) -> None:
+        """Start and wait. If that is interrupted or times out, the group is abandoned."""
+        if self._takes_turns:
+            run_to_completion(self.context, self._in_turn(self.context.background_collective), self.what)
+        else:
+            run_to_completion(self.context, self.steps(), self.what)
+
+    def start(self) -> Task:
+        """Go on in the background, whenever this rank waits for anything."""
+        context = self.context
+        if not self._takes_turns:
+            return Task(context, self.steps(), self.what)
+        context.background_collective = Task(context, self._in_turn(context.background_collective), self.what)
+        return context.background_collective
+
+    def steps(self) -> Steps:
+        if len(self.stages) == 1:
+            transport, source, target = self.stages[0]
+            return transport.steps(self, source, target)
+        return (step for transport, *ends in self.stages for step in transport.steps(self, *ends))
+
+    def _in_turn(self, earlier: Task | None) -> Steps:
+        """MPI matches collectives by their order, so moves make theirs in the order in which they started."""
+        if earlier:
+            yield functools.partial(getattr, earlier, "done"), ()
+        yield from self.steps()
+
+
+class _Local(Transport):
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+
+    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+        self._action()
+        yield from ()
+
+
+def prepare(
+    context: CommContext,
+    move: Plan | Move,
+    source: Block,
+    target: Block,
+    max_buffer: int = DEFAULT_MAX_BUFFER,
+    op: str = "sum",
+    what: str = "a shard's data",
+) -> PreparedMove:
+    """A move that all ranks `run` together. The blocks must not overlap."""
+    prepared = PreparedMove(context, what)
+    if context.node.stages_in_shared_memory:
+        prepared.board = context.node.board
+    if isinstance(move, Plan):
+        source, move = prepared.add_summation(move, source, target, max_buffer, op), move.steps[-1]
+    prepared.add_move(move, source, target, max_buffer, op)
+    return prepared
+
+
+def run_move(
+    context: CommContext,
+    move: Plan | Move,
+    source: Block,
+    target: Block,
+    max_buffer: int = DEFAULT_MAX_BUFFER,
+    op: str = "sum",
+) -> None:
+    """Prepare, agree and run. Collective. For a move within a call whose arguments were compared."""
+    with check_collective(context, "a move") as agreement:
+        agreement.then(prepare(context, move, source, target, max_buffer, op).run)
+
+
+def add_between_peers(
+    prepared: PreparedMove, move: Move, source: Block, target: Block, adds: bool = False
+) -> None:
+    """A stage that involves only the ranks with transfers. It stages all that it can't use in place."""
+    held, wanted, context = blocks.memory_of(source), blocks.memory_of(target), prepared.context
+    key = move, held.strides, wanted.strides, source.dtype, adds
+    if (transport := context.prepared.get(key)) is None:
+        transport = messages.at_once(context, move, (held.strides, wanted.strides), source.dtype, adds)
+        context.prepared.add(key, transport, transport.weight)
+    prepared.add(transport, held, wanted, blocks.device_of(target))
+
+
+def strides_for(move: Move, source: Block, target: Block) -> tuple[Strides, Strides]:
+    """A reshape addresses its blocks under shapes of its own."""
+    shapes = move.mapping.source_shape(source.shape), move.mapping.target_shape(target.shape)
+    held, wanted = (
+        blocks.memory_of(block).strides if shape == block.shape else c_strides(shape, block.dtype.itemsize)
+        for block, shape in zip((source, target), shapes, strict=True)
+    )
+    return held, wanted
+
+
+def suits_a_board(move: Move, itemsize: int, max_buffer: int) -> bool:
+    call = move.call(itemsize, max_buffer)
+    if isinstance(move, CountedMove) or not (call is None or call.is_pairwise):
+        return False
+    return move.source.largest() * itemsize <= min(BOARD_SLOT_BYTES, max_buffer // 2)
+
+
+def _choose(
+    route: Route,
+    move: Move,
+    strides: tuple[Strides, Strides],
+    dtype: DType,
+    max_buffer: int,
+    op: str,
+) -> Transport:
+    """The choice depends only on values that all ranks share."""
+    context, itemsize = route.context, dtype.itemsize
+    if route.board and suits_a_board(move, itemsize, max_buffer):
+        return AcrossBoard(context, move, route.board, strides, itemsize)
+    if not (call := move.call(itemsize, max_buffer)):
+        return messages.in_rounds(context, move, strides, itemsize, max_buffer)
+    if not isinstance(move, Summation):
+        return Native(context, move, call, strides, itemsize, max_buffer, None)
+    how, is_among_all = reduction(op, dtype), move.collective.lines.length == context.size
+    is_small = 0 < move.largest * itemsize * context.size <= BOARD_SLOT_BYTES
+    if (
+        route.board
+        and call is Call.Allreduce
+        and is_among_all
+        and is_small
+        and op != "mean"
+        and not how.converts
+    ):
+        return BoardAllreduce(context, move, strides, how)
+    return Native(context, move, call, strides, itemsize, max_buffer, how)

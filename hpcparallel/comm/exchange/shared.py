@@ -1,0 +1,175 @@
+"""The transports over shared memory: straight into the targets, and across the board for small blocks."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...device.host import LEAST_BYTES_PAST_CACHE, HostMemory, table_of
+from ...device.memory import Memory, Reused, Strided, widened
+from ...layout.moves import Move
+from ...layout.shapes import c_strides
+from ...layout.transfer import Transfer, View
+from ..runtime.context import CommContext
+from ..runtime.node import Board
+from ..runtime.observers import Traffic, data_traffic, observers, record
+from ..runtime.progress import Steps
+from ..runtime.shared_memory import COUNTER_BYTES, Meeting, Segment
+from .reductions import Reduction
+from .schedule import Lists, Schedule, Strides, copies_of
+from .transport import Route, Transport
+
+TARGET_OFFSET = 2 * COUNTER_BYTES
+"""Where a rank's target starts in its part of a segment."""
+
+# This much of the source stays in a core's cache while its elements go to several targets.
+_BYTES_READ_TOGETHER = 512 << 10
+_SMALLEST_PIECE = 16 << 10
+_ROWS_IN_TABLE = 4096
+_ROWS_IN_A_WEIGHT = 64  # a row takes far less room than a part
+
+
+class _Table(NamedTuple):
+    table: bytes
+    weight: int
+    staging: tuple[int, ...] = ()
+
+
+class Direct(Transport):
+    """Each rank writes its elements into the targets of its node, which lie in `segment`. That is one copy.
+
+    A rank writes only to peers that have started this run, and ends only when its senders have finished.
+    So between runs, a target is its owner's alone. Unlike other transports, this belongs to one move.
+    """
+
+    def __init__(
+        self, context: CommContext, move: Move, segment: Segment, source: Strides, itemsize: int
+    ) -> None:
+        rank, starts = context.rank, segment.starts
+        sends = [sent for sent in move.sends(rank) if sent.peer in starts]
+        receives = [got for got in move.receives(rank) if got.peer in starts]
+        self._started = Meeting(segment, 0, rank, [sent.peer for sent in sends])
+        self._finished = Meeting(segment, COUNTER_BYTES, rank, [got.peer for got in receives])
+        self._targets, self._traffic = segment.whole, _traffic(sends, receives, itemsize)
+        self._past_cache = move.largest * itemsize >= LEAST_BYTES_PAST_CACHE
+        transfers = sorted([move.keeps(rank), *sends], key=lambda sent: (sent.peer - rank) % context.size)
+        limit = max(1, max(_BYTES_READ_TOGETHER // len(transfers), _SMALLEST_PIECE) // itemsize)
+
+        def copies(sent: Transfer) -> Iterator[tuple[Strided, Strided]]:
+            target = c_strides(move.mapping.target_shape(move.target.local_shape(sent.peer)), itemsize)
+            for pairs in copies_of(sent, source, target, itemsize, limit, list):
+                yield from (
+                    (theirs, _shifted(ours, starts[sent.peer] + TARGET_OFFSET)) for theirs, ours in pairs
+                )
+
+        def make(_: Lists) -> Iterator[_Table]:
+            pairs = heapq.merge(
+                *map(copies, transfers), key=lambda pair: pair[0].offset // _BYTES_READ_TOGETHER
+            )
+            while rows := list(itertools.islice(pairs, _ROWS_IN_TABLE)):
+                yield _Table(table_of(rows), len(rows) // _ROWS_IN_A_WEIGHT)
+
+        self._tables = Schedule(make, context.size)
+
+    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+        assert isinstance(source, HostMemory)
+        started, finished = self._started, self._finished
+        if not started.arrive() or observers:
+            yield started.test, started
+        for table, _, _ in self._tables:
+            source.copy_out(table, self._targets, self._past_cache)
+        if not finished.arrive() or observers:
+            yield finished.test, finished
+        record(route.context, route.what, self._traffic)
+
+
+class AcrossBoard(Transport):
+    """Each rank puts its whole shard on the board, and takes from there what it needs. They meet once."""
+
+    def __init__(
+        self, context: CommContext, move: Move, board: Board, strides: tuple[Strides, Strides], itemsize: int
+    ) -> None:
+        rank, (source, target) = context.rank, strides
+        kept, sends, receives = move.keeps(rank), list(move.sends(rank)), list(move.receives(rank))
+        self._traffic = _traffic(sends, receives, itemsize)
+        self._shard: Reused[Strided] = Reused()
+        if sends or kept.size:
+            shape = move.mapping.source_shape(move.source.local_shape(rank))
+            self._shard += widened(itemsize, View(0, shape, source))
+        self._copies: Reused[tuple[Strided, Strided]] = Reused()
+        for got in (kept, *receives) if kept.size else receives:
+            packed = c_strides(move.mapping.source_shape(move.source.local_shape(got.peer)), itemsize)
+            for pairs in copies_of(got, packed, target, itemsize, got.size, list):
+                self._copies += ((_shifted(theirs, board.starts[got.peer]), ours) for theirs, ours in pairs)
+        self._nbytes = sum(ours.nbytes for _, ours in self._copies)
+        self.weight = 1 + len(self._copies) + len(sends)
+
+    def staging_bytes(self, route: Route, source: Memory, target: Memory) -> int:
+        return 0 if type(target) is HostMemory else self._nbytes
+
+    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+        board = route.board
+        assert board
+        meeting = board.data
+        slot = meeting.count % 2
+        if type(source) is HostMemory:
+            source.pack(self._shard, board.own[slot])
+        else:
+            source.synchronize()
+            source.pack(self._shard, board.own[slot])
+            source.synchronize()
+        if not meeting.arrive() or observers:
+            yield meeting.test, meeting
+        if type(target) is HostMemory:
+            target.copy_from(board.memories[slot], self._copies)
+        elif self._copies:
+            board.memories[slot].pack([theirs for theirs, _ in self._copies], route.staging)
+            target.synchronize()
+            target.unpack(route.staging, [ours for _, ours in self._copies])
+            target.synchronize()
+        record(route.context, route.what, self._traffic)
+
+
+class BoardAllreduce(Transport):
+    """Each rank puts its addend on the board and combines all in one order, so all get the same bits."""
+
+    def __init__(
+        self, context: CommContext, move: Move, strides: tuple[Strides, Strides], how: Reduction
+    ) -> None:
+        whole, itemsize = move.keeps(context.rank), how.dtype.itemsize
+        self._addend = Reused(widened(itemsize, view)[0] for view in whole.source_views(strides[0]))
+        self._total = Reused(widened(itemsize, view)[0] for view in whole.target_views(strides[1]))
+        self._how, self._shape = how, (context.size, whole.size)
+        others = {peer: whole.size * itemsize for peer in range(context.size) if peer != context.rank}
+        self._traffic = data_traffic(others, others)
+
+    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+        board, how = route.board, self._how
+        assert board
+        meeting = board.data
+        slot = meeting.count % 2
+        source.synchronize()
+        source.pack(self._addend, board.own[slot])
+        source.synchronize()
+        if not meeting.arrive() or observers:
+            yield meeting.test, meeting
+        addends = np.ndarray(
+            self._shape, how.dtype, board.slots[slot], 0, (board.starts[1], how.dtype.itemsize)
+        )
+        target.synchronize()
+        target.unpack(total := how.of_rows(addends).view(np.uint8), self._total)
+        target.synchronize()
+        del total  # a device may read it until now
+        record(route.context, route.what, self._traffic)
+
+
+def _shifted(part: Strided, by: int) -> Strided:
+    return Strided(part.offset + by, *part[1:])
+
+
+def _traffic(sends: Iterable[Transfer], receives: Iterable[Transfer], itemsize: int) -> Traffic:
+    return data_traffic(*({each.peer: each.size * itemsize for each in way} for way in (sends, receives)))

@@ -1,0 +1,191 @@
+"""Queues from producers to consumers."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from ...errors import ArgumentError
+from ...layout import Layout
+from ..exchange.prepared import PreparedMove
+from ..runtime.context import CommContext, open_contexts
+from ..runtime.liveness import translate
+from ..runtime.progress import Task, show_ranks, wait_until
+from ..runtime.tags import Lease
+from . import wire
+from .mailbox import Mailbox, Receiving, seconds
+from .tags import channel_tag, taken_tag
+
+if TYPE_CHECKING:
+    from ..groups import Group
+
+_VALUE, _TENSOR, _END = range(3)
+
+
+class Carrier(Protocol):
+    """How a channel carries a value that is spread over its ranks. Each method adds its stages to `move`."""
+
+    def carries(self, value: Any) -> bool: ...
+
+    def announce(self, channel: Channel, move: PreparedMove, value: Any) -> str:
+        """Prepare to send this producer's share, and return what the consumers must know of it."""
+
+    def expect(self, channel: Channel, move: PreparedMove, notices: Mapping[int, str]) -> Any:
+        """Prepare to receive what the producers announced, and return the value that the move fills."""
+
+
+carriers: list[Carrier] = []
+"""The tensor package enters that of ShardedTensor here."""
+
+
+class Channel:
+    """A queue from producers to consumers, made by `Group.channel`.
+
+    Each value goes to one consumer, the least busy. A ShardedTensor is put by all producers together and
+    reaches all consumers. `group` is the subgroup of this rank's own end, or None if it is on neither.
+    """
+
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        lease: Lease,
+        producers: Sequence[int],
+        consumers: Sequence[int],
+        depth: int,
+        layout: Layout | None,
+        group: Group | None,
+    ) -> None:
+        self.producers, self.consumers, self.depth, self.group = producers, consumers, depth, group
+        self.layout, self._mailbox, self._context, self._lease = layout, mailbox, mailbox.context, lease
+        self._tag, self._taken_tag = channel_tag(lease.number), taken_tag(lease.number)
+        self._sending: list[Task] = []
+        self._closed = False
+        self._untaken: list[list[Receiving]] = []  # for each value put, the consumers' word on it
+        self._turns = deque(consumers)
+        if self._context.rank in producers:
+            self._turns.rotate(-producers.index(self._context.rank))
+        self._open = set(producers)
+        self._notices: dict[int, tuple[int, str]] = {}  # of the next tensor, by producer
+
+    def put(self, value: Any, *, timeout: float | None = None) -> None:
+        """Queue a copy of `value`, after waiting while `depth` of this producer's values are untaken.
+
+        Not collective, except that every producer puts a ShardedTensor.
+        """
+        self._require(self.producers, "put into")
+        if self._closed:
+            raise ArgumentError("This producer has closed the channel, and can put nothing more into it.")
+        self._raise_failed_sends()
+        if not self._has_room():
+            awaited = {rank for words in self._untaken for word in words for rank in word.sources}
+            what = "room in a channel"
+            wait_until(self._context, self._has_room, what, awaited, idle=True, timeout=seconds(timeout))
+        if carrier := next((carrier for carrier in carriers if carrier.carries(value)), None):
+            takers = self._put_tensor(carrier, value)
+        else:
+            packet, takers = wire.pack(value), [self._least_busy()]
+            self._mailbox.send(packet, takers[0], self._tag, _VALUE, snapshot=True)
+        self._untaken.append([self._mailbox.receive((rank,), self._taken_tag, "") for rank in takers])
+        self._context.undelivered += len(takers)
+        self._raise_failed_sends()
+        self._mailbox.push()
+
+    def close(self) -> None:
+        """Say that this producer has no more to put. Not collective; on other ranks it does nothing."""
+        if self._context.rank in self.producers and not self._closed:
+            self._raise_failed_sends()
+            self._closed = True
+            for rank in self.consumers:
+                self._mailbox.send(wire.pack(None), rank, self._tag, _END)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:  # after a failure, consumers must not take what came so far for the whole
+            self.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._require(self.consumers, "read from")
+        return self
+
+    def __next__(self) -> Any:
+        """The next value for this consumer. It stops once every producer has closed."""
+        self._require(self.consumers, "read from")
+        while awaited := self._open - self._notices.keys():
+            receiving = self._mailbox.receive(awaited, self._tag, "a value from a channel")
+            value, producer = receiving.wait_or_withdraw(None), receiving.source
+            assert producer is not None
+            if receiving.ticket == _VALUE:
+                self._acknowledge(producer)
+                return value
+            if receiving.ticket == _END:
+                self._open.remove(producer)
+            else:
+                self._notices[producer] = value
+        if self._notices:
+            return self._take_tensor()
+        raise StopIteration
+
+    def _require(self, ranks: Sequence[int], action: str) -> None:
+        if self._context.rank not in ranks:
+            raise ArgumentError(
+                f"rank {self._context.rank} can't {action} this channel: only {show_ranks(ranks)} can."
+            )
+
+    def _has_room(self) -> bool:
+        self._untaken = [words for words in self._untaken if not all(word.test() for word in words)]
+        return len(self._untaken) < self.depth
+
+    def _least_busy(self) -> int:
+        load = Counter(rank for words in self._untaken for word in words for rank in word.sources)
+        rank = min(self._turns, key=load.__getitem__)
+        self._turns.remove(rank)
+        self._turns.append(rank)
+        return rank
+
+    def _acknowledge(self, producer: int) -> None:
+        self._mailbox.send(wire.pack(None), producer, self._taken_tag)
+        self._context.undelivered -= 1
+
+    def _put_tensor(self, carrier: Carrier, value: Any) -> Sequence[int]:
+        move = PreparedMove(self._context, "a tensor to be taken", self._lease)
+        move.may_snapshot = move.snapshot = move.is_synchronous = True
+        packet = wire.pack((carriers.index(carrier), carrier.announce(self, move, value)))
+        try:
+            for rank in self.consumers:
+                self._mailbox.send(packet, rank, self._tag, _TENSOR)
+            self._sending.append(move.start())
+        except BaseException as error:  # some consumers have been promised data
+            self._context.abandon(error, move.what, move)
+            raise
+        return self.consumers
+
+    def _raise_failed_sends(self) -> None:
+        self._sending = [task for task in self._sending if not task.done or task.error]
+        for task in self._sending:
+            if task.error:
+                raise task.error
+
+    def _take_tensor(self) -> Any:
+        """If there is no room for the tensor, it stays in the channel."""
+        move = PreparedMove(self._context, "a tensor from a channel", self._lease)
+        kind, _ = next(iter(self._notices.values()))
+        tensor = carriers[kind].expect(
+            self, move, {rank: notice for rank, (_, notice) in self._notices.items()}
+        )
+        self._notices = {}
+        move.run()
+        for producer in self.producers:
+            self._acknowledge(producer)
+        return tensor
+
+
+def undelivered_within(context: CommContext) -> int:
+    """This rank's share of the values that lie in channels among a group's ranks. The shares add up."""
+    return sum(
+        other.undelivered
+        for other in open_contexts
+        if other.undelivered and min(translate(range(other.size), other.comm, context.comm)) >= 0
+    )

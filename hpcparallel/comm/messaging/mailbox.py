@@ -1,0 +1,361 @@
+"""Values between two ranks. Envelopes share one MPI tag and are matched here; large tensors follow them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+import numbers
+import sys
+from collections import deque
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+from ...device import blocks
+from ...device.blocks import Block
+from ...errors import ArgumentError, MismatchError
+from ..runtime.context import CommContext
+from ..runtime.mpi import MPI
+from ..runtime.observers import Traffic, observers, record
+from ..runtime.progress import Task, background, lock, poll_for, wait_until
+from ..runtime.tags import ENVELOPE_TAG, Lease
+from . import landing, wire
+from .matching import Arrived, Posted
+from .payloads import Payload
+from .wire import Envelope, Packet
+
+_MOST_UNFINISHED_SENDS = 1024
+_SECONDS_TO_PUSH = 0.002
+# Data that is arriving gets at least this long for each chunk, however short the timeout.
+_SECONDS_OF_A_STALL = 0.5
+
+
+class AnySource(enum.Enum):
+    ANY = "any"
+
+    def __repr__(self) -> str:
+        return "hp.ANY"
+
+
+ANY = AnySource.ANY
+Sources: TypeAlias = Collection[int]
+
+
+class Sending:
+    """A message on its way. Leave its arrays unchanged until `wait` returns."""
+
+    def __init__(self, task: Task | None, mailbox: Mailbox | None = None) -> None:
+        self._task, self._mailbox = task, mailbox
+
+    def test(self) -> bool:
+        """Whether `wait` would return at once. Not collective."""
+        return self._task is None or self._task.advance()
+
+    def wait(self) -> None:
+        """Wait until the arrays may be reused. Not collective."""
+        if self._task:
+            self._task.wait()
+        elif self._mailbox:
+            self._mailbox.push()
+
+
+class _Arrival:
+    __slots__ = ("envelope", "source", "tag", "task", "tensors")
+
+    def __init__(self, source: int, envelope: Envelope) -> None:
+        self.source, self.tag, self.envelope, self.tensors = source, envelope.tag, envelope, envelope.tensors
+        self.task: Task | None = None
+
+
+class Receiving:
+    """A receive that has been posted. Once it has met a message, `source` is the rank that sent it."""
+
+    __slots__ = (
+        "_arrival",
+        "_device",
+        "_error",
+        "_mailbox",
+        "_out",
+        "_result",
+        "_targets",
+        "source",
+        "sources",
+        "tag",
+        "what",
+    )
+
+    def __init__(
+        self, mailbox: Mailbox, sources: Sources, tag: int, what: str, out: Any, device: str | None
+    ) -> None:
+        self._mailbox, self.sources, self.tag, self.what = mailbox, sources, tag, what
+        self._out, self._device = out, device
+        self.source: int | None = None
+        self._arrival: _Arrival | None = None
+        self._targets: list[Block | None] | None = None
+        self._error: Exception | None = None
+        self._result: tuple[Any] | None = None
+
+    def test(self) -> bool:
+        """Whether `wait` would return at once. Not collective."""
+        with lock:
+            if not self._is_matched() or not self._arrival:
+                return False
+            return self._arrival.task is None or self._arrival.task.advance()
+
+    def wait(self, *, timeout: float | None = None) -> Any:
+        """The value. Not collective. If nothing arrives for `timeout` seconds, the receive stays posted."""
+        return self._wait(seconds(timeout), True)
+
+    def wait_or_withdraw(self, timeout: float | None) -> Any:
+        """Like `wait`, but a receive that is given up consumes nothing."""
+        try:
+            # Data that has begun to land in `out` can't be called back, so it is waited for.
+            return self._wait(seconds(timeout), self._out is None)
+        except BaseException:
+            if not self.cancel() and self._arrival and not self._error:
+                self._give_back(self._arrival)
+            raise
+
+    def cancel(self) -> bool:
+        """Withdraw the receive, and say whether that was in time. Not collective."""
+        return self._mailbox.withdraw(self)
+
+    @property
+    def ticket(self) -> int:
+        return self._arrival.envelope.ticket if self._arrival else 0
+
+    def meet(self, arrival: _Arrival) -> bool:
+        """Start on a message, and say whether it was taken. One that doesn't fit is kept."""
+        self._arrival, self.source = arrival, arrival.source
+        header = arrival.envelope.header
+        try:
+            if self._out is not None:
+                self._targets = landing.targets_in(self._out, header, arrival.source)
+            if arrival.tensors is None:
+                self._fetch(arrival, self._targets or [None] * len(header.tensors), self._device)
+        except Exception as error:
+            self._error = error
+            if arrival.tensors is None and isinstance(error, MismatchError):
+                with contextlib.suppress(MemoryError):  # so the sender isn't left waiting, if that can be
+                    self._fetch(arrival, [None] * len(header.tensors), "cpu")
+        return self._error is None
+
+    def _is_matched(self) -> bool:
+        with lock:
+            if self._arrival is None:
+                self._mailbox.advance()
+            return self._arrival is not None
+
+    def _wait(self, timeout: float | None, may_stall: bool) -> Any:
+        if self._result is None:
+            context = self._mailbox.context
+            wait_until(context, self._is_matched, self.what, self.sources, idle=True, timeout=timeout)
+            assert self._arrival
+            if task := self._arrival.task:
+                task.wait(max(timeout, _SECONDS_OF_A_STALL) if may_stall and timeout is not None else None)
+            self._result = (self._value(self._arrival),)
+        return self._result[0]
+
+    def _give_back(self, arrival: _Arrival) -> None:
+        """A later receive takes the message. If it lies in `out`, this rank no longer has it whole."""
+        if self._out is None or not arrival.task:
+            self._mailbox.put_back(arrival)
+        else:
+            self._mailbox.context.abandon(sys.exception() or Exception(), self.what, arrival)
+
+    def _fetch(self, arrival: _Arrival, targets: list[Block | None], device: str | None) -> None:
+        specs, context = arrival.envelope.header.tensors, self._mailbox.context
+        tensors = [
+            landing.allocate(spec, device) if target is None else target
+            for spec, target in zip(specs, targets, strict=True)
+        ]
+        payload = Payload(context, Lease(arrival.envelope.payload_tag), arrival.source, tensors, sends=False)
+        arrival.tensors, arrival.task = tensors, payload.start()
+
+    def _value(self, arrival: _Arrival) -> Any:
+        if self._error:
+            raise self._error
+        header, tensors = arrival.envelope.header, arrival.tensors or []
+        if self._targets or self._device or header.has_device_data or arrival.task:
+            targets = self._targets or [None] * len(tensors)
+            tensors = [self._placed(*each) for each in zip(tensors, header.tensors, targets, strict=True)]
+        return wire.assemble(header.tree, iter(tensors))
+
+    def _placed(self, tensor: Block, spec: wire.Tensor, target: Block | None) -> Block:
+        if target is None:
+            return landing.placed(tensor, spec, self._device)
+        if target is not tensor:
+            blocks.assign(target, tensor)
+        return target
+
+
+class Mailbox:
+    """Users' tags are 0 and up. The runtime's own are negative."""
+
+    is_moving_data = False
+
+    def __init__(self, context: CommContext) -> None:
+        self.context = context
+        self._posted, self._arrived = Posted[Receiving](), Arrived[_Arrival]()
+        self._incoming: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}  # envelopes on their way
+        self._unfinished: deque[MPI.Request] = deque()
+        self._unheeded: MPI.Request | None = None  # a send that `push` has waited for in vain
+        self._status = MPI.Status()
+        self._copied = Sending(None, self)
+        context.at_close.append(self._discard_arrivals)
+
+    def send(self, packet: Packet, dst: int, tag: int, ticket: int = 0, *, snapshot: bool = False) -> Sending:
+        """Start sending. A small value is copied at once, as is a large one with `snapshot`."""
+        context = self.context
+        context.require_usable()
+        if dst == context.rank:
+            arrival = _Arrival(dst, wire.unseal(bytearray(wire.seal(packet, tag, ticket))))
+            with lock:
+                self._deliver(arrival)
+            return self._copied
+        if len(self._unfinished) >= _MOST_UNFINISHED_SENDS:
+            wait_until(context, self._has_room, "earlier messages to be read")
+        if packet.nbytes <= wire.LARGEST_INLINE:
+            self._post(wire.seal(packet, tag, ticket), dst)
+            return self._copied
+        tensors = [blocks.copy_to(tensor, "cpu") for tensor in packet.tensors] if snapshot else packet.tensors
+        lease = self._lease(dst)
+        payload, envelope = (
+            Payload(context, lease, dst, tensors, sends=True),
+            wire.seal(packet, tag, ticket, lease.tag),
+        )
+        try:
+            self._post(envelope, dst)
+            return Sending(payload.start())
+        except BaseException as error:  # the receiver may have been promised data
+            context.abandon(error, payload.what, payload)
+            raise
+
+    def push(self) -> None:
+        """Give small messages a moment to leave, since some MPIs send them only within an MPI call.
+
+        A receiver that is busy costs that moment once, and not for each message.
+        """
+        unfinished = self._unfinished
+        if (
+            unfinished
+            and unfinished[0] is not self._unheeded
+            and not poll_for(self._has_sent_all, _SECONDS_TO_PUSH)
+        ):
+            self._unheeded = unfinished[0]
+
+    def receive(
+        self, sources: Sources, tag: int, what: str, out: Any = None, device: str | None = None
+    ) -> Receiving:
+        self.context.require_usable()
+        receiving = Receiving(self, sources, tag, what, out, device)
+        with lock:
+            if not self._arrived or not (arrival := self._arrived.first_for(tag, sources)):
+                self._posted.add(receiving)
+                background[self] = None
+            elif receiving.meet(arrival):
+                self._arrived.remove(arrival)
+        return receiving
+
+    def withdraw(self, receiving: Receiving) -> bool:
+        with lock:
+            was_posted = self._posted.remove(receiving)
+            if not self._posted:
+                background.pop(self, None)
+        return was_posted
+
+    def put_back(self, arrival: _Arrival) -> None:
+        with lock:
+            self._deliver(arrival, first=True)
+
+    def advance(self) -> bool:
+        """Take in the next envelope, if there is one. This never waits for the rest of one that has begun."""
+        comm, status = self.context.p2p_comm, self._status
+        with lock:
+            if self._incoming and self._take_in():
+                return True
+            if not comm.Iprobe(MPI.ANY_SOURCE, ENVELOPE_TAG, status):
+                return False
+            source, data = status.Get_source(), bytearray(status.Get_count())
+            try:
+                request = comm.Irecv(data, source, ENVELOPE_TAG)
+                if source not in self._incoming and request.Test():
+                    self._open(source, data)
+                else:
+                    self._incoming.setdefault(source, deque()).append((request, data))
+            except BaseException as error:
+                self.context.abandon(error, "a message", data)
+                raise
+        return True
+
+    def _take_in(self) -> bool:
+        """Deliver an envelope that has now arrived whole, and has none before it from its sender."""
+        for source, queue in self._incoming.items():
+            if queue[0][0].Test():
+                self._open(source, queue.popleft()[1])
+                if not queue:
+                    del self._incoming[source]
+                return True
+        return False
+
+    def _open(self, source: int, data: bytearray) -> None:
+        record(self.context, "a message", Traffic({}, {source: len(data)}, len(data)))
+        self._deliver(_Arrival(source, wire.unseal(data)))
+
+    def _deliver(self, arrival: _Arrival, first: bool = False) -> None:
+        while receiving := self._posted.first_for(arrival.tag, arrival.source):
+            self.withdraw(receiving)
+            if receiving.meet(arrival):
+                return
+        self._arrived.add(arrival, first)
+
+    def _lease(self, dst: int) -> Lease:
+        tags = self.context.tags
+        if lease := tags.lease_single(dst):
+            return lease
+        leases: list[Lease] = []
+
+        def has_one() -> bool:
+            leases.extend(filter(None, [tags.lease_single(dst)]))
+            return bool(leases)
+
+        wait_until(
+            self.context, has_one, f"one of {len(tags.single):,} earlier messages to be received", (dst,)
+        )
+        return leases[0]
+
+    def _post(self, envelope: bytes, dst: int) -> None:
+        unfinished = self._unfinished
+        unfinished.append(self.context.p2p_comm.Isend(envelope, dst, ENVELOPE_TAG))
+        while unfinished and unfinished[0].Test():
+            unfinished.popleft()
+        if observers:
+            record(self.context, "a message", Traffic({dst: len(envelope)}, {}, 0))
+
+    def _has_sent_all(self) -> bool:
+        self.advance()  # the receiver may be sending too
+        while self._unfinished and self._unfinished[0].Test():
+            self._unfinished.popleft()
+        return not self._unfinished
+
+    def _has_room(self) -> bool:
+        return self._has_sent_all() or len(self._unfinished) < _MOST_UNFINISHED_SENDS
+
+    def _discard_arrivals(self) -> None:
+        """MPI may give an unread message to a later communicator, or complain of it at the end."""
+        with lock:
+            self._posted.clear()
+            background.pop(self, None)
+
+        def is_drained() -> bool:
+            while self.advance():
+                self._arrived.clear()
+            return self._has_sent_all() and not self._incoming
+
+        poll_for(is_drained, _SECONDS_OF_A_STALL)
+
+
+def seconds(timeout: Any) -> float | None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 <= float(timeout) <= math.inf):
+        raise ArgumentError(f"timeout must be a number of seconds, at least 0, not {timeout!r}.")
+    return None if timeout is None else float(timeout)

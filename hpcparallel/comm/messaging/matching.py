@@ -1,0 +1,94 @@
+"""Pairing receives with messages, in the order in which each came. A match takes no longer when many wait."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+
+class _Wanted(Protocol):
+    tag: int
+    sources: Collection[int]
+
+
+class _Sent(Protocol):
+    tag: int
+    source: int
+
+
+T = TypeVar("T")
+W = TypeVar("W", bound=_Wanted)
+S = TypeVar("S", bound=_Sent)
+
+
+class _Queues(Generic[T]):
+    """Numbered items by key, oldest first. Any item can be removed at once."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, OrderedDict[T, int]] = {}
+        self._numbers = itertools.count()
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def _append(self, key: Hashable, item: T) -> None:
+        if (queue := self._queues.get(key)) is None:
+            queue = self._queues[key] = OrderedDict()
+        queue[item] = next(self._numbers)
+
+    def _remove(self, key: Hashable, item: T) -> bool:
+        if (queue := self._queues.get(key)) is None or queue.pop(item, None) is None:
+            return False
+        if not queue:
+            del self._queues[key]
+        return True
+
+    def _items(self, key: Hashable) -> Iterable[tuple[T, int]]:
+        return queue.items() if (queue := self._queues.get(key)) else ()
+
+    def clear(self) -> None:
+        self._queues.clear()
+
+
+class Posted(_Queues[W]):
+    """Receives that wait for a message."""
+
+    def add(self, receive: W) -> None:
+        self._append(_key(receive.tag, receive.sources), receive)
+
+    def remove(self, receive: W) -> bool:
+        return self._remove(_key(receive.tag, receive.sources), receive)
+
+    def first_for(self, tag: int, source: int) -> W | None:
+        found, earliest = None, 0
+        for key in ((tag, source), tag):
+            for receive, number in self._items(key):
+                if source in receive.sources:
+                    if found is None or number < earliest:
+                        found, earliest = receive, number
+                    break
+        return found
+
+
+class Arrived(_Queues[S]):
+    """Messages that wait for a receive. Each is listed under its tag, and under its tag and source."""
+
+    def add(self, message: S, first: bool = False) -> None:
+        for key in ((message.tag, message.source), message.tag):
+            self._append(key, message)
+            if first:
+                self._queues[key].move_to_end(message, last=False)
+
+    def remove(self, message: S) -> None:
+        self._remove((message.tag, message.source), message)
+        self._remove(message.tag, message)
+
+    def first_for(self, tag: int, sources: Collection[int]) -> S | None:
+        for message, _ in self._items(_key(tag, sources)):
+            if message.source in sources:
+                return message
+        return None
+
+
+def _key(tag: int, sources: Collection[int]) -> Hashable:
+    return (tag, *sources) if type(sources) is tuple and len(sources) == 1 else tag

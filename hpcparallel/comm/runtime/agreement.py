@@ -1,0 +1,207 @@
+"""The vote that opens every collective call, so that its ranks go on together or all raise.
+
+A rank checks and allocates, then votes, then moves data. A failure before the vote is raised on every rank,
+and leaves them in step. After it nothing should fail, and whatever does abandons the group.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import xxhash
+
+from ...errors import SECONDS_TO_SHARE_A_FAILURE, Error, MismatchError, RankLeftError
+from . import control, failures
+from .context import CommContext
+from .mpi import MPI
+from .observers import observers
+from .progress import complete, show_ranks, wait_until
+
+_WAITING_FOR = "the other ranks in "
+_DISSENT = 2  # no fingerprint is even, and 0 is for ranks that have left
+
+Fingerprint = tuple[int, str]
+"""A positive hash of a call that is the same in every process, and the words for a wait."""
+
+
+class Agreement(dict[str, Any]):
+    """A call's signature: what all ranks must pass alike. Values are hashable, and equal ones print alike.
+
+    The ranks vote at the end of its `with` block. The block may make other collective calls.
+    """
+
+    __slots__ = ("_action", "_call", "_context", "_patience", "_votes", "result")
+
+    def __init__(self, context: CommContext, call: str, votes: bool, patience: float | None) -> None:
+        self._context, self._call, self._votes, self._patience = context, call, votes, patience
+        self._action: Callable[[], Any] | None = None
+
+    def then(self, action: Callable[[], Any]) -> None:
+        """Have `action` run as soon as the ranks agree, with no gap for an interrupt. It sets `result`."""
+        self._action = action
+
+    def __enter__(self) -> Self:
+        self._context.require_usable()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        action, self._action = self._action, None
+        if error is None:
+            self.result = agree(self._context, _fingerprint(self._call, *self.items()), action, self._votes)
+        else:
+            share_failure(self._context, self._call, error, self._votes, self._patience)
+
+
+def check_collective(context: CommContext, call: str) -> Agreement:
+    """Check and prepare a call in a `with` block, and fill in its signature. Collective.
+
+    At the block's end, any rank's error is raised on all, as is a difference in the signatures. With
+    HPCPARALLEL_CHECK=0 nothing is sent, and a rank raises only its own error.
+    """
+    return Agreement(context, call, context.checks, None)
+
+
+def propagate_errors(context: CommContext, call: str, patience: float | None = None) -> Agreement:
+    """Like `check_collective`, but never skipped: for I/O and callbacks, which can fail on one rank alone.
+
+    A rank that failed waits at most `patience` seconds for the others, then abandons the group.
+    """
+    return Agreement(context, call, True, patience)
+
+
+class guard_collective:
+    """Around a call with several votes: a rank that fails between two brings its error to the next.
+
+    Unlike `check_collective`, this adds no vote. So nothing may fail after the block's last one.
+    """
+
+    __slots__ = ("_call", "_context")
+
+    def __init__(self, context: CommContext, call: str) -> None:
+        self._context, self._call = context, call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is not None:
+            share_failure(self._context, self._call, error, self._context.checks)
+
+
+def barrier(context: CommContext, call: str) -> None:
+    agree(context, _fingerprint(call), None, True)
+
+
+def fingerprint(call: str, signature: Mapping[str, Any]) -> Fingerprint:
+    return _fingerprint(call, *signature.items())
+
+
+def agree(context: CommContext, call: Fingerprint, action: Callable[[], Any] | None, votes: bool) -> Any:
+    """Vote, and then return the result of `action`. Collective."""
+    if context.refusal:
+        context.require_usable()
+    try:
+        if votes and context.size > 1:
+            _vote(context, call)
+        return action() if action else None
+    except BaseException as error:
+        context.abandon(error, call[1])
+        raise
+
+
+def share_failure(
+    context: CommContext, call: str, error: BaseException, votes: bool, patience: float | None = None
+) -> None:
+    """Meet the other ranks' next vote with an error, which they then raise. Collective.
+
+    This raises the error in the form that the ranks share, or returns if the caller is to raise its own.
+    """
+    if context.refusal or failures.is_shared(error, context) or isinstance(error, SystemExit | GeneratorExit):
+        return
+    is_interrupt, what = not isinstance(error, Exception), f"{_WAITING_FOR}{call}()"
+    if not votes:
+        # Bad arguments are bad on every rank. Other failures leave this rank alone.
+        if is_interrupt or isinstance(error, MemoryError):
+            context.abandon(error, what)
+        return
+    try:
+        patience = SECONDS_TO_SHARE_A_FAILURE if is_interrupt else patience
+        _vote(context, (_DISSENT, f"{what} that failed with {error!r}"), error, patience)
+    except BaseException as raised:
+        context.abandon(raised, what)
+        if is_interrupt and failures.is_shared(raised, context):
+            failures.mark_shared(error, context)
+        elif not (context.refusal and isinstance(raised, Error)):  # its own error says more than a timeout
+            raise
+
+
+def leave(context: CommContext) -> tuple[MPI.Request, array.array[int]]:
+    """Join the next vote as a rank that has ended. Once all have, the result starts with 0."""
+    if board := context.node.board:
+        board.vote.arrive(_DISSENT)
+    votes = array.array("q", (0, 0, 0, context.rank + 1))
+    return context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX), votes
+
+
+def _vote(
+    context: CommContext, call: Fingerprint, error: BaseException | None = None, timeout: float | None = None
+) -> None:
+    """One small reduction tells every rank whether all agree, and whether one failed or has left.
+
+    A group on one node first votes in shared memory, and needs the reduction only to learn what went wrong.
+    """
+    number, what = call
+    if board := context.node.board:
+        meeting = board.vote
+        if not meeting.arrive(number) or observers:
+            wait_until(context, meeting.test, what, idle=True, timeout=timeout)
+        if meeting.is_unanimous and not error:
+            return
+    votes = array.array("q", (number, ~number, context.size - context.rank if error else 0, 0))
+    request = context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX)
+    complete(context, request, what, votes, idle=True, timeout=timeout)
+    highest, lowest, failed, left = votes
+    if left:
+        gone = RankLeftError(
+            f"rank {left - 1} has finished and left the job, "
+            f"but rank {context.rank} waits for it in {what.removeprefix(_WAITING_FOR)}.\n"
+            "Every rank of a group must make each collective call."
+        )
+        _raise_shared(context, gone, error, context.rank)
+    if failed:
+        _raise_failure(context, context.size - failed, error)
+    if highest != ~lowest:
+        _raise_mismatch(context, what.removeprefix(_WAITING_FOR))
+
+
+def _raise_failure(context: CommContext, rank: int, own: BaseException | None) -> NoReturn:
+    first = control.broadcast_json(context, own and rank == context.rank and failures.describe(own), rank)
+    if isinstance(own, Error):
+        _raise_shared(context, own, own.__cause__, rank)
+    told, origin = (failures.describe(own), context.rank) if own else (first, rank)
+    message, kind = f"On rank {origin}: {told['text']}", type(own) if isinstance(own, Exception) else None
+    _raise_shared(context, failures.rebuild(told, message, theirs=kind), own, rank)
+
+
+def _raise_mismatch(context: CommContext, text: str) -> NoReturn:
+    callers: dict[str, list[int]] = {}
+    for rank, call in enumerate(control.allgather_json(context, text[:2000])):
+        callers.setdefault(call, []).append(rank)
+    lines = "".join(f"  {show_ranks(ranks)}: {call}\n" for call, ranks in list(callers.items())[:4])
+    remedy = "Make the same call, with the same arguments, on every rank."
+    message = f"The ranks disagree about a collective call:\n{lines}{remedy}"
+    _raise_shared(context, MismatchError(message), None, 0)
+
+
+def _raise_shared(context: CommContext, error: Error, cause: BaseException | None, reporter: int) -> NoReturn:
+    raise failures.mark_shared(failures.as_echo(error, context.rank != reporter), context) from cause
+
+
+@functools.lru_cache(maxsize=1024)
+def _fingerprint(call: str, *signature: tuple[str, Any]) -> Fingerprint:
+    text = f"{call}({', '.join(f'{name}={value}' for name, value in signature)})"
+    return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")) >> 1 | 1, _WAITING_FOR + text

@@ -1,0 +1,141 @@
+"""A group's private communicators, and whether its ranks are still in step."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ...errors import AbandonedError, ArgumentError, LayoutError
+from ...layout import Layout
+from ...layout.layout import as_layout
+from ...layout.moves import Lines
+from ...layout.shapes import whole_number
+from . import failures
+from .cache import WeightedCache
+from .mpi import MPI
+from .progress import Task, complete, poll_for
+from .tags import NOTICE_TAG, Tags
+
+if TYPE_CHECKING:
+    from .node import Node
+
+_SECONDS_TO_SEND_NOTICES = 0.2
+
+open_contexts: dict[CommContext, None] = {}
+
+abandoned: list[object] = []
+"""What was in use when a call was given up. It is never freed, because MPI may still read or write it."""
+
+
+class CommContext:
+    """`comm` carries the calls that all ranks make in one order, and wait for.
+
+    `p2p_comm` carries what ranks start at times of their own. It also carries the votes, so that a rank which
+    has dropped out of a call never meets that call's data with its vote. `parent` is the context, if any,
+    whose call makes this one.
+    """
+
+    node: Node
+
+    def __init__(self, comm: MPI.Intracomm, parent: CommContext | None = None) -> None:
+        self.rank, self.size = comm.rank, comm.size
+        self.comm = self.p2p_comm = comm
+        self.parent = parent
+        self.checks = True
+        self.bytes_received = 0
+        self.undelivered = 0  # values put into this group's channels, less those taken out, by this rank
+        self.refusal: Callable[[], Exception] | None = None
+        self.tags = Tags()
+        self.prepared = WeightedCache((1 << 17) + 64 * self.size)
+        self.subcomms: dict[Lines, MPI.Intracomm] = {}
+        self.background_comms: dict[Lines, MPI.Intracomm] = {}
+        self.background_collective: Task | None = None  # the latest, which the next one waits for
+        self.at_close: list[Callable[[], object]] = []
+        self._hears_notices = False
+        self.comm, self.p2p_comm = self.duplicate(comm), self.duplicate(comm)
+        self._hears_notices = True
+        open_contexts[self] = None
+
+    def duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
+        """Collective over `comm`."""
+        copy, request = comm.Idup()
+        complete(self, request, "the other ranks to make a communicator", copy, idle=True)
+        return copy
+
+    def check_rank(self, rank: Any, role: str) -> int:
+        """`rank` as an int, if the group has it."""
+        number = rank if type(rank) is int else whole_number(rank, role, least=None)
+        if not 0 <= number < self.size:
+            raise ArgumentError(f"{role} is {number}, but the group has ranks 0 to {self.size - 1}.")
+        return number
+
+    def check_layout(self, layout: Any) -> Layout:
+        """`layout`, if the group has all its ranks."""
+        if as_layout(layout).mesh.highest_rank >= self.size:
+            raise LayoutError(
+                f"{layout!r} uses rank {layout.mesh.highest_rank}, but the group has {self.size} ranks.\n"
+                'Start more ranks, or make a mesh that fits with group.mesh("x").'
+            )
+        return layout  # type: ignore[no-any-return]
+
+    def require_usable(self) -> None:
+        if self.refusal:
+            raise self.refusal()
+
+    def abandon(self, error: BaseException, what: object, *in_use: object) -> None:
+        """Give up in the middle of a call: refuse all further ones, and tell the ranks that may be waiting.
+
+        An error that all ranks raise together leaves them in step, and so changes nothing.
+        """
+        if self.size == 1 or failures.is_shared(error, self):
+            return
+        abandoned.append(in_use)
+        if not self.refusal:
+            cause = failures.describe(error) | {"traceback": ""}
+            cause["text"] = f"rank {self.rank} gave up waiting for {what}, after {cause['text']}"[:1000]
+            self._revoke(cause)
+
+    def poll(self) -> None:
+        """Raise if any rank has abandoned the group. This also lets MPI advance the user's own requests."""
+        if self.parent:
+            self.parent.poll()
+        if not self._hears_notices:
+            return
+        self.require_usable()
+        status = MPI.Status()
+        if message := self.p2p_comm.Improbe(MPI.ANY_SOURCE, NOTICE_TAG, status):
+            message.Recv(data := bytearray(status.Get_count()))
+            self._revoke(cause := json.loads(data))
+            # A timeout stays a timeout, and a lack of memory a MemoryError.
+            error = failures.rebuild(cause, _refusal(cause), None if cause["ours"] else AbandonedError)
+            raise failures.as_echo(error)
+
+    def _revoke(self, cause: dict[str, Any]) -> None:
+        """Each rank passes the notice on to a few others, so no rank writes to the whole group."""
+        self.refusal = lambda: AbandonedError(_refusal(cause))
+        if self._hears_notices:
+            distances = [sign << power for power in range(self.size.bit_length()) for sign in (1, -1)]
+            peers = {(self.rank + distance) % self.size for distance in distances} - {self.rank}
+            notice = json.dumps(cause).encode()
+            abandoned.append(sends := [self.p2p_comm.Isend(notice, peer, NOTICE_TAG) for peer in peers])
+            poll_for(lambda: MPI.Request.Testall(sends), _SECONDS_TO_SEND_NOTICES)
+
+    def close(self) -> None:
+        """Free the communicators. All ranks must be in step."""
+        for tidy in self.at_close:
+            tidy()
+        del open_contexts[self]
+        self.refusal, self._hears_notices = lambda: ArgumentError("The group has been closed."), False
+        self.node.close()
+        for comm in (*self.subcomms.values(), *self.background_comms.values(), self.p2p_comm, self.comm):
+            comm.free()
+        for held in (self.subcomms, self.background_comms, self.prepared, self.at_close):
+            held.clear()
+
+
+def _refusal(cause: dict[str, Any]) -> str:
+    return (
+        f"The group's ranks are out of step, so it takes no more calls: {cause['text'].rstrip()}\n"
+        "Start the job again from its last checkpoint."
+    )

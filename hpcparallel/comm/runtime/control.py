@@ -1,0 +1,81 @@
+"""Collectives on the few numbers and words that steer a call. The ranks must have just agreed to make them.
+
+Code that hasn't just voted uses those of `metadata`, which vote first.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import Array
+from .context import CommContext
+from .mpi import MPI
+from .observers import EVERYONE, Traffic, observers, record
+from .progress import complete
+
+_FIRST_BYTES = 512
+
+
+def broadcast_bytes(context: CommContext, data: bytes, root: int) -> bytearray:
+    """Most fit in the first message, with their length."""
+    first, room = bytearray(_FIRST_BYTES), _FIRST_BYTES - 8
+    if context.rank == root:
+        first[: 8 + min(len(data), room)] = len(data).to_bytes(8, "little") + data[:room]
+    _broadcast(context, first, root)
+    length = int.from_bytes(first[:8], "little")
+    if length <= room:
+        return first[8 : 8 + length]
+    _broadcast(context, whole := bytearray(data if context.rank == root else length), root)
+    return whole
+
+
+def broadcast_json(context: CommContext, value: Any, root: int) -> Any:
+    data = json.dumps(value).encode() if context.rank == root else b""
+    return json.loads(broadcast_bytes(context, data, root))
+
+
+def allgather_ints(context: CommContext, *numbers: int, comm: MPI.Intracomm | None = None) -> Array:
+    """A row for each rank of the group, or of `comm`."""
+    comm, own = comm or context.comm, np.array(numbers, np.int64)
+    rows = np.empty((comm.size, len(numbers)), np.int64)
+    _finish(context, comm.Iallgather(own, rows), "an allgather", own.nbytes, rows.nbytes)
+    return rows
+
+
+def alltoall_ints(context: CommContext, rows: Array) -> Array:
+    """Give each rank one row, and get one from each."""
+    received = np.empty_like(rows)
+    _finish(context, context.comm.Ialltoall(rows, received), "an alltoall", rows.nbytes, rows.nbytes)
+    return received
+
+
+def allreduce_ints(context: CommContext, numbers: Array, op: MPI.Op) -> Array:
+    result = np.empty_like(numbers)
+    request = context.comm.Iallreduce(numbers, result, op)
+    _finish(context, request, "a reduction", numbers.nbytes, result.nbytes, numbers, result)
+    return result
+
+
+def allgather_json(context: CommContext, value: Any) -> list[Any]:
+    """All values are padded to the longest."""
+    own = json.dumps(value).encode() + b","
+    (longest,) = allreduce_ints(context, np.array([len(own)]), MPI.MAX).tolist()
+    joined = bytearray(longest * context.size)
+    _finish(
+        context, context.comm.Iallgather(own.rjust(longest), joined), "an allgather", longest, len(joined)
+    )
+    return list(json.loads(b"[" + joined[:-1] + b"]"))
+
+
+def _broadcast(context: CommContext, data: bytearray, root: int) -> None:
+    sent = len(data) * (context.rank == root)
+    _finish(context, context.comm.Ibcast(data, root), "a broadcast", sent, len(data) - sent)
+
+
+def _finish(
+    context: CommContext, request: MPI.Request, what: str, sent: int, received: int, *buffers: object
+) -> None:
+    complete(context, request, what, *buffers)
+    if observers:
+        record(context, what, Traffic({EVERYONE: sent}, {EVERYONE: received}, 0))

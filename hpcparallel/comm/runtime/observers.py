@@ -1,0 +1,42 @@
+"""The one hook that every byte moved and every wait passes."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+
+class Traffic(NamedTuple):
+    """Bytes by peer, in the group's ranks. Those of an MPI collective may be under `EVERYONE`."""
+
+    sent: Mapping[int, int]
+    received: Mapping[int, int]
+    data_received: int
+    """The bytes received, less those of the runtime's own bookkeeping."""
+
+
+EVERYONE = -1
+
+
+class Counted(Protocol):
+    bytes_received: int
+
+
+class Observer(Protocol):
+    def moved(self, context: Counted, what: object, traffic: Traffic) -> None:
+        """Called once the bytes have left or arrived."""
+
+    def waiting(self, context: Counted, what: object) -> AbstractContextManager[object]:
+        """Entered for the length of each wait, even one that ends at once."""
+
+
+observers: list[Observer] = []
+
+
+def data_traffic(sent: Mapping[int, int], received: Mapping[int, int]) -> Traffic:
+    return Traffic(sent, received, sum(received.values()))
+
+
+def record(context: Counted, what: object, traffic: Traffic) -> None:
+    context.bytes_received += traffic.data_received
+    for observer in observers:
+        observer.moved(context, what, traffic)

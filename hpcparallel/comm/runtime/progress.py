@@ -1,0 +1,264 @@
+"""The one way to wait: it keeps background work moving, says what it waits for, and ends."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Protocol, TypeAlias
+
+from ...errors import RankLeftError, WaitTimeoutError
+from .liveness import ExitDetector
+from .mpi import MPI
+from .observers import Counted, observers
+from .settings import longest_wait
+
+Test: TypeAlias = Callable[[], object]
+Step: TypeAlias = tuple[Test, Iterable[int]]
+Steps: TypeAlias = Iterator[Step]
+"""Work that can pause: it yields a test of what it waits for, and the rank on which that depends, if any."""
+
+_READY: Step = (lambda: True), ()
+_SPINS = range(200)
+_MOST_ADVANCED_AT_ONCE = 64
+_SECONDS_BEFORE_SLEEPING = 0.02
+_LONGEST_SLEEP = 0.001
+_SECONDS_BEFORE_NOTICE = 30.0
+_SECONDS_BEFORE_ASKING = 0.5
+_SECONDS_BETWEEN_INQUIRIES = 0.02
+_SECONDS_FOR_LAST_MESSAGES = 1.0
+
+
+class Context(Counted, Protocol):
+    """What a wait needs of its group."""
+
+    rank: int
+    comm: MPI.Intracomm
+
+    def poll(self) -> None: ...
+
+    def abandon(self, error: BaseException, what: object, *in_use: object) -> None: ...
+
+
+class Background(Protocol):
+    is_moving_data: bool
+
+    def advance(self) -> object: ...
+
+
+background: OrderedDict[Background, None] = OrderedDict()
+"""What waits advance, in turn."""
+
+lock = threading.RLock()
+"""Held while background work changes, because a wait in any thread may advance it. Never held in a wait."""
+
+exit_detectors: list[ExitDetector] = []
+"""The job's one detector, once `hp.world()` has made it."""
+
+
+def wait_until(
+    context: Context,
+    test: Test,
+    what: object,
+    peers: Iterable[int] = (),
+    *,
+    idle: bool = False,
+    timeout: float | None = None,
+) -> None:
+    """Wait for something that any one of `peers` could bring about.
+
+    An `idle` wait is for another rank to get somewhere. It sleeps, where one for data must keep polling.
+    """
+    if not observers:
+        if not _spin(test):
+            _Wait(context, what, peers, timeout).until(test, idle)
+        return
+    with contextlib.ExitStack() as watching:
+        for observer in observers:
+            watching.enter_context(observer.waiting(context, what))
+        if not _spin(test):
+            _Wait(context, what, peers, timeout).until(test, idle)
+
+
+def complete(
+    context: Context,
+    request: MPI.Request,
+    what: object,
+    *buffers: object,
+    idle: bool = False,
+    timeout: float | None = None,
+) -> None:
+    """Wait for an MPI collective. Pass the `buffers` of a reduction: mpi4py doesn't keep those alive."""
+    try:
+        wait_until(context, request.Test, what, idle=idle, timeout=timeout)
+    except BaseException as error:
+        context.abandon(error, what, request, buffers)
+        raise
+
+
+def run_to_completion(context: Context, steps: Steps, what: object) -> None:
+    try:
+        for test, peers in steps:
+            if observers or not test():
+                wait_until(context, test, what, peers)
+    except BaseException as error:
+        context.abandon(error, what, steps)
+        raise
+
+
+def advance_background() -> None:
+    with lock:
+        for work in list(itertools.islice(background, _MOST_ADVANCED_AT_ONCE)):
+            if work in background:
+                background.move_to_end(work)
+                work.advance()
+
+
+class Task:
+    """Runs `steps` in the background, whenever this rank waits for anything.
+
+    A wait for it may be interrupted or time out, and be taken up again. A failure in the steps themselves
+    abandons the group, because a peer may be waiting for them.
+    """
+
+    is_moving_data = True
+
+    def __init__(self, context: Context, steps: Steps, what: object) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self._context, self._steps, self._what = context, steps, what
+        self._step = _READY
+        with lock:
+            background[self] = None
+            self.advance()
+
+    def advance(self) -> bool:
+        """Returns whether the task is done."""
+        with lock:
+            while not self.done and self._step[0]():
+                self._take_a_step()
+        return self.done
+
+    def wait(self, timeout: float | None = None) -> None:
+        """`timeout` is for each step."""
+        while not self.done:
+            step = self._step
+
+            def has_moved_on(step: Step = step) -> bool:
+                return self.advance() or self._step is not step
+
+            wait_until(self._context, has_moved_on, self._what, step[1], timeout=timeout)
+        if self.error:
+            raise self.error
+
+    def _take_a_step(self) -> None:
+        try:
+            if (step := next(self._steps, None)) is not None:
+                self._step = step
+                return
+        except BaseException as error:
+            self.error, self.done = error, True
+            del background[self]
+            self._context.abandon(error, self._what, self._steps, error)
+            if not isinstance(error, Exception):
+                raise
+        self.done, self._step = True, _READY  # the last step may hold a buffer or a tag
+        background.pop(self, None)
+
+
+def _spin(test: Test) -> bool:
+    for _ in _SPINS:
+        if test():
+            return True
+        if background:
+            advance_background()
+    return False
+
+
+class _Wait:
+    def __init__(self, context: Context, what: object, peers: Iterable[int], timeout: float | None) -> None:
+        self.context, self.what, self.peers, self.timeout = context, what, peers, timeout
+        self.limit = longest_wait() if timeout is None else timeout
+        self.next_notice = min(_SECONDS_BEFORE_NOTICE, self.limit / 2 if timeout is None else self.limit)
+        self.next_inquiry = _SECONDS_BEFORE_ASKING
+        self.gone: set[int] = set()
+
+    def until(self, test: Test, idle: bool) -> None:
+        start = time.monotonic()
+        while True:
+            advance_background()
+            if test():
+                return
+            self.context.poll()
+            waited = time.monotonic() - start
+            self._check(waited)
+            if idle and waited > _SECONDS_BEFORE_SLEEPING:
+                rest(waited / 100)
+            else:
+                os.sched_yield()
+
+    def _check(self, waited: float) -> None:
+        if waited >= self.limit:
+            raise timed_out(self.context, self.limit, self, is_setting=self.timeout is None)
+        if waited >= self.next_notice:
+            self.next_notice *= 4
+            sys.stderr.write(f"hpcparallel: rank {self.context.rank} has waited {waited:.0f} s for {self}.\n")
+        if waited >= self.next_inquiry and exit_detectors and self.context.comm:
+            self._inquire(waited)
+
+    def _inquire(self, waited: float) -> None:
+        """Ask whether the peers have ended, one at a time: while one lives, the wait may still end."""
+        peers = set(self.peers) - {self.context.rank}
+        if peers and peers <= self.gone:
+            raise RankLeftError(
+                f"rank {self.context.rank} waits for {self}, "
+                f"but {show_ranks(peers)} finished and left the job.\n"
+                "Make sure that every send has its receive, and that no rank ends early."
+            )
+        self.next_inquiry = waited + _SECONDS_BETWEEN_INQUIRIES
+        with lock:
+            for peer in sorted(peers - self.gone):
+                if not exit_detectors[0].has_ended(self.context.comm, peer):
+                    return
+                self.gone.add(peer)
+        self.next_inquiry = waited + _SECONDS_FOR_LAST_MESSAGES
+
+    def __str__(self) -> str:
+        peers = list(self.peers)
+        return f"{self.what} ({show_ranks(peers)})" if peers else str(self.what)
+
+
+def timed_out(context: Context, seconds: float, what: object, is_setting: bool = True) -> WaitTimeoutError:
+    remedy = "\nIf it is only slow, raise HPCPARALLEL_TIMEOUT." if is_setting else ""
+    return WaitTimeoutError(f"rank {context.rank} timed out after {seconds:g} s waiting for {what}.{remedy}")
+
+
+def poll_for(test: Test, seconds: float) -> bool:
+    """Give something a moment to happen, and say whether it did. Unlike a wait, this may come to nothing."""
+    end = time.monotonic() + seconds
+    while not test():
+        if time.monotonic() > end:
+            return False
+        os.sched_yield()
+    return True
+
+
+def rest(seconds: float = _LONGEST_SLEEP) -> None:
+    """Give up the core for a moment, unless data is on its way."""
+    with lock:
+        is_busy = any(work.is_moving_data for work in background)
+    if is_busy:
+        os.sched_yield()
+    else:
+        time.sleep(min(seconds, _LONGEST_SLEEP))
+
+
+def show_ranks(ranks: Collection[int]) -> str:
+    listed = [str(rank) for rank in sorted(ranks)]
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return f"rank{'s' * (len(listed) > 1)} {', '.join(listed[:8])}{more}"

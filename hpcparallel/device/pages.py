@@ -1,0 +1,48 @@
+"""The kernel's calls on pages of host memory, in forms that Python's mmap module lacks."""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+
+from ..dtypes import Array
+from .addresses import address_of, host_bytes
+
+_MADV_FREE = 8
+
+
+class _Mapping:
+    """Lives as long as any view of a mapping."""
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pages = ctypes.c_void_p, ctypes.c_size_t
+    libc.mmap.argtypes = [*pages, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = pages
+    libc.madvise.argtypes = [*pages, ctypes.c_int]
+    return libc
+
+
+def map_shared(fd: int, offset: int, nbytes: int) -> Array:
+    """Map part of a file, until its last view goes. Unlike `mmap.mmap`, this keeps no descriptor open."""
+    libc = _libc()
+    address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    mapping = _Mapping()
+    weakref.finalize(mapping, libc.munmap, address, nbytes).atexit = False  # exit handlers may still read it
+    return host_bytes(address, nbytes, mapping)
+
+
+def offer_to_kernel(data: Array) -> bool:
+    """Let the kernel take the whole pages of `data` if it runs short, and say whether it accepts the offer.
+
+    The values are then undefined. Writing to a page withdraws its offer.
+    """
+    skipped = -address_of(data) % mmap.PAGESIZE
+    length = (data.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    return not _libc().madvise(address_of(data) + skipped, length, _MADV_FREE)

@@ -1,0 +1,72 @@
+"""Host memory of freed shards, kept for the next ones. New pages would cost a pass to clear them."""
+
+import collections
+import math
+import os
+import resource
+import threading
+import weakref
+
+import numpy as np
+
+from ..dtypes import Array, DType
+from ..layout.shapes import Shape
+from .addresses import address_of, host_bytes
+from .pages import offer_to_kernel
+
+SMALLEST = 4 << 20  # malloc reuses smaller blocks by itself
+MOST_SPARES = 4
+MOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (os.cpu_count() or 1) // 4
+
+_ALIGNMENT = 64
+
+_spares: collections.deque[Array] = collections.deque(maxlen=MOST_SPARES)  # the oldest comes first
+_lock = threading.Lock()
+
+
+class _Loan:
+    """Every view of a recycled block refers to this, so it goes only after the last of them."""
+
+
+def empty(shape: Shape, dtype: DType) -> Array:
+    """Like `numpy.empty`."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if not SMALLEST <= nbytes <= MOST_BYTES:
+        return np.empty(shape, dtype)
+    memory = _take(nbytes + _ALIGNMENT)
+    loan = _Loan()
+    weakref.finalize(loan, _keep, memory).atexit = False
+    start = address_of(memory) + -address_of(memory) % _ALIGNMENT
+    return np.ndarray(shape, dtype, host_bytes(start, nbytes, loan))
+
+
+def cached_bytes() -> int:
+    return sum(spare.nbytes for spare in list(_spares))
+
+
+def _take(nbytes: int) -> Array:
+    """A spare at most an eighth too large, or else new memory in place of as much that is spare."""
+    with _lock:
+        spares = []
+        while _spares:
+            spares.append(_spares.popleft())
+        fitting = [at for at, spare in enumerate(spares) if nbytes <= spare.nbytes <= nbytes + nbytes // 8]
+        found = spares.pop(fitting[-1]) if fitting else None
+        lacking = 0 if fitting else nbytes
+        while spares and lacking > 0:
+            lacking -= spares.pop(0).nbytes
+        _spares.extend(spares)
+    return np.empty(nbytes, np.uint8) if found is None else found
+
+
+def _keep(memory: Array) -> None:
+    # Under a limit on address space, a spare could make another allocation fail.
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    # The collector may call this while `_take` holds the lock. The memory is then simply freed.
+    if limits == {resource.RLIM_INFINITY} and offer_to_kernel(memory) and _lock.acquire(blocking=False):
+        try:
+            _spares.append(memory)
+            while cached_bytes() > MOST_BYTES + _ALIGNMENT:
+                _spares.popleft()
+        finally:
+            _lock.release()

@@ -1,0 +1,110 @@
+"""Redistribution: a move between two layouts that is prepared once, and run many times."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from ..comm import check_collective
+from ..comm.exchange.persistent import prepare_persistent
+from ..comm.exchange.prepared import PreparedMove
+from ..comm.runtime.progress import Task
+from ..errors import ArgumentError, UnsupportedError
+from ..layout import Layout
+from .sharded import ShardedTensor, check_out, check_redistribution
+
+
+class Redistribution:
+    """Moves the current values of `t` into `layout`, as often as you like. Making one is collective.
+
+    The ranks agree, plan and allocate here, and never again. The result lands in `.out`, which is `out` or
+    else a new tensor. A new one lies in memory that the ranks of a node share, so each element is copied
+    once. `max_buffer` is as in `redistribute`. It is a context manager, which closes it.
+    """
+
+    def __init__(
+        self,
+        t: ShardedTensor,
+        layout: Layout,
+        out: ShardedTensor | None = None,
+        max_buffer: int | None = None,
+    ) -> None:
+        if not isinstance(t, ShardedTensor):
+            raise UnsupportedError(
+                f"Redistribution moves a ShardedTensor, not a {type(t).__name__}.\nUse hp.distribute."
+            )
+        context = t.group.context
+        with check_collective(context, "Redistribution") as agreement:
+            plan, max_buffer = check_redistribution(t, layout, max_buffer)
+            if out is not None:
+                check_out(out, t, layout, t.dtype)
+            agreement.update(shape=t.shape, dtype=t.dtype, src=t.layout, dst=layout, max_buffer=max_buffer)
+            agreement.update(out="new" if out is None else "given")
+        given = None if out is None else out.local
+        move, target = prepare_persistent(context, plan, t.local, given, max_buffer, "a Redistribution")
+        self._out = ShardedTensor(target, t.shape, layout, t.group) if out is None else out
+        self._move: PreparedMove | None = move
+        self._task: Task | None = None
+        self._has_run = False
+
+    @property
+    def out(self) -> ShardedTensor:
+        """The tensor that every run fills. It is yours between runs, and after `close`."""
+        return self._out
+
+    def run(self) -> ShardedTensor:
+        """Move the values, and return `out`. Collective."""
+        self._ready().run()
+        self._has_run = True
+        return self._out
+
+    def start(self) -> None:
+        """Begin a run. Collective, but it waits for no rank.
+
+        Until the run has ended you may read `t` and make other calls, but not write `t` or touch `out`.
+        """
+        self._task = self._ready().start()
+
+    def test(self) -> bool:
+        """Advance the run that was started, and say whether it has ended. Not collective."""
+        if self._task and not self._task.advance():
+            self._out.group.context.poll()
+            return False
+        self.wait()
+        return True
+
+    def wait(self) -> ShardedTensor:
+        """End the run that was started, and return `out`. Ranks may wait for their moves in any order."""
+        if self._task:
+            self._task.wait()
+            self._task, self._has_run = None, True
+        elif not self._has_run:
+            raise ArgumentError("This Redistribution has not been started. Call start() first, or run().")
+        return self._out
+
+    def close(self) -> None:
+        """End any run that was started, and free the buffers. Not collective. Safe to repeat."""
+        if self._task:
+            self.wait()
+        self._move = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        self._move = (
+            None  # after an error the other ranks may never start, so a run goes on in the background
+        )
+
+    def __repr__(self) -> str:
+        state = "in flight" if self._task else "ready" if self._move else "closed"
+        return f"<Redistribution into {self._out!r}, {state}>"
+
+    def _ready(self) -> PreparedMove:
+        if self._move is None:
+            raise ArgumentError("This Redistribution has been closed. Make a new one.")
+        if self._task:
+            raise ArgumentError("This Redistribution is in flight. Call wait() before you run it again.")
+        self._move.context.require_usable()
+        return self._move
