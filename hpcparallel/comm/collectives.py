@@ -34,7 +34,7 @@ def broadcast(context: CommContext, value: Any, root: int) -> Any:
         packet = wire.pack(value if context.rank == root else None)
         sealed = _sealed(packet)
         agreement.then(lambda: wire.unseal(control.broadcast_bytes(context, sealed, root)))
-    _, _, _, header, inline = agreement.result
+    header, inline = agreement.result.header, agreement.result.tensors
     if inline is not None and not header.has_device_data:
         return wire.assemble(header.tree, iter(inline))
     with check_collective(context, "broadcast"):
@@ -168,7 +168,8 @@ def _values(
         ]
         values = []
         for peer, data in envelopes.items():
-            _, _, _, header, inline = wire.unseal(bytearray(data))
+            envelope = wire.unseal(bytearray(data))
+            header, inline = envelope.header, envelope.tensors
             if inline is not None:
                 tensors = list(map(landing.placed, inline, header.tensors))
             else:

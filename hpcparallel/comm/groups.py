@@ -170,7 +170,7 @@ class Group:
 
     def send(self, value: Any, dst: int, tag: int = 0) -> None:
         """Send a value. Not collective. Above 32 KiB of arrays, it waits for the receiver."""
-        self.isend(value, dst, tag).wait()
+        self._mailbox.send(wire.pack(value), self.context.check_rank(dst, "dst"), users_tag(tag)).wait()
 
     def isend(self, value: Any, dst: int, tag: int = 0) -> Sending:
         """Start sending a value. Not collective."""
@@ -190,6 +190,7 @@ class Group:
         Its arrays land in those of `out`, or else in new ones on `device` or the kind that they came from.
         A receive that times out, or whose `out` doesn't match, consumes nothing.
         """
+        timeout = timeout if timeout is None else seconds(timeout)
         return self.irecv(src, tag, out=out, device=device).wait_or_withdraw(timeout)
 
     def irecv(

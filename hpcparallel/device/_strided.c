@@ -5,6 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -12,6 +13,7 @@
 #define LINE 64
 #define PAGE 4096
 #define SHORTEST_STREAMED_RUN 512
+#define LEAST_BYTES_FETCHED (256 << 10)
 #define LEAST_BYTES_WITHOUT_GIL (64 << 10)
 
 /* `count` runs of `width` bytes, `to_step` and `from_step` bytes apart. */
@@ -29,19 +31,23 @@ static inline void fetch_ahead(const char *from, Row row) {
     for (Py_ssize_t at = 0; at < row.width + LINE - 1; at += LINE) __builtin_prefetch((void *)(later + at), 0, 2);
 }
 
+/* With a constant size, memcpy is a move or two and not a call. `first` is done before each run. */
+#define FIXED(width, first) case width: EACH_RUN((first, memcpy(to, from, width))); return
+#define FROM_BOTH_ENDS(size, first) \
+    EACH_RUN((first, memcpy(to, from, size), memcpy(to + row.width - size, from + row.width - size, size)))
+#define COPY_IF_SHORT(first) \
+    switch (row.width) { \
+        FIXED(1, first); FIXED(2, first); FIXED(4, first); FIXED(8, first); \
+        FIXED(16, first); FIXED(32, first); FIXED(64, first); \
+    } \
+    if (row.width < 4) FROM_BOTH_ENDS(2, first); \
+    else if (row.width < 8) FROM_BOTH_ENDS(4, first); \
+    else if (row.width < 16) FROM_BOTH_ENDS(8, first); \
+    else if (row.width < 32) FROM_BOTH_ENDS(16, first); \
+    else if (row.width < 64) FROM_BOTH_ENDS(32, first)
+
 static void copy_row(char *to, const char *from, Row row) {
-    /* With a constant size, memcpy is a move or two and not a call. */
-#define FIXED(width) case width: EACH_RUN(memcpy(to, from, width)); return
-#define FROM_BOTH_ENDS(size) \
-    EACH_RUN((memcpy(to, from, size), memcpy(to + row.width - size, from + row.width - size, size)))
-    switch (row.width) {
-        FIXED(1); FIXED(2); FIXED(4); FIXED(8); FIXED(16); FIXED(32); FIXED(64);
-    }
-    if (row.width < 4) FROM_BOTH_ENDS(2);
-    else if (row.width < 8) FROM_BOTH_ENDS(4);
-    else if (row.width < 16) FROM_BOTH_ENDS(8);
-    else if (row.width < 32) FROM_BOTH_ENDS(16);
-    else if (row.width < 64) FROM_BOTH_ENDS(32);
+    COPY_IF_SHORT((void)0);
     else EACH_RUN((fetch_ahead(from, row), memcpy(to, from, row.width)));
 }
 
@@ -69,10 +75,39 @@ static void stream_run(char *to, const char *from, Py_ssize_t length, int ends_a
     else memcpy(to + body, from + body, length);
 }
 
+/* On the Skylake and Cascade Lake servers one core streams slowly, and fetching both ends early is faster. */
+static int streams_slowly;
+
+static void check_processor(void) {
+    unsigned version, unused;
+    streams_slowly = __get_cpuid(1, &version, &unused, &unused, &unused) && (version & 0xFFF0FF0) == 0x50650;
+}
+
+static void fetching_row(char *to, const char *from, Row row) {
+    Py_ssize_t ahead = PAGE / 2, runs = ahead / row.width + 1;
+    Py_ssize_t to_ahead = runs * row.to_step, from_ahead = runs * row.from_step;
+#define FETCH(at) (__builtin_prefetch(to + (at) + to_ahead, 1), __builtin_prefetch(from + (at) + from_ahead))
+    COPY_IF_SHORT(FETCH(0));
+    else EACH_RUN({
+        for (Py_ssize_t at = 0; at + LINE <= row.width; at += LINE) {
+            if (row.width > ahead) { /* within this run, or else at the start of the next */
+                int is_near_end = at + ahead >= row.width;
+                to_ahead = ahead + is_near_end * (row.to_step - row.width);
+                from_ahead = ahead + is_near_end * (row.from_step - row.width);
+            }
+            FETCH(at);
+            memcpy(to + at, from + at, LINE);
+        }
+        memcpy(to + row.width - LINE, from + row.width - LINE, LINE);
+    });
+}
+
 static void stream_row(char *to, const char *from, Row row) {
     int has_no_gaps = row.to_step == row.width && row.count * row.width >= SHORTEST_STREAMED_RUN;
     int is_aligned = (uintptr_t)to % 16 == 0;
-    if (has_no_gaps && is_aligned && row.width == 16) {
+    if (streams_slowly) {
+        fetching_row(to, from, row);
+    } else if (has_no_gaps && is_aligned && row.width == 16) {
         EACH_RUN(stream(to, from, 16));
     } else if (row.width >= SHORTEST_STREAMED_RUN) {
         int ends_are_joined = has_no_gaps && is_aligned && row.width % 16 == 0;
@@ -94,6 +129,8 @@ static void stream_row(char *to, const char *from, Row row) {
 #else
 #define stream_row copy_row
 #define _mm_sfence()
+#define check_processor()
+#define streams_slowly 0
 #endif
 
 typedef struct {
@@ -158,6 +195,7 @@ static PyObject *copy_runs(PyObject *module, PyObject *const *given, Py_ssize_t 
                 !PyObject_GetBuffer(given[3], &from, PyBUF_ANY_CONTIGUOUS) &&
                 fits(&copy, &to, to_offset, copy.to_strides) && fits(&copy, &from, from_offset, copy.from_strides);
     if (ready) {
+        copy.streams |= streams_slowly && nbytes >= LEAST_BYTES_FETCHED;
         PyThreadState *thread = nbytes >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
         copy_from_dim(&copy, 0, (char *)to.buf + to_offset, (const char *)from.buf + from_offset);
         if (copy.streams) _mm_sfence();
@@ -204,6 +242,7 @@ static PyObject *copy_table(PyObject *module, PyObject *const *given, Py_ssize_t
         nbytes += size;
     }
     if (ready) {
+        copy.streams |= streams_slowly && nbytes >= LEAST_BYTES_FETCHED;
         PyThreadState *thread = nbytes >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
         for (const Py_ssize_t *row = first; row < end; row += length) {
             length = read_row(row, end - row, &copy);
@@ -224,4 +263,7 @@ static PyMethodDef functions[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_strided", NULL, 0, functions};
 
-PyMODINIT_FUNC PyInit__strided(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__strided(void) {
+    check_processor();
+    return PyModuleDef_Init(&definition);
+}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ..comm import Group, check_collective, prepare
 from ..comm.exchange.reductions import reduction
+from ..comm.runtime.agreement import Fingerprint, agree, fingerprint
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import Array, DType
@@ -27,6 +28,22 @@ from .methods import ArrayMethods
 if TYPE_CHECKING:
     from .halos import Boundary, Halo, HaloTensor
 
+_LARGEST_MOVE_KEPT = 256 << 10
+
+
+class _SmallMove(NamedTuple):
+    """A redistribution into `out=` that is too small to pay for being checked and prepared at every call."""
+
+    layout: Layout
+    out: ShardedTensor
+    max_buffer: int | None
+    fingerprint: Fingerprint
+    run: Callable[[], None]
+
+    def is_for(self, layout: Layout, out: ShardedTensor | None, max_buffer: int | None) -> bool:
+        is_same = layout is self.layout and out is self.out and max_buffer is self.max_buffer
+        return is_same and self.out._block.flags.writeable
+
 
 class ShardedTensor(ArrayMethods):
     """A tensor whose elements lie on the ranks of `group` as `layout` says.
@@ -34,6 +51,8 @@ class ShardedTensor(ArrayMethods):
     Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Its
     methods are collective over `group`, ranks outside the mesh included, unless they say otherwise.
     """
+
+    _last_small_move: _SmallMove | None = None
 
     def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
         self._block, self.shape, self.group = block, shape, group
@@ -102,6 +121,10 @@ class ShardedTensor(ArrayMethods):
         may also hold this rank's part of the total.
         """
         context, source = self.group.context, self._block
+        if (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
+            agree(context, last.fingerprint, last.run, context.checks)
+            return last.out
+        given_out, given_limit = out, max_buffer
         with check_collective(context, "redistribute") as agreement:
             moved, max_buffer = check_redistribution(self, layout, max_buffer)
             if out is None:
@@ -113,7 +136,12 @@ class ShardedTensor(ArrayMethods):
             agreement.update(
                 shape=self.shape, dtype=source.dtype, src=self.layout, dst=layout, max_buffer=max_buffer
             )
-            agreement.then(prepare(context, moved, source, out._block, max_buffer).run)
+            agreement.then(run := prepare(context, moved, source, out._block, max_buffer).run)
+        is_small = type(source) is np.ndarray and source.nbytes + out._block.nbytes <= _LARGEST_MOVE_KEPT
+        if is_small and out is given_out and source is self._block:
+            self._last_small_move = _SmallMove(
+                layout, out, given_limit, fingerprint("redistribute", agreement), run
+            )
         return out
 
     def reshape(

@@ -16,7 +16,7 @@ from ...device.blocks import Block
 from ...errors import ArgumentError, MismatchError
 from ..runtime.context import CommContext
 from ..runtime.mpi import MPI
-from ..runtime.observers import Traffic, observers, record
+from ..runtime.observers import record_message
 from ..runtime.progress import Task, background, lock, poll_for, wait_until
 from ..runtime.tags import ENVELOPE_TAG, Lease
 from . import landing, wire
@@ -25,6 +25,7 @@ from .payloads import Payload
 from .wire import Envelope, Packet
 
 _MOST_UNFINISHED_SENDS = 1024
+_SURELY_WHOLE = 512  # every MPI sends this many bytes in one piece
 _SECONDS_TO_PUSH = 0.002
 # Data that is arriving gets at least this long for each chunk, however short the timeout.
 _SECONDS_OF_A_STALL = 0.5
@@ -55,7 +56,7 @@ class Sending:
         """Wait until the arrays may be reused. Not collective."""
         if self._task:
             self._task.wait()
-        elif self._mailbox:
+        elif self._mailbox and self._mailbox.unfinished:
             self._mailbox.push()
 
 
@@ -74,6 +75,7 @@ class Receiving:
         "_arrival",
         "_device",
         "_error",
+        "_is_met",
         "_mailbox",
         "_out",
         "_result",
@@ -91,6 +93,7 @@ class Receiving:
         self._out, self._device = out, device
         self.source: int | None = None
         self._arrival: _Arrival | None = None
+        self._is_met = False  # set last, as another thread may be in the middle of `meet`
         self._targets: list[Block | None] | None = None
         self._error: Exception | None = None
         self._result: tuple[Any] | None = None
@@ -104,13 +107,13 @@ class Receiving:
 
     def wait(self, *, timeout: float | None = None) -> Any:
         """The value. Not collective. If nothing arrives for `timeout` seconds, the receive stays posted."""
-        return self._wait(seconds(timeout), True)
+        return self._wait(timeout, True)
 
     def wait_or_withdraw(self, timeout: float | None) -> Any:
         """Like `wait`, but a receive that is given up consumes nothing."""
         try:
             # Data that has begun to land in `out` can't be called back, so it is waited for.
-            return self._wait(seconds(timeout), self._out is None)
+            return self._wait(timeout, self._out is None)
         except BaseException:
             if not self.cancel() and self._arrival and not self._error:
                 self._give_back(self._arrival)
@@ -138,17 +141,17 @@ class Receiving:
             if arrival.tensors is None and isinstance(error, MismatchError):
                 with contextlib.suppress(MemoryError):  # so the sender isn't left waiting, if that can be
                     self._fetch(arrival, [None] * len(header.tensors), "cpu")
+        self._is_met = True
         return self._error is None
 
     def _is_matched(self) -> bool:
-        with lock:
-            if self._arrival is None:
-                self._mailbox.advance()
-            return self._arrival is not None
+        if self._arrival is None:
+            self._mailbox.advance()
+        return self._is_met
 
     def _wait(self, timeout: float | None, may_stall: bool) -> Any:
         if self._result is None:
-            context = self._mailbox.context
+            context, timeout = self._mailbox.context, timeout if timeout is None else seconds(timeout)
             wait_until(context, self._is_matched, self.what, self.sources, idle=True, timeout=timeout)
             assert self._arrival
             if task := self._arrival.task:
@@ -198,7 +201,7 @@ class Mailbox:
         self.context = context
         self._posted, self._arrived = Posted[Receiving](), Arrived[_Arrival]()
         self._incoming: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}  # envelopes on their way
-        self._unfinished: deque[MPI.Request] = deque()
+        self.unfinished: deque[MPI.Request] = deque()
         self._unheeded: MPI.Request | None = None  # a send that `push` has waited for in vain
         self._status = MPI.Status()
         self._copied = Sending(None, self)
@@ -207,13 +210,14 @@ class Mailbox:
     def send(self, packet: Packet, dst: int, tag: int, ticket: int = 0, *, snapshot: bool = False) -> Sending:
         """Start sending. A small value is copied at once, as is a large one with `snapshot`."""
         context = self.context
-        context.require_usable()
+        if context.refusal:
+            raise context.refusal()
         if dst == context.rank:
             arrival = _Arrival(dst, wire.unseal(bytearray(wire.seal(packet, tag, ticket))))
             with lock:
                 self._deliver(arrival)
             return self._copied
-        if len(self._unfinished) >= _MOST_UNFINISHED_SENDS:
+        if len(self.unfinished) >= _MOST_UNFINISHED_SENDS:
             wait_until(context, self._has_room, "earlier messages to be read")
         if packet.nbytes <= wire.LARGEST_INLINE:
             self._post(wire.seal(packet, tag, ticket), dst)
@@ -236,7 +240,7 @@ class Mailbox:
 
         A receiver that is busy costs that moment once, and not for each message.
         """
-        unfinished = self._unfinished
+        unfinished = self.unfinished
         if (
             unfinished
             and unfinished[0] is not self._unheeded
@@ -250,7 +254,7 @@ class Mailbox:
         self.context.require_usable()
         receiving = Receiving(self, sources, tag, what, out, device)
         with lock:
-            if not self._arrived or not (arrival := self._arrived.first_for(tag, sources)):
+            if not self._arrived.queues or not (arrival := self._arrived.first_for(tag, sources)):
                 self._posted.add(receiving)
                 background[self] = None
             elif receiving.meet(arrival):
@@ -260,7 +264,7 @@ class Mailbox:
     def withdraw(self, receiving: Receiving) -> bool:
         with lock:
             was_posted = self._posted.remove(receiving)
-            if not self._posted:
+            if not self._posted.queues:
                 background.pop(self, None)
         return was_posted
 
@@ -274,17 +278,18 @@ class Mailbox:
         with lock:
             if self._incoming and self._take_in():
                 return True
-            if not comm.Iprobe(MPI.ANY_SOURCE, ENVELOPE_TAG, status):
+            if (message := comm.Improbe(MPI.ANY_SOURCE, ENVELOPE_TAG, status)) is None:
                 return False
-            source, data = status.Get_source(), bytearray(status.Get_count())
             try:
-                request = comm.Irecv(data, source, ENVELOPE_TAG)
-                if source not in self._incoming and request.Test():
+                source, data = status.Get_source(), bytearray(status.Get_count())
+                if len(data) <= _SURELY_WHOLE and not self._incoming:
+                    message.Recv(data)
                     self._open(source, data)
                 else:
-                    self._incoming.setdefault(source, deque()).append((request, data))
-            except BaseException as error:
-                self.context.abandon(error, "a message", data)
+                    self._incoming.setdefault(source, deque()).append((message.Irecv(data), data))
+                    self._take_in()
+            except BaseException as error:  # the message would be lost
+                self.context.abandon(error, "a message")
                 raise
         return True
 
@@ -299,12 +304,13 @@ class Mailbox:
         return False
 
     def _open(self, source: int, data: bytearray) -> None:
-        record(self.context, "a message", Traffic({}, {source: len(data)}, len(data)))
+        record_message(self.context, source, 0, len(data))
         self._deliver(_Arrival(source, wire.unseal(data)))
 
     def _deliver(self, arrival: _Arrival, first: bool = False) -> None:
-        while receiving := self._posted.first_for(arrival.tag, arrival.source):
-            self.withdraw(receiving)
+        while receiving := self._posted.take_first(arrival.tag, arrival.source):
+            if not self._posted.queues:
+                background.pop(self, None)
             if receiving.meet(arrival):
                 return
         self._arrived.add(arrival, first)
@@ -325,21 +331,20 @@ class Mailbox:
         return leases[0]
 
     def _post(self, envelope: bytes, dst: int) -> None:
-        unfinished = self._unfinished
+        unfinished = self.unfinished
         unfinished.append(self.context.p2p_comm.Isend(envelope, dst, ENVELOPE_TAG))
         while unfinished and unfinished[0].Test():
             unfinished.popleft()
-        if observers:
-            record(self.context, "a message", Traffic({dst: len(envelope)}, {}, 0))
+        record_message(self.context, dst, len(envelope), 0)
 
     def _has_sent_all(self) -> bool:
         self.advance()  # the receiver may be sending too
-        while self._unfinished and self._unfinished[0].Test():
-            self._unfinished.popleft()
-        return not self._unfinished
+        while self.unfinished and self.unfinished[0].Test():
+            self.unfinished.popleft()
+        return not self.unfinished
 
     def _has_room(self) -> bool:
-        return self._has_sent_all() or len(self._unfinished) < _MOST_UNFINISHED_SENDS
+        return self._has_sent_all() or len(self.unfinished) < _MOST_UNFINISHED_SENDS
 
     def _discard_arrivals(self) -> None:
         """MPI may give an unread message to a later communicator, or complain of it at the end."""

@@ -25,29 +25,26 @@ class _Queues(Generic[T]):
     """Numbered items by key, oldest first. Any item can be removed at once."""
 
     def __init__(self) -> None:
-        self._queues: dict[Hashable, OrderedDict[T, int]] = {}
+        self.queues: dict[Hashable, OrderedDict[T, int]] = {}
         self._numbers = itertools.count()
 
-    def __bool__(self) -> bool:
-        return bool(self._queues)
-
     def _append(self, key: Hashable, item: T) -> None:
-        if (queue := self._queues.get(key)) is None:
-            queue = self._queues[key] = OrderedDict()
+        if (queue := self.queues.get(key)) is None:
+            queue = self.queues[key] = OrderedDict()
         queue[item] = next(self._numbers)
 
     def _remove(self, key: Hashable, item: T) -> bool:
-        if (queue := self._queues.get(key)) is None or queue.pop(item, None) is None:
+        if (queue := self.queues.get(key)) is None or queue.pop(item, None) is None:
             return False
         if not queue:
-            del self._queues[key]
+            del self.queues[key]
         return True
 
     def _items(self, key: Hashable) -> Iterable[tuple[T, int]]:
-        return queue.items() if (queue := self._queues.get(key)) else ()
+        return queue.items() if (queue := self.queues.get(key)) else ()
 
     def clear(self) -> None:
-        self._queues.clear()
+        self.queues.clear()
 
 
 class Posted(_Queues[W]):
@@ -59,15 +56,25 @@ class Posted(_Queues[W]):
     def remove(self, receive: W) -> bool:
         return self._remove(_key(receive.tag, receive.sources), receive)
 
-    def first_for(self, tag: int, source: int) -> W | None:
-        found, earliest = None, 0
-        for key in ((tag, source), tag):
-            for receive, number in self._items(key):
-                if source in receive.sources:
-                    if found is None or number < earliest:
-                        found, earliest = receive, number
-                    break
-        return found
+    def take_first(self, tag: int, source: int) -> W | None:
+        """Remove and return the earliest receive that a message fits."""
+        key, queues = (tag, source), self.queues
+        if tag not in queues:  # the usual case: each receive names one source
+            if (queue := queues.get(key)) is None:
+                return None
+            if len(queue) == 1:
+                del queues[key]
+            return queue.popitem(False)[0]
+        found = next(iter(self._items(key)), None)
+        for receive, number in self._items(tag):
+            if found and found[1] < number:
+                break
+            if source in receive.sources:
+                self._remove(tag, receive)
+                return receive
+        if found:
+            self._remove(key, found[0])
+        return found and found[0]
 
 
 class Arrived(_Queues[S]):
@@ -77,7 +84,7 @@ class Arrived(_Queues[S]):
         for key in ((message.tag, message.source), message.tag):
             self._append(key, message)
             if first:
-                self._queues[key].move_to_end(message, last=False)
+                self.queues[key].move_to_end(message, last=False)
 
     def remove(self, message: S) -> None:
         self._remove((message.tag, message.source), message)

@@ -9,6 +9,7 @@ import json
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ LARGEST_INLINE = 32 << 10
 
 _MAGIC = b"hpcpara"
 _ALIGNMENT = 16
+_PADDING = [bytes(-rest % _ALIGNMENT) for rest in range(_ALIGNMENT)]
 _SEAL = struct.Struct("<7sBQ")  # magic, version, checksum of the rest of the prefix and the header
 _LABEL = struct.Struct("<qqiI8x")  # tag, ticket, MPI tag of the tensors (0 if they are inline), header length
 _PREFIX = struct.Struct(_SEAL.format + _LABEL.format[1:])
@@ -51,7 +53,8 @@ class Header(NamedTuple):
     has_device_data: bool
 
 
-class Packet(NamedTuple):
+@dataclass(slots=True)
+class Packet:
     """A value that is ready to be sent."""
 
     header: bytes
@@ -59,7 +62,8 @@ class Packet(NamedTuple):
     nbytes: int
 
 
-class Envelope(NamedTuple):
+@dataclass(slots=True)
+class Envelope:
     tag: int
     ticket: int
     payload_tag: int
@@ -69,6 +73,10 @@ class Envelope(NamedTuple):
 
 def pack(value: Any) -> Packet:
     """Raises if `value` can't be sent."""
+    if type(value) is np.ndarray and (
+        known := _known_headers.get(("array", value.dtype, value.shape, "cpu"))
+    ):
+        return Packet(known[0], [value], known[1])
     tensors: list[Block] = []
     header, nbytes = _header_bytes(_flatten(value, tensors, 0))
     return Packet(header, tensors, nbytes)
@@ -81,7 +89,7 @@ def seal(packet: Packet, tag: int = 0, ticket: int = 0, payload_tag: int = 0) ->
     if not payload_tag:
         for tensor in packet.tensors:
             data = (tensor if type(tensor) is np.ndarray else blocks.on_host(tensor)).tobytes()
-            pieces += data, bytes(-len(data) % _ALIGNMENT)
+            pieces += data, _PADDING[len(data) % _ALIGNMENT]
     return b"".join(pieces)
 
 
@@ -97,15 +105,16 @@ def unseal(data: bytearray) -> Envelope:
             f"A message has format {version}, not {VERSION}. Run one hpcparallel version on all ranks."
         )
     end = _PREFIX.size + length
-    sealed = bytes(data[_SEAL.size : end])
-    if length > LARGEST_HEADER or xxh3_64_intdigest(sealed) != checksum:
+    if length > LARGEST_HEADER or xxh3_64_intdigest(data[_SEAL.size : end]) != checksum:
         raise _damaged("its header fails the checksum")
-    header = (_parse_cached if length < 1024 else _parse)(sealed[_LABEL.size :])
+    header = (_parse_cached if length < 1024 else _parse)(bytes(data[_PREFIX.size : end]))
     if len(data) != end + (0 if payload_tag else header.nbytes):
         raise _damaged(f"its {len(data)} bytes are not what its header describes")
     if payload_tag:
         return Envelope(tag, ticket, payload_tag, header, None)
-    tensors = [np.ndarray(shape, dtype, data, end + offset) for _, dtype, shape, offset, _ in header.tensors]
+    tensors = []
+    for _, dtype, shape, offset, _ in header.tensors:  # faster than a comprehension, for the usual one tensor
+        tensors.append(np.ndarray(shape, dtype, data, end + offset))
     return Envelope(tag, ticket, 0, header, tensors)
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import cast
 
 from ...layout.moves import Lines
-from . import failures
+from . import failures, watchdog
 from .context import CommContext
-from .mpi import MPI, abort
+from .mpi import MPI
 from .progress import poll_for, timed_out, wait_until
 from .settings import longest_wait
 
@@ -52,23 +50,19 @@ def split_by_node(context: CommContext) -> MPI.Intracomm:
 
 
 def _blocking(context: CommContext, call: Callable[[], MPI.Comm]) -> MPI.Intracomm:
-    """Make a blocking call once all ranks are here. If one freezes in it, a timer ends the job."""
+    """Make a blocking call once all ranks are here. If one freezes in it, the watchdog ends the job."""
     what, limit = "the other ranks to make a communicator", longest_wait()
-    timer = threading.Timer(limit, abort, [f"hpcparallel: {timed_out(context, limit, what)}"])
-    timer.daemon = True
     arrival, has_called = context.comm.Ibarrier(), False
     try:
         wait_until(context, arrival.Test, what)
-        if limit < math.inf:
-            timer.start()
-        has_called = True
-        return cast("MPI.Intracomm", call())
+        with watchdog.ending_job_after(limit, f"hpcparallel: {timed_out(context, limit, what)}"):
+            has_called = True
+            return cast("MPI.Intracomm", call())
     except MPI.Exception as error:  # there is no room for another, which all ranks find together
         raise failures.mark_shared(error, context) from None
-    except BaseException:
+    except BaseException as error:
         # The others may be in the call already, where no notice can reach them.
         if not has_called and not context.refusal and poll_for(arrival.Test, _SECONDS_TO_FINISH):
             call()
+        context.abandon(error, what, arrival)
         raise
-    finally:
-        timer.cancel()

@@ -40,3 +40,11 @@ def record(context: Counted, what: object, traffic: Traffic) -> None:
     context.bytes_received += traffic.data_received
     for observer in observers:
         observer.moved(context, what, traffic)
+
+
+def record_message(context: Counted, peer: int, sent: int, received: int) -> None:
+    """`record` for one envelope. It describes the traffic only if someone listens, as that takes time."""
+    if observers:
+        record(context, "a message", data_traffic({peer: sent}, {peer: received}))
+    else:
+        context.bytes_received += received

@@ -24,7 +24,8 @@ Steps: TypeAlias = Iterator[Step]
 """Work that can pause: it yields a test of what it waits for, and the rank on which that depends, if any."""
 
 _READY: Step = (lambda: True), ()
-_SPINS = range(200)
+_SPINS = range(1, 200)
+_SPINS_BETWEEN_ADVANCES = 16
 _MOST_ADVANCED_AT_ONCE = 64
 _SECONDS_BEFORE_SLEEPING = 0.02
 _LONGEST_SLEEP = 0.001
@@ -172,10 +173,10 @@ class Task:
 
 
 def _spin(test: Test) -> bool:
-    for _ in _SPINS:
+    for spin in _SPINS:
         if test():
             return True
-        if background:
+        if background and not spin % _SPINS_BETWEEN_ADVANCES:
             advance_background()
     return False
 
