@@ -7,7 +7,7 @@ from typing import Self
 from ..comm import check_collective
 from ..comm.exchange.persistent import prepare_persistent
 from ..comm.exchange.prepared import PreparedMove
-from ..comm.runtime.progress import Task
+from ..comm.runtime.progress import Task, advance_background
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout
 from .sharded import ShardedTensor, check_out, check_redistribution
@@ -66,6 +66,7 @@ class Redistribution:
 
     def test(self) -> bool:
         """Advance the run that was started, and say whether it has ended. Not collective."""
+        advance_background()  # it may be waiting for an earlier move
         if self._task and not self._task.advance():
             self._out.group.context.poll()
             return False

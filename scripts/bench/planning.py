@@ -1,6 +1,6 @@
-"""How planning scales with ranks and with elements, and what typical plans cost at cluster scale. No MPI.
+"""How planning scales with ranks and with elements, and what typical plans cost at cluster scale.
 
-python scripts/bench/planning.py [--only ranks|elements|costs]
+python scripts/bench/planning.py [--only ranks|elements|collectives|costs]
 """
 
 import argparse
@@ -9,6 +9,8 @@ import statistics
 import time
 import tracemalloc
 from functools import partial
+
+from null_mpi import collectives, imagined_group
 
 import hpcparallel as hp
 from hpcparallel.layout import layout, plans
@@ -144,6 +146,24 @@ def scaling_with_elements():
     )
 
 
+def cpu_ms(call):
+    start = time.thread_time()
+    call()
+    return (time.thread_time() - start) * 1e3
+
+
+def collectives_at_scale():
+    times = {}
+    for ranks in (1000, 10_000):
+        for name, call in collectives(imagined_group(ranks)).items():
+            times.setdefault(name, []).append(cpu_ms(call))
+            if ranks == 10_000:
+                times[name].append(statistics.median(cpu_ms(call) for _ in range(REPEATS)))
+    columns = ["call", "first, 1,000 ranks", "first, 10,000 ranks", "repeated, 10,000 ranks"]
+    rows = [[name, *(f"{ms:.2f} ms" for ms in row)] for name, row in times.items()]
+    print_table(columns, rows, title="\nA root's CPU time, less MPI's (target: repeated, under 5 ms)")
+
+
 def typical_plans(ranks):
     side = math.isqrt(ranks)
     square, rows_of_8 = hp.Mesh({"x": side, "y": side}), hp.Mesh({"x": ranks // 8, "y": 8})
@@ -175,7 +195,12 @@ def costs_at_scale():
 
 
 if __name__ == "__main__":
-    parts = {"ranks": scaling_with_ranks, "elements": scaling_with_elements, "costs": costs_at_scale}
+    parts = {
+        "ranks": scaling_with_ranks,
+        "elements": scaling_with_elements,
+        "collectives": collectives_at_scale,
+        "costs": costs_at_scale,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -1,13 +1,19 @@
+import contextlib
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
+from jobs import wait_for
 from numpy.testing import assert_array_equal
 
 import hpcparallel as hp
 from hpcparallel.comm.exchange import messages
-from hpcparallel.comm.messaging import wire
+from hpcparallel.comm.messaging import matching, wire
+from hpcparallel.comm.runtime.liveness import ExitDetector
+from hpcparallel.comm.runtime.mpi import MPI
 
 pytestmark = pytest.mark.mpi
 
@@ -203,3 +209,96 @@ def test_a_channel_carries_tensors_between_layouts(world, callers):
         for step, t in zip(range(6), channel, strict=True):
             assert_array_equal(t.local, np.array_split(whole + step, len(consumers), 1)[channel.group.rank])
             assert_array_equal(t.gather(), whole + step)
+
+
+def test_receives_match_in_the_order_they_were_posted(world, ring):
+    after, before = ring
+    sources = [before, hp.ANY, before, hp.ANY, hp.ANY, before] * 50
+    receivings = [world.irecv(source, tag=9) for source in sources]
+    assert receivings.pop(2).cancel()
+    world.barrier()
+    for number in range(len(receivings)):
+        world.send(number, after, tag=9)
+    assert [receiving.wait() for receiving in receivings[::-1]] == list(range(len(receivings)))[::-1]
+
+
+def test_a_match_looks_at_few_receives_however_many_are_posted():
+    class Sources(list):
+        looks = 0
+
+        def __contains__(self, rank):
+            Sources.looks += 1
+            return True
+
+    class Receive:
+        tag, sources = 0, Sources()
+
+    posted, receives = matching.Posted(), [Receive() for _ in range(32_000)]
+    for receive in receives:
+        posted.add(receive)
+    assert [posted.take_first(0, 1) for _ in receives] == receives
+    assert Sources.looks == len(receives)
+
+
+def test_threads_with_groups_of_their_own(world, ring):
+    after, before = ring
+
+    def talk(group):
+        for step in range(40):
+            value = np.full((9000, 2), step)[:, :: 1 + step % 2]
+            receiving, sending = group.irecv(before), group.isend(value + world.rank, after)
+            assert_array_equal(receiving.wait(), value + before)
+            sending.wait()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with hp.Group(world.comm) as first, hp.Group(world.comm) as second, ThreadPoolExecutor(2) as threads:
+            list(threads.map(talk, (first, second)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize(("count", "nbytes"), [(1, 8 << 10), (200, 32 << 10), (1, 3 * MIB)])
+def test_a_timeout_holds_while_the_sender_sleeps(world, callers, shared_path, count, nbytes):
+    """The sender makes no MPI call until the receiver is back from each of its receives, or has timed out."""
+    values = [np.full(2 * nbytes, number, "u1")[::2] for number in range(count)]
+    if world.rank == 0:
+        sendings = [world.isend(value, 1) for value in values]
+        wait_for((shared_path / "back").exists, 20)
+        for sending in sendings:
+            sending.wait()
+    elif world.rank == 1:
+        time.sleep(0.1)
+        got = []
+        with contextlib.suppress(hp.WaitTimeoutError):
+            while len(got) < count:
+                got.append(world.recv(0, timeout=0.1))
+        (shared_path / "back").touch()
+        assert_array_equal(got + [world.recv(0) for _ in values[len(got) :]], values)
+
+
+def test_a_wait_for_anyone_asks_one_rank_at_a_time_whether_it_has_ended(world, callers, monkeypatch):
+    if world.rank == 0:
+        asked, has_ended = set(), ExitDetector.has_ended
+        monkeypatch.setattr(
+            ExitDetector, "has_ended", lambda *given: asked.add(given[2]) or has_ended(*given)
+        )
+        with pytest.raises(hp.WaitTimeoutError):
+            world.recv(hp.ANY, tag=77, timeout=0.8)
+        assert len(asked) == 1
+
+
+def test_the_users_own_requests_advance_while_we_wait(world, callers):
+    data = np.arange(MIB)
+    if world.rank == 0:
+        gapped = MPI.INT64_T.Create_vector(MIB // 2, 1, 2).Commit()
+        request = world.comm.Isend([data, 1, gapped], 1)
+        world.barrier()
+        request.Wait()
+        gapped.Free()
+        return
+    if world.rank == 1:
+        world.comm.Recv(got := np.empty(MIB // 2, np.int64), 0)
+        assert_array_equal(got, data[::2])
+    world.barrier()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hpcparallel.device import host
+from hpcparallel.device.memory import Strided
 
 WIDTHS = [*range(1, 18), 31, 32, 33, 48, 63, 64, 65, 496, 511, 512, 513, 1000, 4096]
 
@@ -52,6 +53,31 @@ def test_runs_land_where_indexing_puts_them_and_nowhere_else(is_compiled, past_c
         expected[addresses(*to, shape, width)] = source[read]
         assert copy_runs(target, *to, source, *origin, shape, width, past_cache) == len(read)
         np.testing.assert_array_equal(target, expected)
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+@pytest.mark.parametrize("past_cache", [True, False])
+def test_a_table_makes_all_its_copies(is_compiled, past_cache):
+    copy_table = compiled() and host.copy_table if is_compiled else host.copy_table_with_numpy
+    source = np.random.default_rng(0).integers(0, 255, (7, 40, 3000), "u1")
+    target, expected = np.zeros((2, *source.shape), "u1")
+    pairs = []
+    for row, width in enumerate([1, 12, 16, 64, 65, 2999]):
+        expected[row + 1, ::2, :width] = source[row, :-21:-1, 1 : width + 1]
+        theirs = Strided(row * 120_000 + 39 * 3000, (20,), (-3000,), width)
+        pairs.append((theirs, Strided(row * 120_000, (20,), (6000,), width)))
+    copy_table(target, 120_000, source, 1, host.table_of(pairs), past_cache)
+    np.testing.assert_array_equal(target, expected)
+
+
+def test_a_table_that_reaches_outside_or_is_cut_short_copies_nothing():
+    assert compiled()
+    source, target = np.ones(64, "u1"), np.zeros(16, "u1")
+    fitting, outside = ([Strided(0, (count,), (4,), 4)] * 2 for count in (2, 5))
+    for table in (host.table_of([fitting, outside]), host.table_of([fitting] * 2)[:-8]):
+        with pytest.raises(ValueError, match=r"outside its buffer|malformed"):
+            host.copy_table(target, 0, source, 0, table, False)
+    assert not target.any()
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,27 @@ def test_a_halo_follows_changes_to_the_shard(world, accelerator):
     assert_on(accelerator, h.padded, np.pad(whole, 2, "wrap")[rows[0] : rows[-1] + 5])
 
 
+@pytest.mark.parametrize("shape", [(9, 7), (521, 1031)])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_prepared_move_follows_changes_to_the_shard(world, accelerator, shape, is_mixed):
+    whole, device = numbered(shape), "cpu" if is_mixed and world.rank % 2 else accelerator
+    t = hp.zeros(shape, slabs(world, 0), whole.dtype).to(device)
+    with hp.Redistribution(t, slabs(world, 1)) as move:
+        for step in range(2):
+            blocks.assign(t.local, piece(world, whole + step, 0))
+            move.start()
+            assert_on(device, move.wait().local, piece(world, whole + step, 1))
+
+
+def test_ghost_cells_are_accumulated(world, accelerator):
+    h = hp.zeros((17, 5), slabs(world, 0), "f4").to(accelerator).with_halo(2, boundary=("wrap", "nearest"))
+    blocks.fill(h.padded, 1)
+    h.accumulate_halo()
+    rows = [np.arange(own[0] - 2, own[-1] + 3) % 17 for own in np.array_split(np.arange(17), world.size)]
+    expected = np.outer(np.bincount(np.concatenate(rows)), [3, 1, 1, 1, 3]).astype("f4")
+    assert_on(accelerator, h.padded, np.pad(piece(world, expected, 0), 2))
+
+
 @pytest.mark.parametrize("length", [7, 100_003])
 def test_collectives(world, accelerator, length):
     parts = [np.arange(length, dtype="f4") + rank for rank in range(world.size)]

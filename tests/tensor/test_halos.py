@@ -1,4 +1,6 @@
 import gc
+import math
+import random
 import tracemalloc
 
 import numpy as np
@@ -74,7 +76,7 @@ def test_updates_in_flight_together_keep_apart(world):
     for factor, h in enumerate(halos):
         h.update_halo(wait=False)  # the next one finishes it first
         h += factor * whole
-    updates = [h.update_halo(wait=False) for h in halos]
+    updates = [h.update_halo(wait=False) for h in halos[:: -1 if world.rank % 3 else 1]]
     for update in updates[:: 1 if world.rank % 2 else -1]:
         update.wait()
     for factor, h in enumerate(halos):
@@ -104,6 +106,57 @@ def test_many_updates_leave_memory_flat(world):
     growth = held_after(300) - start
     tracemalloc.stop()
     assert growth < 4096
+
+
+def accumulated(padded_blocks, shape, widths, modes):
+    """NumPy's sum of padded blocks, each given with the global indices of its interior."""
+    places = extended(np.arange(math.prod(shape)).reshape(shape), widths, modes, -1)
+    total = np.zeros(math.prod(shape) + 1, padded_blocks[0][1].dtype)  # the last takes what is dropped
+    for coords, block in padded_blocks:
+        held = zip(coords, widths, strict=True)
+        np.add.at(
+            total,
+            places[np.ix_(*(np.arange(at[0], at[-1] + 1 + sum(w)) if any(w) else at for at, w in held))],
+            block,
+        )
+    return total[:-1].reshape(shape)
+
+
+def test_accumulate_halo_is_the_adjoint_of_update_halo(world):
+    for rng in sampled(120):
+        shape, dtype = random_shape(rng, 500) or (1,), rng.choice(["i8", "f4", ">i2", "c16", "u1"])
+        widths, modes = random_halo(rng, len(shape))
+        h = spread(rng, np.zeros(shape, dtype), world, contiguous=True).with_halo(
+            widths, boundary=modes, cval=5
+        )
+        coords = tuple(tuple(h.coords(dim).tolist()) for dim in range(h.ndim))
+        # Replicas are one shard, so they hold the same values.
+        h.padded[...] = random_values(random.Random(str(coords)), h.padded.shape, dtype)
+        shards = dict(world.comm.allgather((coords, h.padded.copy())))
+        blocks = [(at, block.astype(dtype)) for at, block in shards.items() if block.size]
+        h.accumulate_halo()
+        if blocks:
+            expected = accumulated(blocks, shape, widths, modes)
+            assert_matches(h, expected)
+            assert np.count_nonzero(h.padded) == np.count_nonzero(h.local)
+            h.update_halo()
+            assert_padded(h, expected, widths, modes, 5)
+
+
+def test_accumulating_large_faces_after_an_update_in_flight(world):
+    whole, widths, modes = numbered((75, 71, 73)), [(1, 2)] * 3, ["wrap", "nearest", "mirror"]
+    h = hp.distribute(whole, hp.Layout(world.mesh("x", "y"), "x", "y")).with_halo(widths, boundary=modes)
+    blocks = world.comm.allgather(([h.coords(dim) for dim in range(3)], h.padded.copy()))
+    h.update_halo(wait=False)
+    h.accumulate_halo()
+    assert_matches(h, accumulated(blocks, whole.shape, widths, modes))
+
+
+def test_ghost_cells_that_are_not_numbers_are_not_accumulated(world):
+    h = hp.full((9,), "ab", hp.Layout(world.mesh("x"), "x")).with_halo(1)
+    with pytest.raises(hp.UnsupportedError, match="can't be added"):
+        h.accumulate_halo()
+    assert (h.padded == "ab").all()
 
 
 def test_map_equals_scipy_on_one_process(world):

@@ -1,44 +1,15 @@
 import os
 import random
 
-import ml_dtypes
 import numpy as np
 import pytest
 from owner_map import numbered, random_pair, random_reshape, random_shape
 from random_tensors import sampled
+from shards import DTYPES, assert_holds, scrambled, shard
 
 import hpcparallel as hp
 
 pytestmark = pytest.mark.mpi
-
-DTYPES = ["?", "u1", ">i2", "f4", "c16", "M8[s]", "S3", ml_dtypes.bfloat16, [("a", "u1"), ("b", "f8", 2)]]
-
-
-def scrambled(rng, block):
-    """The same values in some other memory order."""
-    if not block.ndim:
-        return np.array(block)
-    order = rng.sample(range(block.ndim), block.ndim)
-    steps = [rng.choice((1, 1, 2, -1)) for _ in order]
-    room = np.zeros(
-        [block.shape[dim] * abs(step) for dim, step in zip(order, steps, strict=True)], block.dtype
-    )
-    view = room[tuple(slice(None, None, step) for step in steps)].transpose(np.argsort(order))
-    view[...] = block
-    return view
-
-
-def shard(whole, described, rank):
-    return np.asarray(whole[described.index(rank)]) if rank in described.ranks else None
-
-
-def assert_holds(tensor, whole, described):
-    rank = tensor.group.rank
-    assert (tensor.shape, tensor.dtype) == (whole.shape, whole.dtype)
-    if rank in described.ranks:
-        np.testing.assert_array_equal(tensor.local, shard(whole, described, rank), strict=True)
-    else:
-        assert tensor.local.size == 0
 
 
 def test_random_layouts_dtypes_and_memory_orders(world):
@@ -137,6 +108,19 @@ def test_out_may_be_the_source_memory(world):
     out = hp.from_local(t.local.reshape(-1, 4), hp.Layout(mesh, None, "x"))
     t.redistribute(out.layout, out=out)
     np.testing.assert_array_equal(out.gather(), whole)
+
+
+def test_a_small_move_into_out_is_repeated_on_the_current_values(world):
+    whole, mesh = numbered((11, 7)), world.mesh("x")
+    t, columns = hp.distribute(whole, hp.Layout(mesh, "x")), hp.Layout(mesh, None, "x")
+    outs = [hp.empty(whole.shape, columns, whole.dtype) for _ in range(2)]
+    for step in range(1, 7):
+        t += 1
+        out = outs[step // 3 % 2 if world.rank else 0]  # so that some ranks repeat a call and others don't
+        np.testing.assert_array_equal(t.redistribute(columns, out=out).gather(), whole + step)
+    out.local.flags.writeable = world.rank != 0
+    with pytest.raises(hp.ArgumentError, match="read-only"):
+        t.redistribute(columns, out=out)
 
 
 def test_creation(world):

@@ -35,6 +35,7 @@ class PreparedMove(Route):
     Its ranks must have agreed to run it. It is made by one of the functions below.
     """
 
+    is_collective = True
     _takes_turns = False
 
     def __init__(self, context: CommContext, what: str, lease: Lease | None = None) -> None:
@@ -94,10 +95,11 @@ class PreparedMove(Route):
     def start(self) -> Task:
         """Go on in the background, whenever this rank waits for anything."""
         context = self.context
-        if not self._takes_turns:
-            return Task(context, self.steps(), self.what)
-        context.background_collective = Task(context, self._in_turn(context.background_collective), self.what)
-        return context.background_collective
+        steps = self._in_turn(context.background_collective) if self._takes_turns else self.steps()
+        task = Task(context, steps, self.what, self.is_collective)
+        if self._takes_turns:
+            context.background_collective = task
+        return task
 
     def steps(self) -> Steps:
         if len(self.stages) == 1:

@@ -34,9 +34,9 @@ class Reduction(NamedTuple):
         return self.working != self.dtype
 
     @np.errstate(all="ignore")
-    def of_rows(self, rows: Array) -> Array:
-        """Combine the rows of a matrix. This is for reductions that neither convert nor divide."""
-        return _UFUNCS[self.op].reduce(rows, 0, None, np.empty(rows.shape[1], self.dtype))  # type: ignore[no-any-return]
+    def combine_rows(self, rows: Array, out: Array) -> None:
+        """This is for reductions that neither convert nor divide."""
+        _UFUNCS[self.op].reduce(rows, 0, None, out)
 
     @contextlib.contextmanager
     def in_mpi(self) -> Iterator[tuple[MPI.Datatype, MPI.Op]]:

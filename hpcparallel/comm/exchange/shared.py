@@ -147,6 +147,9 @@ class BoardAllreduce(Transport):
         others = {peer: whole.size * itemsize for peer in range(context.size) if peer != context.rank}
         self._traffic = data_traffic(others, others)
 
+    def staging_bytes(self, route: Route, source: Memory, target: Memory) -> int:
+        return self._shape[1] * self._how.dtype.itemsize
+
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
         board, how = route.board, self._how
         assert board
@@ -160,10 +163,10 @@ class BoardAllreduce(Transport):
         addends = np.ndarray(
             self._shape, how.dtype, board.slots[slot], 0, (board.starts[1], how.dtype.itemsize)
         )
+        how.combine_rows(addends, np.ndarray(self._shape[1], how.dtype, route.staging))
         target.synchronize()
-        target.unpack(total := how.of_rows(addends).view(np.uint8), self._total)
+        target.unpack(route.staging, self._total)
         target.synchronize()
-        del total  # a device may read it until now
         record(route.context, route.what, self._traffic)
 
 

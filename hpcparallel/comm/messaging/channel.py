@@ -88,7 +88,6 @@ class Channel:
             self._mailbox.send(packet, takers[0], self._tag, _VALUE, snapshot=True)
         self._untaken.append([self._mailbox.receive((rank,), self._taken_tag, "") for rank in takers])
         self._context.undelivered += len(takers)
-        self._raise_failed_sends()
         self._mailbox.push()
 
     def close(self) -> None:
@@ -160,6 +159,7 @@ class Channel:
         except BaseException as error:  # some consumers have been promised data
             self._context.abandon(error, move.what, move)
             raise
+        self._raise_failed_sends()
         return self.consumers
 
     def _raise_failed_sends(self) -> None:

@@ -19,7 +19,7 @@ class Payload(PreparedMove):
         self, context: CommContext, lease: Lease | None, peer: int, tensors: Sequence[Block], sends: bool
     ) -> None:
         super().__init__(context, "a message to be received" if sends else "the data of a message", lease)
-        self.is_synchronous = True
+        self.is_synchronous, self.is_collective = True, False
         self._in_place: list[bool] = []
         for tensor in tensors:
             memory, device = blocks.memory_of(tensor), blocks.device_of(tensor)

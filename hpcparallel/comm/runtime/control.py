@@ -3,18 +3,24 @@
 Code that hasn't just voted uses those of `metadata`, which vote first.
 """
 
+from __future__ import annotations
+
+import contextlib
 import json
 from typing import Any
 
 import numpy as np
 
 from ...dtypes import Array
+from ...errors import RemoteError, also_a
 from .context import CommContext
+from .failures import mark_shared
 from .mpi import MPI
 from .observers import EVERYONE, Traffic, observers, record
 from .progress import complete
 
 _FIRST_BYTES = 512
+_LARGEST_UNCHECKED = 256 << 10
 
 
 def broadcast_bytes(context: CommContext, data: bytes, root: int) -> bytearray:
@@ -26,7 +32,10 @@ def broadcast_bytes(context: CommContext, data: bytes, root: int) -> bytearray:
     length = int.from_bytes(first[:8], "little")
     if length <= room:
         return first[8 : 8 + length]
-    _broadcast(context, whole := bytearray(data if context.rank == root else length), root)
+    whole = _buffer(context, length)
+    if context.rank == root:
+        whole[:] = data
+    _broadcast(context, whole, root)
     return whole
 
 
@@ -38,20 +47,22 @@ def broadcast_json(context: CommContext, value: Any, root: int) -> Any:
 def allgather_ints(context: CommContext, *numbers: int, comm: MPI.Intracomm | None = None) -> Array:
     """A row for each rank of the group, or of `comm`."""
     comm, own = comm or context.comm, np.array(numbers, np.int64)
-    rows = np.empty((comm.size, len(numbers)), np.int64)
+    nbytes = comm.size * own.nbytes
+    buffer = _buffer(context, nbytes) if comm == context.comm else bytearray(nbytes)
+    rows = np.ndarray((comm.size, len(numbers)), np.int64, buffer)
     _finish(context, comm.Iallgather(own, rows), "an allgather", own.nbytes, rows.nbytes)
     return rows
 
 
 def alltoall_ints(context: CommContext, rows: Array) -> Array:
     """Give each rank one row, and get one from each."""
-    received = np.empty_like(rows)
+    received = np.ndarray(rows.shape, rows.dtype, _buffer(context, rows.nbytes))
     _finish(context, context.comm.Ialltoall(rows, received), "an alltoall", rows.nbytes, rows.nbytes)
     return received
 
 
 def allreduce_ints(context: CommContext, numbers: Array, op: MPI.Op) -> Array:
-    result = np.empty_like(numbers)
+    result = np.ndarray(numbers.shape, numbers.dtype, _buffer(context, numbers.nbytes))
     request = context.comm.Iallreduce(numbers, result, op)
     _finish(context, request, "a reduction", numbers.nbytes, result.nbytes, numbers, result)
     return result
@@ -61,11 +72,27 @@ def allgather_json(context: CommContext, value: Any) -> list[Any]:
     """All values are padded to the longest."""
     own = json.dumps(value).encode() + b","
     (longest,) = allreduce_ints(context, np.array([len(own)]), MPI.MAX).tolist()
-    joined = bytearray(longest * context.size)
+    joined = _buffer(context, longest * context.size)
     _finish(
         context, context.comm.Iallgather(own.rjust(longest), joined), "an allgather", longest, len(joined)
     )
     return list(json.loads(b"[" + joined[:-1] + b"]"))
+
+
+def _buffer(context: CommContext, nbytes: int) -> bytearray:
+    """One of the same size on all ranks. Their vote is past, so a large one needs a check of its own."""
+    if nbytes <= _LARGEST_UNCHECKED:
+        return bytearray(nbytes)
+    buffer = bytearray()
+    with contextlib.suppress(MemoryError):
+        buffer = bytearray(nbytes)
+    (failed,) = allreduce_ints(context, np.array([-1 if buffer else context.rank]), MPI.MAX)
+    if failed >= 0:
+        error = also_a(
+            RemoteError, MemoryError, f"On rank {failed}: there is no room for {nbytes} more bytes."
+        )
+        raise mark_shared(error, context)
+    return buffer
 
 
 def _broadcast(context: CommContext, data: bytearray, root: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -123,16 +124,17 @@ def advance_background() -> None:
 class Task:
     """Runs `steps` in the background, whenever this rank waits for anything.
 
-    A wait for it may be interrupted or time out, and be taken up again. A failure in the steps themselves
-    abandons the group, because a peer may be waiting for them.
+    A failure in the steps abandons the group, because a peer may be waiting for them. So does a wait that is
+    interrupted or times out, if the task `is_collective`: the other ranks would go on to their next run.
     """
 
     is_moving_data = True
 
-    def __init__(self, context: Context, steps: Steps, what: object) -> None:
+    def __init__(self, context: Context, steps: Steps, what: object, is_collective: bool) -> None:
         self.done = False
         self.error: BaseException | None = None
         self._context, self._steps, self._what = context, steps, what
+        self._is_collective = is_collective
         self._step = _READY
         with lock:
             background[self] = None
@@ -147,15 +149,19 @@ class Task:
 
     def wait(self, timeout: float | None = None) -> None:
         """`timeout` is for each step."""
-        while not self.done:
-            step = self._step
-
-            def has_moved_on(step: Step = step) -> bool:
-                return self.advance() or self._step is not step
-
-            wait_until(self._context, has_moved_on, self._what, step[1], timeout=timeout)
+        try:
+            while not self.done:
+                has_moved_on = functools.partial(self._is_past, self._step)
+                wait_until(self._context, has_moved_on, self._what, self._step[1], timeout=timeout)
+        except BaseException as error:
+            if self._is_collective:
+                self._context.abandon(error, self._what)
+            raise
         if self.error:
             raise self.error
+
+    def _is_past(self, step: Step) -> bool:
+        return self.advance() or self._step is not step
 
     def _take_a_step(self) -> None:
         try:

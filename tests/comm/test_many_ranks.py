@@ -1,0 +1,23 @@
+"""One rank of a large job, on the planning benchmark's stand-in for MPI."""
+
+from jobs import ROOT, script_on, succeeded
+
+
+def test_a_repeated_collective_plans_nothing_and_makes_few_calls():
+    source = """
+        sys.path.append(sys.argv[1])
+        from null_mpi import collectives, imagined_group
+        from hpcparallel.comm.exchange import schedule
+
+        group = imagined_group(5000)
+        for name, call in collectives(group).items():
+            call()
+            plan, schedule.Schedule.__init__ = schedule.Schedule.__init__, None
+            events = []
+            sys.setprofile(lambda *_: events.append(1))
+            call()
+            sys.setprofile(None)
+            schedule.Schedule.__init__ = plan
+            assert len(events) < 2000, (name, len(events))
+    """
+    succeeded(script_on(1, source, ROOT / "scripts/bench", timeout=120))

@@ -1,0 +1,76 @@
+"""A job that interrupts each wait of each kind of call, on each rank in turn.
+
+python interrupted_job.py FOLDER SIDE ERROR CALL... It prints the calls in which it found no wait.
+"""
+
+import contextlib
+import itertools
+import sys
+from pathlib import Path
+
+from collective_calls import CALLS, check, matrix
+
+import hpcparallel as hp
+from hpcparallel.comm.runtime.observers import observers
+
+ERROR = {"interrupt": KeyboardInterrupt, "timeout": hp.WaitTimeoutError}[sys.argv[3]]
+
+
+class Interrupter:
+    countdown, has_struck = None, False
+
+    def moved(self, context, what, traffic):
+        pass
+
+    def waiting(self, context, what):
+        if self.countdown is not None:
+            self.countdown -= 1
+            if self.countdown == -1:
+                self.has_struck = True
+                raise ERROR("injected")
+        return contextlib.nullcontext()
+
+
+def is_refused(call, expected):
+    """A call that returns must be right. A wait that really ran out would not say "injected"."""
+    try:
+        result = call()
+    except (KeyboardInterrupt, hp.Error) as error:
+        if "injected" not in str(error):
+            raise
+        return True
+    check(result, expected)
+    return False
+
+
+def interrupt(name, victim, number):
+    """Returns whether the call had a wait of that number."""
+    group, folder = hp.Group(world.comm), Path(sys.argv[1], f"{name}-{victim}-{number}")
+    folder.mkdir(exist_ok=True)
+    call, expected = CALLS[name](group, folder, whole)
+    interrupter.countdown, interrupter.has_struck = number if world.rank == victim else None, False
+    has_raised = is_refused(call, expected)
+    interrupter.countdown = None
+    assert has_raised or not interrupter.has_struck
+    if not has_raised:  # this rank had done its part, and finds out in its next call
+        has_raised = is_refused(lambda: group.allreduce(1), group.size)
+    has_struck = world.comm.bcast(interrupter.has_struck, victim)
+    assert has_raised == has_struck, (name, victim, number)
+    refusals = world.comm.allgather(is_refused(lambda: group.allgather(group.rank), range(group.size)))
+    assert len(set(refusals)) == 1, (name, victim, number)
+    if not refusals[0]:
+        group.close()
+    return has_struck
+
+
+world, whole, interrupter = hp.world(), matrix(int(sys.argv[2])), Interrupter()
+observers.append(interrupter)
+counts = dict.fromkeys(sys.argv[4:], 0)
+for name, victim in itertools.product(counts, range(world.size)):
+    counts[name] += next(number for number in itertools.count() if not interrupt(name, victim, number))
+world.comm.Barrier()
+if world.rank == 0:
+    print(
+        "interrupts:", sum(counts.values()), "calls with none:", [name for name in counts if not counts[name]]
+    )
+sys.stdout.flush()
