@@ -21,7 +21,7 @@ def scrambled(rng, block):
 
 
 def shard(whole, described, rank):
-    return np.asarray(whole[described.index(rank)]) if rank in described.ranks else None
+    return np.asarray(whole[described.index(rank)], whole.dtype) if rank in described.ranks else None
 
 
 def assert_holds(tensor, whole, described):

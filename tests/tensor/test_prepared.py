@@ -48,7 +48,7 @@ def test_random_layouts_dtypes_and_memory_orders(world):
         with hp.Redistribution(t, dst.layout, out, max_buffer) as move:
             assert out is None or move.out is out
             for step in (1, 3):
-                whole = np.asarray((numbered(shape) % 251 * step % 253).astype(dtype))
+                whole = np.asarray(numbered(shape) % 251 * step % 253).astype(dtype)
                 if t.is_member:
                     t.local = shard(whole, src, world.rank)
                 before = world.bytes_received
@@ -99,7 +99,7 @@ def test_no_peer_touches_a_tensor_between_runs(world, shape):
 
 def test_only_a_new_target_lies_in_shared_memory_and_it_goes_with_the_last_view(world):
     before, files = len(shared_mappings()), len(os.listdir("/proc/self/fd"))
-    whole, t, move = transposing(world, (401, 307))
+    whole, t, move = transposing(world, (801, 607))
     assert is_shared(move.run()) == (
         world.node_size > 1 and os.environ.get("HPCPARALLEL_SHARED_MEMORY") != "0"
     )
@@ -142,7 +142,7 @@ def test_shared_memory_has_no_name_and_is_its_owners_alone(world, monkeypatch):
     monkeypatch.setattr(
         os, "posix_fallocate", lambda fd, *rest: seen.append(os.fstat(fd)) or reserve(fd, *rest)
     )
-    is_expected = is_shared(transposing(world, (401, 307))[2].out)
+    is_expected = is_shared(transposing(world, (801, 607))[2].out)
     assert {(status.st_nlink, status.st_mode & 0o777) for status in seen} == (
         {(0, 0o600)} if is_expected else set()
     )

@@ -240,7 +240,9 @@ class _Run:
 
     def pairwise(self, round_: _Round) -> Steps:
         out, into, call = round_.out, round_.into, self.plan.call
-        sent, received = self.packed(out), self.landing(into)
+        # An empty slice has its array's address, and Open MPI takes two equal addresses for MPI_IN_PLACE.
+        sent = self.packed(out) if out.nbytes else np.empty(0, np.uint8)
+        received = self.landing(into) if into.nbytes else np.empty(0, np.uint8)
         all_sent, all_received = (
             (sent, out.counts, out.offsets, MPI.BYTE),
             (received, into.counts, into.offsets, MPI.BYTE),
