@@ -13,7 +13,7 @@ from ..device import host
 from ..device.devices import open_device
 from ..errors import Error, LaunchError
 from ..layout import Layout
-from ..tensor import ShardedTensor, fromfunction
+from ..tensor import Redistribution, ShardedTensor, fromfunction
 
 Rows = list[tuple[str, str]]
 
@@ -85,6 +85,7 @@ def trial(group: Group) -> Rows:
     after = group.isend(np.array(group.rank), (group.rank + 1) % group.size)
     outcomes = {
         "redistribute": np.array_equal(columns.local, expected.local),
+        "Redistribution": np.array_equal(Redistribution(rows, expected.layout).run().local, expected.local),
         "allreduce": group.allreduce(np.array(group.rank + 1)) == group.size * (group.size + 1) // 2,
         "broadcast": group.broadcast(group.rank, root=group.size - 1) == group.size - 1,
         "send": group.recv((group.rank - 1) % group.size) == (group.rank - 1) % group.size,
@@ -97,4 +98,21 @@ def trial(group: Group) -> Rows:
     return [
         ("correctness", f"ok: {', '.join(outcomes)}"),
         ("bandwidth", f"{rows.nbytes / seconds / 1e9:.1f} GB/s in all, from rows to columns"),
+        ("shared memory", _shared_memory(group)),
     ]
+
+
+def _shared_memory(group: Group) -> str:
+    """Where it can't be had, moves fall back to messages without a word. Collective."""
+    context = group.context
+    with propagate_errors(context, "doctor") as agreement:
+        agreement.then(lambda: context.node.share(0))
+    sharing, could = group.allreduce(np.array([agreement.result is not None, group.node_size > 1]))
+    if not could:
+        return "not needed: each rank has a node to itself"
+    if sharing == could:
+        return "in use"
+    return (
+        f"not in use on {could - sharing} of {could} ranks: HPCPARALLEL_SHARED_MEMORY is 0, "
+        "or the ranks of a node can't open each other's files in /proc"
+    )

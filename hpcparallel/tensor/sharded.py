@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -35,14 +36,14 @@ class _SmallMove(NamedTuple):
     """A redistribution into `out=` that is too small to pay for being checked and prepared at every call."""
 
     layout: Layout
-    out: ShardedTensor
+    out: weakref.ref[ShardedTensor]  # or a loop's first tensor would keep all later ones alive
     max_buffer: int | None
     fingerprint: Fingerprint
     run: Callable[[], None]
 
-    def is_for(self, layout: Layout, out: ShardedTensor | None, max_buffer: int | None) -> bool:
-        is_same = layout is self.layout and out is self.out and max_buffer is self.max_buffer
-        return is_same and self.out._block.flags.writeable
+    def is_for(self, layout: Layout, out: ShardedTensor, max_buffer: int | None) -> bool:
+        is_same = layout is self.layout and out is self.out() and max_buffer is self.max_buffer
+        return is_same and out._block.flags.writeable
 
 
 class ShardedTensor(ArrayMethods):
@@ -121,9 +122,9 @@ class ShardedTensor(ArrayMethods):
         may also hold this rank's part of the total.
         """
         context, source = self.group.context, self._block
-        if (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
+        if out is not None and (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
             agree(context, last.fingerprint, last.run, context.checks)
-            return last.out
+            return out
         given_out, given_limit = out, max_buffer
         with check_collective(context, "redistribute") as agreement:
             moved, max_buffer = check_redistribution(self, layout, max_buffer)
@@ -140,7 +141,7 @@ class ShardedTensor(ArrayMethods):
         is_small = type(source) is np.ndarray and source.nbytes + out._block.nbytes <= _LARGEST_MOVE_KEPT
         if is_small and out is given_out and source is self._block:
             self._last_small_move = _SmallMove(
-                layout, out, given_limit, fingerprint("redistribute", agreement), run
+                layout, weakref.ref(out), given_limit, fingerprint("redistribute", agreement), run
             )
         return out
 

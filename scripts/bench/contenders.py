@@ -23,7 +23,7 @@ for name in ("", ".datasets", ".transforms", ".transforms.functional"):
 import heat  # noqa: E402
 
 REUSED, NEW = "reused", "new"
-OURS, FLOOR, UNPREPARED = "hpcparallel", "floor", "DistArray"
+OURS, PREPARED, FLOOR, UNPREPARED = "hpcparallel", "Redistribution", "floor", "DistArray"
 
 world = hp.world()
 comm = world.comm
@@ -52,8 +52,9 @@ def ours(case, block):
         return hp.Layout(world.mesh("x"), *([] if dim is None else [*[None] * dim, "x"]))
 
     t, layout = hp.from_local(block, cut(case.src), shape=case.shape), cut(target_dim(case))
-    out = hp.empty(case.shape, layout, case.dtype)
+    out, move = hp.empty(case.shape, layout, case.dtype), hp.Redistribution(t, layout)
     return {
+        (PREPARED, REUSED): lambda: move.run().local,
         (OURS, REUSED): lambda: t.redistribute(layout, out=out).local,
         (OURS, NEW): lambda: t.redistribute(layout).local,
     }

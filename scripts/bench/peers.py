@@ -9,12 +9,13 @@ import statistics
 import numpy as np
 import torch.distributed
 from cases import LARGE, OTHERS, SMALL, check
-from contenders import CONTENDERS, FLOOR, NEW, OURS, REUSED, UNPREPARED, comm
+from contenders import CONTENDERS, FLOOR, NEW, OURS, PREPARED, REUSED, UNPREPARED, comm
 from timing import Targets, median_seconds, show_time
 
 from hpcparallel.report import new_figure, print_table, save_figure
 
 PEERS = {REUSED: ("mpi4py-fft", UNPREPARED), NEW: ("mpi4py-fft", "Heat", "DTensor")}
+OUR_WAYS = {REUSED: (OURS, PREPARED), NEW: (OURS,)}
 
 
 def measure(case):
@@ -26,55 +27,52 @@ def measure(case):
     return median_seconds(comm, ways, repeats=9, calls=case.calls)
 
 
-def speed_up(seconds, output):
+def speed_up(seconds, output, way=OURS):
     """Over the best peer, if any can do it."""
     theirs = [seconds[peer, output] for peer in PEERS[output] if (peer, output) in seconds]
-    return min(theirs) / seconds[OURS, output] if theirs else None
+    return min(theirs) / seconds[way, output] if theirs else None
 
 
 def show(results, output):
-    libraries = (OURS, FLOOR, *PEERS[output])
+    libraries = (*OUR_WAYS[output], FLOOR, *PEERS[output])
     rows = [
         [
             str(case),
             *(show_time(seconds[name, output]) if (name, output) in seconds else "-" for name in libraries),
-            f"{gain:.2f}" if (gain := speed_up(seconds, output)) else "-",
+            *(f"{gain:.2f}" if (gain := speed_up(seconds, output, way)) else "-" for way in OUR_WAYS[output]),
         ]
         for case, seconds in results.items()
     ]
-    print_table((f"Into a {output} output", *libraries, "Speed-up"), rows)
+    gains = [f"Speed-up of {way}" for way in OUR_WAYS[output]]
+    print_table((f"Into a {output} output", *libraries, *gains), rows)
 
 
 def judge(results):
     targets = Targets()
-    for output in PEERS:
-        gains = [speed_up(results[case], output) for case in LARGE]
-        targets.at_least(
-            f"Speed-up on the large four, {output}: geometric mean", statistics.geometric_mean(gains), 4
-        )
-        targets.at_least(f"Speed-up on the large four, {output}: the least", min(gains), 1.8)
-        targets.at_most(
-            f"Time over the best peer's on the smallest, {output}", 1 / speed_up(results[SMALL], output), 1.5
-        )
+    for output, way in [(output, way) for output, ways in OUR_WAYS.items() for way in ways]:
+        small, *gains = [speed_up(results[case], output, way) for case in (SMALL, *LARGE)]
+        work = f"{way}, {output}"
+        targets.at_least(f"{work}: speed-up on the large four", statistics.geometric_mean(gains), 4)
+        targets.at_least(f"{work}: the least of those", min(gains), 1.8)
+        targets.at_most(f"{work}: time over the best peer's on the smallest", 1 / small, 1.5)
     usual = results[SMALL][OURS, REUSED] / results[SMALL][UNPREPARED, REUSED]
     targets.at_most("Time over DistArray.redistribute's on the smallest", usual, 1.5)
-    losses = [results[case][OURS, REUSED] / results[case][FLOOR, REUSED] for case in LARGE]
-    targets.at_most(
-        "Time over the floor's on the large four, reused: geometric mean",
-        statistics.geometric_mean(losses),
-        1.1,
-    )
+    for way in OUR_WAYS[REUSED]:
+        loss = statistics.geometric_mean(
+            results[case][way, REUSED] / results[case][FLOOR, REUSED] for case in LARGE
+        )
+        targets.at_most(f"{way}, reused: time over the floor's on the large four", loss, 1.1)
     targets.show(comm)
 
 
 def draw(results, title, path):
     figure = new_figure(11, 6)
     places = np.arange(len(results))
-    colours = {name: f"C{at}" for at, name in enumerate((OURS, *PEERS[NEW], UNPREPARED))}
+    colours = {name: f"C{at}" for at, name in enumerate((OURS, *PEERS[NEW], UNPREPARED, PREPARED))}
     for axes, (output, peers) in zip(
         figure.subplots(1, 2, sharex=True, sharey=True), PEERS.items(), strict=True
     ):
-        for at, name in enumerate((OURS, *peers)):
+        for at, name in enumerate((*OUR_WAYS[output], *peers)):
             ratios = [each.get((name, output), np.nan) / each[FLOOR, output] for each in results.values()]
             axes.barh(places + 0.2 * at, ratios, 0.2, label=name, color=colours[name])
         axes.axvline(1, color="black", linewidth=0.8)

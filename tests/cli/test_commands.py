@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import sys
@@ -64,6 +65,9 @@ def test_doctor():
         "GB/s",
     ):
         assert words in report
+    assert re.search("shared memory +in use", report)
+    private = succeeded(cli("doctor", "-n", 2, env={"HPCPARALLEL_SHARED_MEMORY": 0})).stdout
+    assert "not in use on 2 of 2 ranks" in private
     assert "GB/s" not in succeeded(cli("doctor")).stdout
 
 

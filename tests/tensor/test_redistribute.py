@@ -1,5 +1,6 @@
 import os
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -108,6 +109,15 @@ def test_out_may_be_the_source_memory(world):
     out = hp.from_local(t.local.reshape(-1, 4), hp.Layout(mesh, None, "x"))
     t.redistribute(out.layout, out=out)
     np.testing.assert_array_equal(out.gather(), whole)
+
+
+def test_a_source_keeps_no_chain_of_later_tensors_alive(world):
+    rows, columns = (hp.Layout(world.mesh("x"), *cuts) for cuts in (["x"], [None, "x"]))
+    first = hp.zeros((8, 8), rows)
+    second = first.redistribute(columns, out=hp.empty((8, 8), columns))
+    third = weakref.ref(second.redistribute(rows, out=hp.empty((8, 8), rows)).local)
+    del second
+    assert third() is None
 
 
 def test_a_small_move_into_out_is_repeated_on_the_current_values(world):
