@@ -24,6 +24,7 @@ from .runtime.launch import start_mpi
 from .runtime.metadata import lease_tag
 from .runtime.mpi import MPI
 from .runtime.node import open_context
+from .runtime.progress import finish_collective_tasks
 
 _WORLD = "world"
 _named: dict[str, Group | None] = {}
@@ -100,9 +101,10 @@ class Group:
         return made
 
     def close(self) -> None:
-        """Free the group's communicators, and drop any unread messages. Collective. Safe to repeat."""
+        """Finish moves in flight, drop unread messages and free the group. Collective. Safe to repeat."""
         if self.context not in open_contexts:
             return
+        finish_collective_tasks(self.context)
         barrier(self.context, "close")
         for end in filter(None, self._ends.values()):
             end.close()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Self
 
 from ..comm import check_collective
 from ..comm.exchange.persistent import prepare_persistent
 from ..comm.exchange.prepared import PreparedMove
+from ..comm.runtime.failures import is_shared
 from ..comm.runtime.progress import Task, advance_background
-from ..errors import ArgumentError, UnsupportedError
+from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, UnsupportedError
 from ..layout import Layout
 from .sharded import ShardedTensor, check_out, check_redistribution
 
@@ -17,8 +19,8 @@ class Redistribution:
     """Moves the current values of `t` into `layout`, as often as you like. Making one is collective.
 
     The ranks agree, plan and allocate here, and never again. The result lands in `.out`, which is `out` or
-    else a new tensor. A new one lies in memory that the ranks of a node share, so each element is copied
-    once. `max_buffer` is as in `redistribute`. It is a context manager, which closes it.
+    else a new tensor. Within a node, senders write straight into a new one, so each element is copied once;
+    broadcasts and sums stay MPI's. `max_buffer` is as in `redistribute`. A `with` block closes the move.
     """
 
     def __init__(
@@ -61,12 +63,13 @@ class Redistribution:
         """Begin a run. Collective, but it waits for no rank.
 
         Until the run has ended you may read `t` and make other calls, but not write `t` or touch `out`.
+        It advances only within hpcparallel's calls, and not within your own MPI calls.
         """
         self._task = self._ready().start()
 
     def test(self) -> bool:
         """Advance the run that was started, and say whether it has ended. Not collective."""
-        advance_background()  # it may be waiting for an earlier move
+        advance_background()  # a peer may be waiting for another move first
         if self._task and not self._task.advance():
             self._out.group.context.poll()
             return False
@@ -91,12 +94,14 @@ class Redistribution:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:
-            self.close()
-        self._move = (
-            None  # after an error the other ranks may never start, so a run goes on in the background
-        )
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        task = self._task
+        if task and error and not is_shared(error, task.context):
+            # The other ranks may never start this run. If they don't, the wait abandons the group.
+            self._task = None
+            with contextlib.suppress(Error):
+                task.wait(SECONDS_TO_SHARE_A_FAILURE)
+        self.close()
 
     def __repr__(self) -> str:
         state = "in flight" if self._task else "ready" if self._move else "closed"

@@ -124,6 +124,25 @@ def test_a_channels_failed_send_is_raised_on_the_producer():
     assert job_of(source).stdout.count("raised") == 2
 
 
-def test_a_rank_that_leaves_a_prepared_move_is_noticed():
-    job = job_of("move = hp.Redistribution(t, columns)\nfor _ in range(3 + world.rank):\n    move.run()")
+@pytest.mark.parametrize(
+    "to", ["columns", "hp.Layout(t.layout.mesh), hp.empty(t.shape, hp.Layout(t.layout.mesh))"]
+)
+def test_a_rank_that_leaves_a_prepared_move_is_noticed(to):
+    job = job_of(f"move = hp.Redistribution(t, {to})\nfor _ in range(3 + world.rank):\n    move.run()")
     assert "rank 0 finished and left" in job.stderr
+
+
+def test_an_error_in_a_move_that_no_peer_starts_gives_up_the_group():
+    source = """
+        try:
+            with hp.Redistribution(t, columns) as move:
+                if world.rank == 0:
+                    move.start()
+                    1 / 0
+        except ZeroDivisionError:
+            print("its own error", flush=True)
+        world.barrier()
+    """
+    job = job_of(source)
+    assert "its own error" in job.stdout
+    assert "out of step" in job.stderr

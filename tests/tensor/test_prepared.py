@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import random
@@ -82,6 +83,48 @@ def test_many_in_flight_beside_other_calls_and_waited_for_in_any_order(world):
                 move.wait()
             for move, total in zip(moves, expected, strict=True):
                 assert_array_equal(move.out.gather(), total)
+
+
+@pytest.mark.parametrize("source", [{"partial": "x"}, {}])
+def test_moves_over_mpis_collectives_may_start_in_any_order(world, source):
+    mesh, whole = world.mesh("x"), numbered((401, 307))
+    src, dst = hp.Layout(mesh, *["x"] * (not source), **source), hp.Layout(mesh)
+    moves = [
+        hp.Redistribution(hp.distribute(whole * scale, src), dst, hp.empty(whole.shape, dst, whole.dtype))
+        for scale in (1, 10, 100)
+    ]
+    for move in moves[:: 1 if world.rank % 2 else -1]:
+        move.start()
+    for move, scale in zip(moves, (1, 10, 100), strict=True):
+        assert_array_equal(move.wait().local, whole * scale)
+
+
+def test_a_communicator_goes_once_all_ranks_have_dropped_its_move(world):
+    with hp.Group(world.comm) as group:
+        mesh, kept = group.mesh("x"), []
+        t = hp.from_local(np.ones(20_000), hp.Layout(mesh, partial="x"), group=group)
+        for turn in range(8):
+            with hp.Redistribution(t, hp.Layout(mesh)) as move:
+                assert (move.run().local == group.size).all()
+            if turn == 2:
+                kept = [hp.Redistribution(t, hp.Layout(mesh))][: group.rank == 0]
+        assert group.size == 1 or len(group.context.leased_comms) == 2
+        del kept
+
+
+@pytest.mark.parametrize("ending", ["the group closes", "an error"])
+def test_a_run_in_flight_is_finished_by_its_blocks_end(world, ending):
+    with hp.Group(world.comm) as group:
+        out = hp.zeros((1201, 1009), hp.Layout(group.mesh("x"), None, "x"), "i8", group=group)
+        whole, _, move = transposing(group, out.shape, out=out, max_buffer=1 << 16)
+        if ending == "an error":
+            with contextlib.suppress(ZeroDivisionError), move:
+                move.start()
+                raise ZeroDivisionError
+            assert_array_equal(move.out.local, whole[move.out.index])
+        else:
+            move.start()
+    assert_array_equal(move.out.local, whole[move.out.index])
 
 
 @pytest.mark.parametrize("shape", [(16, 21), (401, 307)])

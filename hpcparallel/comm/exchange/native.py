@@ -18,7 +18,7 @@ from ...device.memory import Memory, Reused, Strided
 from ...dtypes import Array
 from ...layout.moves import Call, Move
 from ...layout.transfer import Transfer
-from ..runtime.communicators import background_comm, subcomm
+from ..runtime.communicators import leased_comm, subcomm
 from ..runtime.context import CommContext
 from ..runtime.mpi import MPI
 from ..runtime.observers import EVERYONE, Traffic, data_traffic, record
@@ -131,8 +131,9 @@ class Native(Transport):
                     _Bundle(row[: len(outs)], lists), _Bundle(row[len(outs) : -1], lists), row[-1] or []
                 )
 
-        is_member = self.lines.mesh.position(rank) is not None
-        self.rounds = Schedule(make if is_member else lambda _: iter(()), context.size)
+        line = self.lines.through(rank)
+        self._next_in_line = [line[(line.index(rank) + 1) % length]] if line else []
+        self.rounds = Schedule(make if line else lambda _: iter(()), context.size)
         self.weight = self.rounds.weight
 
     def _round(self, out: _Bundle, into: _Bundle, copies: Copies) -> _Round:
@@ -181,18 +182,31 @@ class Native(Transport):
         return sum(self.areas(source, target))
 
     def connect(self, route: Route) -> None:
-        background_comm(route.context, self.lines)
+        assert route.lease
+        if self.lines not in route.comms:
+            route.comms = {**route.comms, self.lines: leased_comm(route.context, self.lines, route.lease)}
 
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
-        context = route.context
-        if comm := context.background_comms[self.lines] if route.lease else subcomm(context, self.lines):
-            source.synchronize()
-            target.synchronize()
-            run = _Run(self, comm, route.staging, source, target)
-            for round_ in self.rounds:
-                yield from _CALLS[self.call](run, round_)
-                target.synchronize()
-                record(context, route.what, round_.traffic)
+        if comm := route.comms[self.lines] if route.lease else subcomm(route.context, self.lines):
+            steps = self._steps(route, _Run(self, comm, route.staging, source, target))
+            yield from self._with_roll_call(comm, steps) if route.lease else steps
+
+    def _steps(self, route: Route, run: _Run) -> Steps:
+        run.source.synchronize()
+        run.target.synchronize()
+        for round_ in self.rounds:
+            yield from _CALLS[self.call](run, round_)
+            run.target.synchronize()
+            record(route.context, route.what, round_.traffic)
+
+    def _with_roll_call(self, comm: MPI.Intracomm, steps: Steps) -> Steps:
+        """A run without a vote hears from the next rank in line, so that one which has left is noticed."""
+        told = comm.Isend(b"", (comm.rank - 1) % comm.size)
+        heard = comm.Irecv(bytearray(), (comm.rank + 1) % comm.size)
+        first = list(itertools.islice(steps, 1))  # the call is under way meanwhile
+        yield heard.Test, self._next_in_line
+        yield from itertools.chain(first, steps)
+        yield told.Test, ()
 
 
 class _Run:

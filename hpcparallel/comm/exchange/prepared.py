@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -36,7 +35,6 @@ class PreparedMove(Route):
     """
 
     is_collective = True
-    _takes_turns = False
 
     def __init__(self, context: CommContext, what: str, lease: Lease | None = None) -> None:
         self.context, self.what, self.lease = context, what, lease
@@ -83,35 +81,20 @@ class PreparedMove(Route):
         """Needed once by a move with a lease that involves the whole group. Collective, once agreed."""
         for transport, _, _ in self.stages:
             transport.connect(self)
-        self._takes_turns = any(isinstance(transport, Native) for transport, _, _ in self.stages)
 
     def run(self) -> None:
         """Start and wait. If that is interrupted or times out, the group is abandoned."""
-        if self._takes_turns:
-            run_to_completion(self.context, self._in_turn(self.context.background_collective), self.what)
-        else:
-            run_to_completion(self.context, self.steps(), self.what)
+        run_to_completion(self.context, self.steps(), self.what)
 
     def start(self) -> Task:
         """Go on in the background, whenever this rank waits for anything."""
-        context = self.context
-        steps = self._in_turn(context.background_collective) if self._takes_turns else self.steps()
-        task = Task(context, steps, self.what, self.is_collective)
-        if self._takes_turns:
-            context.background_collective = task
-        return task
+        return Task(self.context, self.steps(), self.what, self.is_collective)
 
     def steps(self) -> Steps:
         if len(self.stages) == 1:
             transport, source, target = self.stages[0]
             return transport.steps(self, source, target)
         return (step for transport, *ends in self.stages for step in transport.steps(self, *ends))
-
-    def _in_turn(self, earlier: Task | None) -> Steps:
-        """MPI matches collectives by their order, so moves make theirs in the order in which they started."""
-        if earlier:
-            yield functools.partial(getattr, earlier, "done"), ()
-        yield from self.steps()
 
 
 class _Local(Transport):

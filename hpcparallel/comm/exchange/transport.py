@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import numpy as np
 
 from ...device.memory import Memory
 from ...dtypes import Array
+from ...layout.moves import Lines
 from ..runtime.context import CommContext
+from ..runtime.mpi import MPI
 from ..runtime.node import Board
 from ..runtime.progress import Steps
 from ..runtime.shared_memory import Segment
@@ -29,6 +33,7 @@ class Route:
     staging: Array = np.empty(0, np.uint8)
     ring: Segment | None = None
     board: Board | None = None
+    comms: Mapping[Lines, MPI.Intracomm] = MappingProxyType({})
 
     may_snapshot = False
     """Whether there is staging for all that is sent, so that `snapshot` can be set."""

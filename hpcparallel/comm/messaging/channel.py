@@ -151,6 +151,7 @@ class Channel:
     def _put_tensor(self, carrier: Carrier, value: Any) -> Sequence[int]:
         move = PreparedMove(self._context, "a tensor to be taken", self._lease)
         move.may_snapshot = move.snapshot = move.is_synchronous = True
+        move.is_collective = False  # the consumers may never take it
         packet = wire.pack((carriers.index(carrier), carrier.announce(self, move, value)))
         try:
             for rank in self.consumers:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import numpy as np
+
+from ...errors import ArgumentError
 from ...layout.moves import Lines
-from . import failures, watchdog
+from . import control, failures, watchdog
 from .context import CommContext
 from .mpi import MPI
 from .progress import poll_for, timed_out, wait_until
 from .settings import longest_wait
+from .tags import Lease
 
 _MOST_SUBCOMMS = 16
 _SECONDS_TO_FINISH = 1.0
@@ -30,11 +36,27 @@ def subcomm(context: CommContext, lines: Lines) -> MPI.Intracomm:
     return comm
 
 
-def background_comm(context: CommContext, lines: Lines) -> MPI.Intracomm:
-    """Like `subcomm`, for calls that go on beside others. It lasts as long as the group."""
-    if lines not in context.background_comms:
-        context.background_comms[lines] = split(context, lines.through(context.rank))
-    return context.background_comms[lines]
+def leased_comm(context: CommContext, lines: Lines, lease: Lease) -> MPI.Intracomm:
+    """Like `subcomm`, but for the holder of `lease` alone, since MPI tells collectives apart only by order.
+
+    Freeing one is collective, so this first frees those whose leases have ended on all ranks.
+    """
+    if leased := context.leased_comms:
+        is_held = np.array([holder() is not None for holder, _ in leased], np.int32)
+        is_held = control.allreduce_ints(context, is_held, MPI.MAX)
+        for _, unused in itertools.compress(leased, is_held == 0):
+            unused.free()
+        leased[:] = itertools.compress(leased, is_held)
+    try:
+        comm = split(context, lines.through(context.rank))
+    except MPI.Exception as error:
+        refusal = ArgumentError(
+            f"MPI has room for no more communicators, and the group's prepared moves hold {len(leased):,}.\n"
+            "Close the moves and groups that are no longer needed."
+        )
+        raise failures.mark_shared(refusal, context) from error
+    leased.append((weakref.ref(lease), comm))
+    return comm
 
 
 def split(context: CommContext, ranks: Sequence[int]) -> MPI.Intracomm:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,8 @@ from ...layout.shapes import whole_number
 from . import failures
 from .cache import WeightedCache
 from .mpi import MPI
-from .progress import Task, complete, poll_for
-from .tags import NOTICE_TAG, Tags
+from .progress import complete, poll_for
+from .tags import NOTICE_TAG, Lease, Tags
 
 if TYPE_CHECKING:
     from .node import Node
@@ -49,8 +50,7 @@ class CommContext:
         self.tags = Tags()
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
         self.subcomms: dict[Lines, MPI.Intracomm] = {}
-        self.background_comms: dict[Lines, MPI.Intracomm] = {}
-        self.background_collective: Task | None = None  # the latest, which the next one waits for
+        self.leased_comms: list[tuple[weakref.ref[Lease], MPI.Intracomm]] = []
         self.at_close: list[Callable[[], object]] = []
         self._hears_notices = False
         self.comm, self.p2p_comm = self.duplicate(comm), self.duplicate(comm)
@@ -128,9 +128,10 @@ class CommContext:
         del open_contexts[self]
         self.refusal, self._hears_notices = lambda: ArgumentError("The group has been closed."), False
         self.node.close()
-        for comm in (*self.subcomms.values(), *self.background_comms.values(), self.p2p_comm, self.comm):
+        leased = [comm for _, comm in self.leased_comms]
+        for comm in (*self.subcomms.values(), *leased, self.p2p_comm, self.comm):
             comm.free()
-        for held in (self.subcomms, self.background_comms, self.prepared, self.at_close):
+        for held in (self.subcomms, self.leased_comms, self.prepared, self.at_close):
             held.clear()
 
 

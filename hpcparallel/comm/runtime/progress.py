@@ -133,8 +133,8 @@ class Task:
     def __init__(self, context: Context, steps: Steps, what: object, is_collective: bool) -> None:
         self.done = False
         self.error: BaseException | None = None
-        self._context, self._steps, self._what = context, steps, what
-        self._is_collective = is_collective
+        self.context, self.is_collective = context, is_collective
+        self._steps, self._what = steps, what
         self._step = _READY
         with lock:
             background[self] = None
@@ -152,10 +152,10 @@ class Task:
         try:
             while not self.done:
                 has_moved_on = functools.partial(self._is_past, self._step)
-                wait_until(self._context, has_moved_on, self._what, self._step[1], timeout=timeout)
+                wait_until(self.context, has_moved_on, self._what, self._step[1], timeout=timeout)
         except BaseException as error:
-            if self._is_collective:
-                self._context.abandon(error, self._what)
+            if self.is_collective:
+                self.context.abandon(error, self._what)
             raise
         if self.error:
             raise self.error
@@ -171,11 +171,20 @@ class Task:
         except BaseException as error:
             self.error, self.done = error, True
             del background[self]
-            self._context.abandon(error, self._what, self._steps, error)
+            self.context.abandon(error, self._what, self._steps, error)
             if not isinstance(error, Exception):
                 raise
         self.done, self._step = True, _READY  # the last step may hold a buffer or a tag
         background.pop(self, None)
+
+
+def finish_collective_tasks(context: Context) -> None:
+    """Wait for the moves that a group's ranks have started together."""
+    with lock:
+        tasks = [work for work in background if isinstance(work, Task) and work.context is context]
+    for task in tasks:
+        if task.is_collective:
+            task.wait()
 
 
 def _spin(test: Test) -> bool:
