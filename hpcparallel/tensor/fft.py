@@ -16,6 +16,7 @@ from ..layout import Layout, Shape
 from ..layout.shapes import is_list, whole_number
 from .local_fft import LocalTransform
 from .operands import as_dimensions, widened
+from .redistribution import redistribute_often
 from .result_layouts import also_cut_by, axes_of, cut_dims, even_blocks, have_equal_shards, resized
 from .sharded import ShardedTensor, resolved
 
@@ -135,10 +136,10 @@ def _run(job: _Transform, t: ShardedTensor) -> ShardedTensor:
             work = _along_whole(job, work, dims, may_overwrite=work is not t)
             pending = [dim for dim in pending if dim not in dims]
         else:
-            work = work.redistribute(_next_layout(job, work.layout, work.shape, pending))
+            work = redistribute_often(work, _next_layout(job, work.layout, work.shape, pending))
     if layout is None or have_equal_shards(work.layout, layout, work.shape):
         return ShardedTensor(work.local, work.shape, layout or work.layout, t.group)
-    return work.redistribute(layout)
+    return redistribute_often(work, layout)
 
 
 def _check_values(kind: str, dtype: DType, norm: Any) -> None:

@@ -10,9 +10,14 @@ from ..comm.exchange.persistent import prepare_persistent
 from ..comm.exchange.prepared import PreparedMove
 from ..comm.runtime.failures import is_shared
 from ..comm.runtime.progress import Task, advance_background
+from ..device import blocks
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, UnsupportedError
 from ..layout import Layout
 from .sharded import ShardedTensor, check_out, check_redistribution
+
+# Above this, the two copies to and from a kept move's tensors cost more than the move saves.
+_LARGEST_SHARD_KEPT = 256 << 10
+_MOST_MOVES_KEPT = 16
 
 
 class Redistribution:
@@ -114,3 +119,23 @@ class Redistribution:
             raise ArgumentError("This Redistribution is in flight. Call wait() before you run it again.")
         self._move.context.require_usable()
         return self._move
+
+
+def redistribute_often(t: ShardedTensor, layout: Layout) -> ShardedTensor:
+    """`t.redistribute(layout)`, for a call that is likely to come again with other tensors. Collective.
+
+    A group on one node keeps its first few small moves. None makes way for another, as making one is slow.
+    """
+    context, key = t.group.context, (t.shape, t.dtype, t.layout, layout)
+    if (kept := context.kept_moves.get(key)) is None:
+        largest = max(each.place(t.shape).largest() for each in (t.layout, layout)) * t.dtype.itemsize
+        has_board = context.node.board and context.node.stages_in_shared_memory
+        if not has_board or largest > _LARGEST_SHARD_KEPT or len(context.kept_moves) == _MOST_MOVES_KEPT:
+            return t.redistribute(layout)
+        source = ShardedTensor(blocks.empty(t.local.shape, t.dtype, "cpu"), t.shape, t.layout, t.group)
+        kept = context.kept_moves[key] = source.local, Redistribution(source, layout)
+    block, move = kept
+    with check_collective(context, "a move") as agreement:
+        blocks.assign(block, t.local)
+        agreement.then(move.run)
+    return ShardedTensor(blocks.copy_to(move.out.local, t.device), t.shape, layout, t.group)

@@ -101,3 +101,14 @@ def test_bad_input_raises_on_every_rank(world):
     if world.size > 1:
         with pytest.raises(hp.MismatchError):
             hp.fft.fftn(t, norm=NORMS[2 + bool(world.rank)])
+
+
+@pytest.mark.mpi
+def test_results_outlast_later_transforms_that_reuse_a_move(world):
+    with hp.Group(world.comm) as group:
+        rows, rng = hp.Layout(group.mesh("x"), "x"), np.random.default_rng(0)
+        wholes = [rng.random((9, 4 + turn // 2)) for turn in range(24)]
+        spectra = [hp.fft.fftn(hp.distribute(whole, rows, group=group), layout=rows) for whole in wholes]
+        for spectrum, whole in zip(spectra, wholes, strict=True):
+            np.testing.assert_allclose(spectrum.gather(), scipy.fft.fftn(whole), atol=1e-12)
+        assert len(group.context.kept_moves) == (16 if group.context.node.board else 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...device.host import LEAST_BYTES_PAST_CACHE, HostMemory, table_of
+from ...device.host import HostMemory, table_of
 from ...device.memory import Memory, Reused, Strided, widened
 from ...layout.moves import Move
 from ...layout.shapes import c_strides
@@ -28,6 +28,8 @@ TARGET_OFFSET = 2 * COUNTER_BYTES
 
 # This much of the source stays in a core's cache while its elements go to several targets.
 _BYTES_READ_TOGETHER = 512 << 10
+# Less than for a private block, because the lines of a target pass between cores.
+_LEAST_BYTES_PAST_CACHE = 3 << 20
 _SMALLEST_PIECE = 16 << 10
 _ROWS_IN_TABLE = 4096
 _ROWS_IN_A_WEIGHT = 64  # a row takes far less room than a part
@@ -55,7 +57,7 @@ class Direct(Transport):
         self._started = Meeting(segment, 0, rank, [sent.peer for sent in sends])
         self._finished = Meeting(segment, COUNTER_BYTES, rank, [got.peer for got in receives])
         self._targets, self._traffic = segment.whole, _traffic(sends, receives, itemsize)
-        self._past_cache = move.largest * itemsize >= LEAST_BYTES_PAST_CACHE
+        self._past_cache = move.largest * itemsize >= _LEAST_BYTES_PAST_CACHE
         transfers = sorted([move.keeps(rank), *sends], key=lambda sent: (sent.peer - rank) % context.size)
         limit = max(1, max(_BYTES_READ_TOGETHER // len(transfers), _SMALLEST_PIECE) // itemsize)
 

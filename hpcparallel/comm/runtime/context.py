@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from ...errors import AbandonedError, ArgumentError, LayoutError
@@ -49,6 +49,7 @@ class CommContext:
         self.refusal: Callable[[], Exception] | None = None
         self.tags = Tags()
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
+        self.kept_moves: dict[Hashable, Any] = {}  # unlike `prepared`, this has the same keys on all ranks
         self.subcomms: dict[Lines, MPI.Intracomm] = {}
         self.leased_comms: list[tuple[weakref.ref[Lease], MPI.Intracomm]] = []
         self.at_close: list[Callable[[], object]] = []
@@ -131,7 +132,7 @@ class CommContext:
         leased = [comm for _, comm in self.leased_comms]
         for comm in (*self.subcomms.values(), *leased, self.p2p_comm, self.comm):
             comm.free()
-        for held in (self.subcomms, self.leased_comms, self.prepared, self.at_close):
+        for held in (self.subcomms, self.leased_comms, self.prepared, self.kept_moves, self.at_close):
             held.clear()
 
 
