@@ -50,14 +50,15 @@ def allgather_ints(context: CommContext, *numbers: int, comm: MPI.Intracomm | No
     nbytes = comm.size * own.nbytes
     buffer = _buffer(context, nbytes) if comm == context.comm else bytearray(nbytes)
     rows = np.ndarray((comm.size, len(numbers)), np.int64, buffer)
-    _finish(context, comm.Iallgather(own, rows), "an allgather", own.nbytes, rows.nbytes)
+    _finish(context, comm.Iallgather(own, rows), "an allgather", own.nbytes, nbytes - own.nbytes)
     return rows
 
 
 def alltoall_ints(context: CommContext, rows: Array) -> Array:
     """Give each rank one row, and get one from each."""
     received = np.ndarray(rows.shape, rows.dtype, _buffer(context, rows.nbytes))
-    _finish(context, context.comm.Ialltoall(rows, received), "an alltoall", rows.nbytes, rows.nbytes)
+    nbytes = rows[1:].nbytes  # one row stays here
+    _finish(context, context.comm.Ialltoall(rows, received), "an alltoall", nbytes, nbytes)
     return received
 
 
@@ -73,9 +74,8 @@ def allgather_json(context: CommContext, value: Any) -> list[Any]:
     own = json.dumps(value).encode() + b","
     (longest,) = allreduce_ints(context, np.array([len(own)]), MPI.MAX).tolist()
     joined = _buffer(context, longest * context.size)
-    _finish(
-        context, context.comm.Iallgather(own.rjust(longest), joined), "an allgather", longest, len(joined)
-    )
+    request = context.comm.Iallgather(own.rjust(longest), joined)
+    _finish(context, request, "an allgather", longest, len(joined) - longest)
     return list(json.loads(b"[" + joined[:-1] + b"]"))
 
 
