@@ -13,7 +13,7 @@ import numpy as np
 import scipy.fft
 import scipy.linalg  # its BLAS must be loaded before the threads are limited
 from threadpoolctl import threadpool_limits
-from timing import MIB, Targets, median_seconds, memory_mib, show_time
+from timing import MIB, Targets, median_seconds, memory_mib, show_time, without_recycling
 
 import hpcparallel as hp
 
@@ -138,7 +138,8 @@ def matmul(world, slabs, targets):
     # Cores that share a cache or a clock fall short of the rank count here, and `@` can do no better.
     note(targets, "  its limit, with no data to move", times["NumPy"], times["shares"])
     tracemalloc.start()
-    extra = -(a @ b).local.nbytes + tracemalloc.get_traced_memory()[1]
+    with without_recycling():
+        extra = -(a @ b).local.nbytes + tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     lacking = (b.nbytes - b.local.nbytes) / MIB
     targets.at_most("@, MiB beside the result", extra / MIB, lacking, "the rest of an operand")

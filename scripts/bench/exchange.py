@@ -48,9 +48,10 @@ def times(case):
             "Alltoallw": lambda: comm.Alltoallw(*types),
         }
         seconds = median_seconds(comm, actions, repeats=21, calls=case.calls)
-    expected = case.block(case.dst, comm.rank, comm.size)
-    for what, got in [("out=", out.local), ("new", actions["new"]().local), ("prepared", move.out.local)]:
-        check(what, got, expected)
+        expected = case.block(case.dst, comm.rank, comm.size)
+        for way in ("prepared", "prepared, out=", "out=", "new"):
+            out.local.fill(0)
+            check(way, actions[way]().local, expected)
     check("Alltoallw", theirs, expected)
     return seconds
 

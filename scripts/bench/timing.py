@@ -5,7 +5,9 @@ import re
 import statistics
 import time
 from pathlib import Path
+from unittest import mock
 
+from hpcparallel.device import recycling
 from hpcparallel.report import print_table
 
 MIB = 1 << 20
@@ -34,11 +36,17 @@ def memory_mib(field="VmRSS"):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def without_recycling():
+    """For measuring memory: a result that reuses a freed shard would seem to take none."""
+    return mock.patch.object(recycling, "MOST_BYTES", 0)
+
+
 def extra_peak_mib(comm, action):
     """The most that any rank's resident memory rises during `action`."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = memory_mib()
-    action()
+    with without_recycling():
+        action()
     return max(comm.allgather(memory_mib("VmHWM") - before))
 
 
