@@ -1,6 +1,7 @@
 import re
 import resource
-from pathlib import Path
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -52,12 +53,14 @@ def test_the_cache_is_bounded(monkeypatch):
 
 
 def test_the_kernel_may_reclaim_a_spare():
-    def reclaimable():
-        return int(re.search(r"LazyFree:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())[1]) << 10
-
-    before = reclaimable()
-    block(32).fill(1)
-    assert reclaimable() - before > 24 * MIB
+    # In a new process, since malloc hands out pages that earlier tests offered to the kernel.
+    program = (
+        "from hpcparallel.device import recycling\n"
+        "recycling.empty((32 << 20,), 'u1').fill(1)\n"
+        "print(open('/proc/self/smaps_rollup').read())"
+    )
+    memory = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    assert int(re.search(r"LazyFree:\s*(\d+)", memory)[1]) << 10 > 24 * MIB
 
 
 def test_nothing_is_kept_under_a_limit_on_address_space(monkeypatch):
