@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..comm import Group, check_collective, prepare
+from ..comm import Group, check_collective, guard_collective, prepare
+from ..comm.exchange.prepared import UnboundMove
 from ..comm.exchange.reductions import reduction
 from ..comm.runtime.agreement import Fingerprint, agree, fingerprint
 from ..device import blocks
@@ -125,7 +126,11 @@ class ShardedTensor(ArrayMethods):
         if out is not None and (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
             agree(context, last.fingerprint, last.run, context.checks)
             return out
-        given_out, given_limit = out, max_buffer
+        given_out, given_limit, kind = out, max_buffer, None
+        if out is None and max_buffer is None and type(source) is np.ndarray and type(layout) is Layout:
+            kind = self.shape, source.dtype, source.strides, self.layout, layout
+            if known := context.prepared.get(kind):
+                return self._move_again(layout, *known)
         with check_collective(context, "redistribute") as agreement:
             moved, max_buffer = check_redistribution(self, layout, max_buffer)
             if out is None:
@@ -137,12 +142,23 @@ class ShardedTensor(ArrayMethods):
             agreement.update(
                 shape=self.shape, dtype=source.dtype, src=self.layout, dst=layout, max_buffer=max_buffer
             )
-            agreement.then(run := prepare(context, moved, source, out._block, max_buffer).run)
-        is_small = type(source) is np.ndarray and source.nbytes + out._block.nbytes <= _LARGEST_MOVE_KEPT
-        if is_small and out is given_out and source is self._block:
-            self._last_small_move = _SmallMove(
-                layout, weakref.ref(out), given_limit, fingerprint("redistribute", agreement), run
-            )
+            prepared = prepare(context, moved, source, out._block, max_buffer)
+            agreement.then(prepared.run)
+        if type(source) is np.ndarray and source.nbytes + out._block.nbytes <= _LARGEST_MOVE_KEPT:
+            call = fingerprint("redistribute", agreement)
+            if kind and len(prepared.stages) == 1:
+                context.prepared.add(kind, (call, move := UnboundMove(prepared)), move.weight)
+            elif out is given_out and source is self._block:
+                self._last_small_move = _SmallMove(layout, weakref.ref(out), given_limit, call, prepared.run)
+        return out
+
+    def _move_again(self, layout: Layout, call: Fingerprint, move: UnboundMove) -> ShardedTensor:
+        """A small redistribution into a new tensor, of a kind that this rank has checked and prepared."""
+        context, source = self.group.context, self._block
+        with guard_collective(context, "redistribute"):
+            block = np.empty(layout.place(self.shape).local_shape(context.rank), source.dtype)
+            out, run = ShardedTensor(block, self.shape, layout, self.group), move.bind(source, block)
+        agree(context, call, run, context.checks)
         return out
 
     def reshape(

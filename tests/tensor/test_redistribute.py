@@ -157,6 +157,33 @@ def test_the_rows_of_any_matrix_can_lay_out_a_vector(world):
         assert hp.zeros(len(t), matrix.layout).local.shape == (2,)
 
 
+def test_a_small_move_is_repeated_on_other_tensors_of_its_kind(world):
+    for rng in sampled(20):
+        shape = random_shape(rng)
+        src, dst = random_pair(rng, shape, world.size)
+        own = random.Random(rng.getrandbits(32) + world.rank)
+        wholes, results = [np.asarray(numbered(shape) + step) for step in range(4)], []
+        for whole in wholes:
+            block = shard(whole, src, world.rank)
+            if block is not None and own.random() < 0.3:  # so that some ranks repeat a call and others don't
+                block = scrambled(own, block)
+            results.append(hp.from_local(block, src.layout, shape=shape).redistribute(dst.layout))
+        for result, whole in zip(results, wholes, strict=True):
+            assert_holds(result, whole, dst)
+
+
+def test_a_repeated_small_move_is_still_checked_and_keeps_no_shard_alive(world):
+    mesh = world.mesh("x")
+    t, columns = hp.zeros((9, 5), hp.Layout(mesh, "x")), hp.Layout(mesh, None, "x")
+    first = weakref.ref(t.redistribute(columns).local)
+    assert first() is None
+    with pytest.raises(hp.LayoutError, match="3 dimensions"):
+        t.redistribute(hp.Layout(mesh, None, "x", None) if world.rank == 0 else columns)
+    if world.size > 1:
+        with pytest.raises(hp.MismatchError):
+            t.redistribute(columns if world.rank else t.layout)
+
+
 def test_bad_input_raises_on_every_rank(world):
     mesh = world.mesh("x")
     rows = hp.Layout(mesh, "x")

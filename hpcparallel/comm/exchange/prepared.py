@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 from ...device import blocks
 from ...device.blocks import Block
+from ...device.host import HostMemory
 from ...device.memory import Memory
-from ...dtypes import DType
+from ...dtypes import Array, DType
 from ...layout import Plan
 from ...layout.counted import CountedMove
 from ...layout.moves import DEFAULT_MAX_BUFFER, Call, Move, Summation
@@ -26,6 +27,8 @@ from .shared import AcrossBoard, BoardAllreduce
 from .transport import Route, Transport
 
 Stage: TypeAlias = tuple[Transport, Memory, Memory]
+
+_BYTES_IN_A_WEIGHT = 64
 
 
 class PreparedMove(Route):
@@ -95,6 +98,21 @@ class PreparedMove(Route):
             transport, source, target = self.stages[0]
             return transport.steps(self, source, target)
         return (step for transport, *ends in self.stages for step in transport.steps(self, *ends))
+
+
+class UnboundMove(Route):
+    """What `prepare` made of a one-stage move, for other host blocks of the same forms. It holds no block."""
+
+    def __init__(self, prepared: PreparedMove) -> None:
+        self.context, self.what = prepared.context, prepared.what
+        self.board, self.staging = prepared.board, prepared.staging
+        ((self._transport, _, _),) = prepared.stages
+        self.weight = self._transport.weight + len(self.staging) // _BYTES_IN_A_WEIGHT
+
+    def bind(self, source: Array, target: Array) -> Callable[[], None]:
+        """The `run` of the move between these blocks."""
+        ends = HostMemory(source), HostMemory(target)
+        return lambda: run_to_completion(self.context, self._transport.steps(self, *ends), self.what)
 
 
 class _Local(Transport):
