@@ -75,6 +75,24 @@ static void stream_run(char *to, const char *from, Py_ssize_t length, int ends_a
     else memcpy(to + body, from + body, length);
 }
 
+/* For long runs that lie end to end in the target. The line in which two meet is put together first. */
+static void stream_across_seams(char *to, const char *from, Row row) {
+    Py_ssize_t head = -(uintptr_t)to % LINE;
+    memcpy(to, from, head);
+    EACH_RUN({
+        Py_ssize_t tail = (row.width - head) % LINE;
+        Py_ssize_t end = row.width - tail;
+        char seam[2 * LINE];
+        fetch_ahead(from, row);
+        memcpy(seam, from + row.width - LINE, LINE);
+        if (left) memcpy(seam + LINE, from + row.from_step, LINE);
+        stream_run(to + head, from + head, end - head, 1);
+        if (left) stream(to + end, seam + LINE - tail, LINE);
+        else memcpy(to + end, from + end, tail);
+        head = LINE - tail;
+    });
+}
+
 /* On the Skylake and Cascade Lake servers one core streams slowly, and fetching both ends early is faster. */
 static int streams_slowly;
 
@@ -111,7 +129,8 @@ static void stream_row(char *to, const char *from, Row row) {
         EACH_RUN(stream(to, from, 16));
     } else if (row.width >= SHORTEST_STREAMED_RUN) {
         int ends_are_joined = has_no_gaps && is_aligned && row.width % 16 == 0;
-        EACH_RUN((fetch_ahead(from, row), stream_run(to, from, row.width, ends_are_joined)));
+        if (has_no_gaps && !ends_are_joined) stream_across_seams(to, from, row);
+        else EACH_RUN((fetch_ahead(from, row), stream_run(to, from, row.width, ends_are_joined)));
     } else if (has_no_gaps) { /* short runs are first joined into a long one */
         char joined[16 * SHORTEST_STREAMED_RUN];
         Row some = row;

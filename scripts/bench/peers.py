@@ -81,7 +81,7 @@ def draw(results, title, path):
         )
         axes.set_yticks(places + 0.3, map(str, results))
         axes.yaxis.set_inverted(True)
-        axes.legend(loc="lower right")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=2)
     figure.suptitle(title)
     save_figure(figure, path)
 

@@ -55,6 +55,16 @@ def test_runs_land_where_indexing_puts_them_and_nowhere_else(is_compiled, past_c
         np.testing.assert_array_equal(target, expected)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_streamed_rows_may_meet_anywhere_in_a_cache_line(rows):
+    copy_runs, source = compiled(), np.random.default_rng(0).integers(1, 255, (rows, 600), "u1")
+    for width in range(512, 577):
+        for start in range(64):
+            target = np.zeros(start + rows * width + 64, "u1")
+            copy_runs(target, start, None, source, 0, (600,), (rows,), width, True)
+            assert target.tobytes() == bytes(start) + source[:, :width].tobytes() + bytes(64)
+
+
 @pytest.mark.parametrize("is_compiled", [True, False])
 @pytest.mark.parametrize("past_cache", [True, False])
 def test_a_table_makes_all_its_copies(is_compiled, past_cache):
