@@ -120,9 +120,7 @@ class Pipeline:
             if not group.is_guest:
                 stack.enter_context(stopping_on_signals(self.stop))
             self._agree(group)
-            with propagate_errors(group.context, "Pipeline.run"):
-                if group.rank == 0:
-                    stack.enter_context(workdir.claimed(self.workdir))
+            stack.enter_context(workdir.claimed(self.workdir, group.context))
             checkpoints = Checkpoints(self.workdir, group, self._plain_params, self._keep, self._compression)
             run = Run(group, checkpoints, self._every_seconds, lambda: self._is_stopping, self._quiet)
             state, self.reports = run.resume(self._stages, self.params)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import glob
 import os
 import secrets
@@ -10,11 +9,13 @@ import stat
 
 import xxhash
 
+from . import locks
+
 _SUFFIX = ".partial"
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 # Where the file system has no locks, this still keeps a process from clearing its own drafts.
 _open_drafts: set[str] = set()
+os.register_at_fork(after_in_child=_open_drafts.clear)  # a child that ends must not discard them
 
 
 class Draft:
@@ -37,9 +38,9 @@ class Draft:
         self.path = stem + secrets.token_hex(4) + _SUFFIX
         self._mode = old and stat.S_IMODE(old.st_mode)
         private = 0o666 if self._mode is None else self._mode | 0o600
-        self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, private)
+        self.fd = locks.open_to_lock(self.path, os.O_CREAT | os.O_EXCL, private)
         _open_drafts.add(self.path)
-        try_lock(self.fd)
+        locks.try_lock(self.fd)
 
     def commit(self) -> None:
         if self._mode is not None:
@@ -57,25 +58,12 @@ class Draft:
             with contextlib.suppress(OSError):
                 os.unlink(self.path)
             with contextlib.suppress(OSError):
-                os.close(self.fd)
+                locks.close(self.fd)
 
 
 def clear_drafts(folder: str) -> None:
     """Remove what killed jobs left in a folder."""
     _clear(os.path.join(glob.escape(os.path.realpath(folder)), ".*" + _SUFFIX))
-
-
-def try_lock(fd: int) -> bool | None:
-    """Whether the lock was free and is now ours, or None where the file system has no locks."""
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        if error.errno in _NO_LOCKS:
-            return None
-        raise
-    return True
 
 
 def sync_folder(folder: str) -> None:
@@ -91,8 +79,8 @@ def sync_folder(folder: str) -> None:
 
 def _clear(pattern: str) -> None:
     for path in set(glob.glob(pattern)) - _open_drafts:
-        with contextlib.suppress(OSError), open(path, "r+b") as left:
-            if try_lock(left.fileno()) is not False:
+        with contextlib.suppress(OSError):
+            if locks.is_free(path) is not False:
                 os.unlink(path)
 
 

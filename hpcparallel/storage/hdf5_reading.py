@@ -17,6 +17,7 @@ from ..layout.placement import Box
 from . import hdf5_format as ours
 from .batches import shape_of
 from .checksums import checksums_in, digest_of, grid_shape
+from .locks import NO_LOCKS
 from .paths import explaining
 from .raw import array_in
 from .stored import Stored, TensorInfo
@@ -37,10 +38,20 @@ def _reading(path: str, what: str) -> Iterator[None]:
             raise CorruptionError(f"Can't read {what}, which seems damaged: {error}") from error
 
 
+def open_file(path: str) -> Any:
+    """HDF5's lock keeps out a program that edits the file, so it is taken wherever there are locks."""
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+    return h5py.File(path, "r", locking=False)
+
+
 def _open(path: str) -> Any:
     with _reading(path, path):
         try:
-            file = h5py.File(path, "r")
+            file = open_file(path)
         except OSError as error:
             if "signature not found" in str(error):
                 raise CorruptionError(

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from ..errors import ArgumentError, Error, StorageError, UnsupportedError, also_a
+from .locks import NO_LOCKS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_NO_LOCKS = "If the file system has no locks, set HDF5_USE_FILE_LOCKING=FALSE."
 _REMEDIES = {
     errno.ENOENT: "Check the path, and that every rank can see that folder.",
     errno.ENOSPC: "Free some space, or write to another file system.",
@@ -18,8 +18,7 @@ _REMEDIES = {
     errno.EACCES: "Check its permissions, and those of its folder.",
     errno.EROFS: "Choose a folder that can be written.",
     errno.EAGAIN: "Another program has it open for writing: close it there.",
-    errno.ENOLCK: _NO_LOCKS,
-    errno.ENOSYS: _NO_LOCKS,
+    **dict.fromkeys(NO_LOCKS, "If the file system has no locks, set HDF5_USE_FILE_LOCKING=FALSE."),
 }
 
 

@@ -158,6 +158,8 @@ class _Storing(threading.Thread):
 
 
 def _abandon(writer: Writer, storing: _Storing) -> None:
+    if not writer.is_ours:
+        return
     if storing is not threading.current_thread():
         storing.join()
     writer.discard()

@@ -48,6 +48,12 @@ class Writer:
         self._draft: Draft | None = None
         self._skeleton: Skeleton | None = None
         self._fd: int | None = None
+        self._pid = os.getpid()
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which must leave its parent's file alone."""
+        return self._pid == os.getpid()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -240,7 +240,9 @@ def test_a_long_run_with_no_whole_checkpoint_is_not_silently_started_again(world
         counting(shared_path, []).run()
 
 
-def test_a_second_job_is_refused_while_the_first_runs(world, shared_path, monkeypatch):
+@pytest.mark.parametrize("flock", [fcntl.flock, lambda *_: None], ids=["flock", "flock as on GPFS"])
+def test_a_second_job_is_refused_while_the_first_runs(world, shared_path, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(workdir, "_SECONDS_TO_WAIT_FOR_LOCK", 0)
     pipe = hp.Pipeline(shared_path, quiet=True)
     pipe.stage(lambda _: counting(shared_path, []).run(), name="intrude")
@@ -249,9 +251,20 @@ def test_a_second_job_is_refused_while_the_first_runs(world, shared_path, monkey
     assert counting(shared_path, []).run()["total"] == (WHOLE + 10).sum()
 
 
-def test_a_file_system_without_locks_warns_and_works(world, shared_path, monkeypatch):
+@pytest.mark.mpi(min_size=2)
+def test_locks_that_hold_only_within_a_node_give_a_warning(world, shared_path, monkeypatch):
+    monkeypatch.setattr(world.context.node, "ranks", (world.rank,))
+    counting(shared_path, []).run()
+    for name in ("flock", "fcntl"):
+        monkeypatch.setattr(fcntl, name, lambda *_: None)
+    with warning_on_first(world, "keeps its locks within a node"):
+        assert counting(shared_path, []).run()["total"] == (WHOLE + 10).sum()
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, 524])
+def test_a_file_system_without_locks_warns_and_works(world, shared_path, monkeypatch, code):
     def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     with warning_on_first(world, "has no locks"):

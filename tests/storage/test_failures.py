@@ -14,7 +14,7 @@ from owner_map import numbered
 
 import hpcparallel as hp
 from hpcparallel.comm import propagate_errors
-from hpcparallel.storage import atomic, checksums
+from hpcparallel.storage import atomic, checksums, locks
 
 pytestmark = pytest.mark.mpi
 
@@ -120,12 +120,12 @@ def test_a_save_clears_what_a_killed_one_left_but_not_a_live_one(world, path):
     def leave_drafts():
         live, dead = atomic.Draft(str(path)), atomic.Draft(str(path))
         atomic._open_drafts.clear()  # as if they were other processes'
-        os.close(dead.fd)
+        locks.close(dead.fd)
         return live
 
     live = leave_drafts() if world.rank == 0 else None
     hp.save(path, {"u": OLD})
     if live:
         assert sorted(os.listdir(path.parent)) == [os.path.basename(live.path), "a.h5"]
-        os.close(live.fd)
+        locks.close(live.fd)
     hp.save(path, {"u": OLD})

@@ -1,0 +1,94 @@
+"""Locks on files that keep out other jobs, on whichever node, and that die with their process."""
+
+import errno
+import fcntl
+import os
+import re
+import struct
+from collections.abc import Callable
+
+# Cray DVS passes on the kernel's own ENOTSUPP, 524, which has no name outside it.
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+
+# A lock of an open file, unlike one of a process, survives the closing of another descriptor.
+# Pythons that were built for an old glibc lack the name.
+_F_OFD_SETLK = 37
+_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+_LOCAL_OPTIONS = {"localflock", "nolock", "local_lock=all"}
+_MOUNTS = "/proc/self/mounts"
+
+_descriptors: set[int] = set()
+
+
+def open_to_lock(path: str, flags: int = 0, mode: int = 0o666) -> int:
+    """A descriptor that a forked child doesn't share, so that an orphan can't keep its lock. See `close`."""
+    _descriptors.add(fd := os.open(path, os.O_RDWR | flags, mode))
+    return fd
+
+
+def close(fd: int) -> None:
+    _descriptors.discard(fd)
+    os.close(fd)
+
+
+def try_lock(fd: int) -> bool | None:
+    """Whether the file was free and is now ours, or None where that can't be relied on.
+
+    It takes both kinds of lock: on GPFS flock holds only within a node, but older releases take no other.
+    """
+
+    def lock_records() -> object:
+        return fcntl.fcntl(fd, _F_OFD_SETLK, _WHOLE_FILE)
+
+    if (has_flock := _attempt(lambda: fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB))) is False:
+        return False
+    has_records = _attempt(lock_records)
+    if has_records is False and has_flock:
+        # Where the two kinds are one, our own flock is in the way.
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        has_records = _attempt(lock_records)
+    return has_records and has_flock
+
+
+def is_free(path: str) -> bool | None:
+    """What `try_lock` finds, without keeping the lock."""
+    fd = open_to_lock(path)
+    try:
+        return try_lock(fd)
+    finally:
+        close(fd)
+
+
+def local_option(folder: str) -> str | None:
+    """The mount option, if any, by which NFS or Lustre keeps a folder's locks within each node."""
+    inside, depth, options = os.path.join(os.path.realpath(folder), ""), 0, ""
+    if os.path.exists(_MOUNTS):
+        with open(_MOUNTS, errors="surrogateescape") as mounts:
+            for _, escaped, _, listed, *_ in (line.split(" ") for line in mounts):
+                point = os.path.join(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped), "")
+                if inside.startswith(point) and len(point) >= depth:  # a later mount hides an earlier
+                    depth, options = len(point), listed
+    return min(_LOCAL_OPTIONS.intersection(options.split(",")), default=None)
+
+
+def _attempt(lock: Callable[[], object]) -> bool | None:
+    try:
+        lock()
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno in (*NO_LOCKS, errno.EINVAL):  # the last is for a kind of lock that is unknown
+            return None
+        raise
+    return True
+
+
+def _disown() -> None:
+    """The numbers stay in use, as the child's copies of their owners will close them."""
+    while _descriptors:
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nowhere, _descriptors.pop(), inheritable=False)
+        os.close(nowhere)
+
+
+os.register_at_fork(after_in_child=_disown)
