@@ -1,7 +1,7 @@
 """The command line.
 
 Each module of `commands` has a docstring, `configure(parser)` and `run(arguments)`. One that sets
-`USES_RANKS` gets the option -n, and runs on every rank of the job.
+`USES_RANKS` gets the option -n, and runs on every rank of the job. Whatever a command prints is escaped.
 """
 
 import argparse
@@ -17,15 +17,21 @@ from .. import __version__
 from ..comm import propagate_errors, world
 from ..comm.runtime.failures import is_echo
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, Error, RemoteError, Stopped
+from ..report import escaped, escaping_output
 from . import commands, launching
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
+    with escaping_output():
+        return _main(argv)
+
+
+def _main(argv: Sequence[str] | None) -> int:
     arguments = _parser().parse_args(argv)
     again = sys.orig_argv[1:] if argv is None else ["-m", "hpcparallel", *argv]
     arguments.command_line = [sys.executable, *again]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names in files and paths may be any bytes
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -53,7 +59,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"hpcparallel: warning: {message}", file=sys.stderr, flush=True)
+    # A progress bar may have taken over the stream.
+    print(f"hpcparallel: warning: {escaped(message)}", file=sys.stderr, flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,24 +8,26 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from .escaping import escaped, one_line, unguarded
+
 _SECONDS_BETWEEN_LINES = 30
 
 
 def log(message: str) -> None:
-    print(f"[{time.strftime('%H:%M:%S')}] {message}", file=sys.stderr, flush=True)
+    print(f"[{time.strftime('%H:%M:%S')}] {escaped(message)}", file=sys.stderr, flush=True)
 
 
 class Progress:
     """Counts towards `total` inside a `with` block. Pass `show=False` on all ranks but one."""
 
     def __init__(self, title: str, total: int, *, done: int = 0, show: bool = True) -> None:
-        self.title, self.total, self.done, self.show = title, total, done, show
+        self.title, self.total, self.done, self.show = one_line(title), total, done, show
         self._bar: rich.progress.Progress | None = None
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
         console = rich.console.Console(
-            stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
+            file=unguarded(sys.stderr), markup=False, emoji=False, highlight=False, soft_wrap=True
         )
         if self.show and console.is_terminal:
             self._bar = rich.progress.Progress(

@@ -1,22 +1,27 @@
 """Tables on standard output."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from .escaping import escaped, one_line, unguarded
+
 # A log or a pipe has no width, and a folded name can't be searched for.
 _UNLIMITED_WIDTH = 10_000
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "") -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    """The first cell of a row is its name, and stays on one line."""
+    console = Console(file=unguarded(sys.stdout), markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _UNLIMITED_WIDTH
-    table = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*map(str, row))
+    headings = (Column(one_line(name), overflow="fold") for name in columns)
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+    for name, *cells in rows:
+        table.add_row(one_line(name), *map(escaped, cells))
     if title:
-        console.print(title, soft_wrap=True)
+        console.print(one_line(title), soft_wrap=True)
     console.print(table)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ...comm import Group, propagate_errors, world
 from ...errors import StorageError, UnknownNameError, UnsupportedError
-from ...report import Progress
+from ...report import Progress, one_line
 from ..arguments import tensor_in_file
 
 USES_RANKS = True
@@ -57,6 +57,7 @@ def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
     from ...storage import info
     from ...storage.loading import check_tensor
 
+    label = one_line(f"{path}:{name}")
     try:
         with propagate_errors(group.context, "verify"):
             tensor = info(path, name)
@@ -66,5 +67,5 @@ def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
     except (StorageError, UnknownNameError) as error:
         return False, f"FAILED {error}"
     except UnsupportedError:
-        return True, f"skipped {path}:{name} (not a tensor of fixed-size values)"
-    return True, f"ok {path}:{name}{'' if tensor.has_checksums else ' (readable, but has no checksums)'}"
+        return True, f"skipped {label} (not a tensor of fixed-size values)"
+    return True, f"ok {label}{'' if tensor.has_checksums else ' (readable, but has no checksums)'}"
