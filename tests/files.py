@@ -29,6 +29,17 @@ def assert_holds(tensor, whole):
         assert_same_bits(np.asarray(tensor.local), whole[(*tensor.index, ...)])
 
 
+def random_region(rng, shape):
+    def entry(extent):
+        ends = [rng.choice((None, rng.randint(-extent, extent))) for _ in range(2)]
+        return (
+            rng.randrange(-extent, extent) if rng.random() < 0.2 else slice(*ends, rng.choice((1, 1, 3, -2)))
+        )
+
+    entries = tuple(map(entry, shape))
+    return rng.choice((entries, entries, entries[:1], (..., entries[-1])))
+
+
 def flip_byte(path, offset):
     with open(path, "r+b") as file:
         file.seek(offset)

@@ -10,6 +10,7 @@ from .messaging.mailbox import ANY
 from .runtime.agreement import check_collective, guard_collective, propagate_errors
 from .runtime.context import CommContext
 from .runtime.metadata import allgather_ints, allgather_json, allreduce_ints, broadcast_json
+from .runtime.parcels import deliver
 
 __all__ = [
     "ANY",
@@ -22,6 +23,7 @@ __all__ = [
     "as_group",
     "broadcast_json",
     "check_collective",
+    "deliver",
     "group",
     "guard_collective",
     "prepare",

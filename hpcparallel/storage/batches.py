@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..layout import Shape
@@ -66,7 +66,8 @@ class Batches:
     def __init__(
         self, shape: Shape, block: Shape, window: Box, bounds: Box, most: int, mesh: Mesh, order: str = "C"
     ) -> None:
-        self.shape, self.mesh, self._bounds = shape, mesh, bounds
+        self.shape, self.mesh, self.window, self._bounds = shape, mesh, window, bounds
+        self._block, self._most, self._order = block, most, order
         touched = blocks_touching(window, block)
         counts, way = shape_of(touched), 1 if order == "C" else -1
         share = -(-math.prod(counts) // mesh.size)
@@ -77,6 +78,31 @@ class Batches:
         self._extents = [blocks * size for blocks, size in zip(span, block, strict=True)]
         self._grid = [-(-count // blocks) for count, blocks in zip(counts, span, strict=True)]
         self._count = math.prod(self._grid)
+
+    def sections(self, dims: Container[int]) -> list["Batches"]:
+        """The window in boxes of about a batch for each rank, cut only along the leading `dims`."""
+        touched, way = blocks_touching(self.window, self._block), 1 if self._order == "C" else -1
+        counts, most = shape_of(touched), self.mesh.size * max(1, self._most // math.prod(self._block))
+        tile, spans = tile_shape(counts[::way], most)[::way], [[ends] for ends in self.window]
+        for dim in itertools.takewhile(dims.__contains__, range(len(counts))[::way]):
+            (low, high), step = self.window[dim], tile[dim] * self._block[dim]
+            starts = range(self._origin[dim], high, step)
+            spans[dim] = [(max(start, low), min(start + step, high)) for start in starts]
+            if min(step, high - low) > 1:  # cutting on would leave gaps in a section
+                break
+        return [
+            Batches(self.shape, self._block, box, self._bounds, self._most, self.mesh, self._order)
+            for box in itertools.product(*spans)
+        ] or [self]
+
+    @property
+    def form(self) -> tuple[Shape, ...]:
+        """Equal for sections whose batches and windows differ only by a shift."""
+        rows = zip(self._origin, self._ends, self.window, self._bounds, strict=True)
+        return tuple(
+            (start - origin, stop - origin, max(low - origin, 0), min(end, high) - origin)
+            for origin, end, (start, stop), (low, high) in rows
+        )
 
     def turns(self) -> Iterator["Turn"]:
         return (Turn(self, number) for number in range(len(self.numbers(0))))

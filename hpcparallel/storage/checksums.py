@@ -1,35 +1,32 @@
 """A checksum for each block of a tensor, so that any rank can check what it reads, and only that."""
 
+import bisect
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.lib.recfunctions import repack_fields
 
+from ..comm import CommContext, deliver, propagate_errors
 from ..dtypes import Array, DType
+from ..errors import CorruptionError
 from ..layout import Shape
 from ..layout.placement import Box
-from .batches import blocks_touching, blocks_within, each_block, shape_of, tile_shape, whole_box
+from ..layout.shapes import digits_of, flat_index
+from .batches import blocks_touching, each_block, shape_of, tile_shape, whole_box
 from .raw import bytes_of
 
 BLOCK_BYTES = 1 << 20
 
+_RECORD = np.dtype([("number", "<i8"), ("sum", "<u8")])
+_UNWRITTEN, _CHANGED, _KNOWN = range(3)
+
 
 def block_shape(shape: Shape, dtype: DType) -> Shape:
     return tile_shape(shape, BLOCK_BYTES // dtype.itemsize)
-
-
-def grid_shape(shape: Shape, block: Shape) -> Shape:
-    return shape_of(blocks_touching(whole_box(shape), block))
-
-
-def checksums_in(box: Box, data: Array, block: Shape, shape: Shape) -> Iterator[tuple[Shape, int]]:
-    """The coordinates and checksum of each block that `box`, whose values `data` holds, covers whole."""
-    for coords, index in each_block(box, block, shape):
-        yield coords, xxhash.xxh3_64_intdigest(bytes_of(data[(*index, ...)]).data)
 
 
 def digest_of(array: Array) -> str:
@@ -43,53 +40,138 @@ def digest_of(array: Array) -> str:
     return digest.hexdigest()
 
 
-class Tally:
-    """One rank's share of the checksums of a tensor that is being written. The ranks' shares add up."""
+class BlockGrid(NamedTuple):
+    """The checksum blocks of a tensor. They are numbered in row-major order, from `first`."""
 
-    def __init__(self, shape: Shape, dtype: DType) -> None:
-        self.shape, self.block, self._itemsize = shape, block_shape(shape, dtype), dtype.itemsize
-        self.sums = np.zeros(grid_shape(shape, self.block), np.uint64)
-        self._touched = np.zeros(self.sums.shape, bool)
-        self._in_pieces = np.zeros(self.sums.shape, bool)
-
-    def expect(self, window: Box) -> None:
-        """All ranks note that `window` is about to be written."""
-        touched = _index(blocks_touching(window, self.block))
-        self.sums[touched], self._touched[touched], self._in_pieces[touched] = 0, True, True
-        self._in_pieces[_index(blocks_within(window, self.block, self.shape))] = False
-
-    def add(self, box: Box, data: Array) -> None:
-        for coords, checksum in checksums_in(box, data, self.block, self.shape):
-            self.sums[coords] = checksum
-
-    def note_all_written(self, sums: Array) -> None:
-        """In place of `expect`, afterwards. `sums` are all ranks' so far: 0 where none saw a block whole."""
-        self._touched[...], self._in_pieces[...] = True, sums.reshape(self.sums.shape) == 0
+    shape: Shape
+    block: Shape
+    first: int = 0
 
     @property
-    def has_pieces(self) -> bool:
-        return bool(self._in_pieces.any())
+    def grid(self) -> Shape:
+        return shape_of(blocks_touching(whole_box(self.shape), self.block))
 
-    def written_in_pieces(self, rank: int, size: int) -> Iterator[Box]:
-        """This rank's share of the blocks that no rank saw whole, and that must be read back."""
-        for coords in np.array_split(np.argwhere(self._in_pieces), size)[rank].tolist():
-            yield tuple(
-                (at * length, min((at + 1) * length, extent))
-                for at, length, extent in zip(coords, self.block, self.shape, strict=True)
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.first + math.prod(self.grid))
+
+    def box(self, number: int) -> Box:
+        rows = zip(digits_of(number - self.first, self.grid), self.block, self.shape, strict=True)
+        return tuple((at * size, min((at + 1) * size, extent)) for at, size, extent in rows)
+
+    def records(self, box: Box, data: Array) -> bytes:
+        """The number and checksum of each block that `box`, whose values `data` holds, covers whole."""
+        grid = self.grid
+        pairs = [
+            (
+                self.first + flat_index(coords, grid),
+                xxhash.xxh3_64_intdigest(bytes_of(data[(*index, ...)]).data),
             )
+            for coords, index in each_block(box, self.block, self.shape)
+        ]
+        return np.array(pairs, _RECORD).tobytes()
 
-    def add_unwritten(self) -> None:
-        """What was never written reads as zeros. Only one rank adds these."""
+
+def _gathered(context: CommContext, records: bytearray) -> Iterator[Array]:
+    """Move each rank's records to rank 0. Collective."""
+    own = bytes(records)
+    records.clear()
+    return (np.frombuffer(each, _RECORD) for each in deliver(context, {0: own}).values())
+
+
+class Checker:
+    """Compares what is read with a tensor's stored checksums.
+
+    With a `context`, only rank 0 has the `sums`, and it compares what all have read at `finish`.
+    """
+
+    def __init__(
+        self,
+        blocks: BlockGrid,
+        sums: Array | None,
+        context: CommContext | None,
+        describe: Callable[[Box], str],
+    ) -> None:
+        self._blocks, self._sums, self._context, self._describe = blocks, sums, context, describe
+        self._records = bytearray()
+
+    def check(self, box: Box, data: Array) -> None:
+        records = self._blocks.records(box, data)
+        if self._context:
+            self._records += records
+        else:
+            self._compare(np.frombuffer(records, _RECORD))
+
+    def finish(self) -> None:
+        """Collective, if there is a context."""
+        if self._context:
+            gathered = _gathered(self._context, self._records)
+            with propagate_errors(self._context, "load"):
+                for records in gathered:
+                    self._compare(records)
+
+    def _compare(self, records: Array) -> None:
+        assert self._sums is not None
+        if len(wrong := records["number"][self._sums[records["number"]] != records["sum"]]):
+            raise CorruptionError(self._describe(self._blocks.box(int(wrong[0]))))
+
+
+class Tally:
+    """The checksums of a file that is being written. Ranks note their own, and rank 0 keeps all."""
+
+    def __init__(self, context: CommContext, tensors: Mapping[str, tuple[Shape, DType]]) -> None:
+        self._context, self._tensors, self._records = context, tensors, bytearray()
+        self._blocks: dict[str, BlockGrid] = {}
+        count = 0
+        for name, (shape, dtype) in tensors.items():
+            self._blocks[name] = BlockGrid(shape, block_shape(shape, dtype), count)
+            count = self._blocks[name].numbers.stop
+        kept = count * (context.rank == 0)
+        self._sums, self._states = np.zeros(kept, np.uint64), np.full(kept, _UNWRITTEN, np.uint8)
+
+    def expect(self, name: str, window: Box) -> None:
+        """Note that `window` is about to be written. What was written before must have been collected."""
+        if self._context.rank == 0:
+            touched = blocks_touching(window, self._blocks[name].block)
+            self._part(self._states, name)[tuple(itertools.starmap(slice, touched))] = _CHANGED
+
+    def add(self, name: str, box: Box, data: Array) -> None:
+        self._records += self._blocks[name].records(box, data)
+
+    def collect(self) -> None:
+        """Collective."""
+        for records in _gathered(self._context, self._records):
+            self._sums[records["number"]], self._states[records["number"]] = records["sum"], _KNOWN
+
+    def written_in_pieces(self) -> list[tuple[str, Box]]:
+        """This rank's share of the blocks that no rank saw whole, and that must be read back. Collective."""
+        numbers = np.flatnonzero(self._states == _CHANGED)
+        shares = np.array_split(numbers, min(len(numbers), self._context.size) or 1)
+        dealt = deliver(self._context, {rank: share.tobytes() for rank, share in enumerate(shares)})
+        names, firsts = list(self._blocks), [blocks.first for blocks in self._blocks.values()]
+        return [
+            (name := names[bisect.bisect_right(firsts, number) - 1], self._blocks[name].box(number))
+            for number in np.frombuffer(dealt.get(0, b""), np.intp).tolist()
+        ]
+
+    def sums_of(self, name: str) -> Array:
+        """On rank 0, once all are collected. What was never written reads as zeros."""
+        blocks, sums, states = (
+            self._blocks[name],
+            self._part(self._sums, name),
+            self._part(self._states, name),
+        )
         lengths = [
             [(slice(count - 1), length), (slice(count - 1, None), extent - (count - 1) * length)]
-            for count, length, extent in zip(self.sums.shape, self.block, self.shape, strict=True)
+            for count, length, extent in zip(sums.shape, blocks.block, blocks.shape, strict=True)
         ]
-        for kind in itertools.product(*lengths):
+        for kind in itertools.product(*lengths) if (states == _UNWRITTEN).any() else ():
             index: Any = (*(part for part, _ in kind), ...)
-            if (unwritten := ~self._touched[index]).any():
-                zeros = bytes(math.prod(length for _, length in kind) * self._itemsize)
-                self.sums[index][unwritten] = xxhash.xxh3_64_intdigest(zeros)
+            if (unwritten := states[index] == _UNWRITTEN).any():
+                zeros = bytes(math.prod(length for _, length in kind) * self._tensors[name][1].itemsize)
+                sums[index][unwritten] = xxhash.xxh3_64_intdigest(zeros)
+        return sums
 
-
-def _index(box: Box) -> Any:
-    return tuple(itertools.starmap(slice, box))
+    def _part(self, array: Array, name: str) -> Array:
+        blocks = self._blocks[name]
+        return array[blocks.first : blocks.numbers.stop].reshape(blocks.grid)

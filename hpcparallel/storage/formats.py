@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ..comm import CommContext
 from ..dtypes import Array
 from ..errors import UnsupportedError
 from . import hdf5_reading, npy
@@ -21,8 +22,13 @@ def names_in(path: str) -> list[str]:
     return [npy.name_in(path)] if suffix_of(path) == ".npy" else hdf5_reading.names_in(path)
 
 
-def open_tensor(path: str, name: str | None, verify: bool = True) -> Stored:
-    """Without a name, the file must have one tensor. A .npy file's answers to any name."""
+def open_tensor(
+    path: str, name: str | None, verify: bool = True, context: CommContext | None = None
+) -> Stored:
+    """Without a name, the file must have one tensor. A .npy file's answers to any name.
+
+    With a `context`, all its ranks open the tensor, and must `finish` its checker before they use the data.
+    """
     if name is not None and not isinstance(name, str):
         raise UnsupportedError(f"A tensor's name is a string, not {name!r}.")
     if suffix_of(path) == ".npy":
@@ -39,7 +45,7 @@ def open_tensor(path: str, name: str | None, verify: bool = True) -> Stored:
         if name not in (header := safetensors.read_header(path)).slots:
             raise hdf5_reading.unknown_name(path, f"has no tensor {name!r}", sorted(header.slots))
         return safetensors.open_tensor(path, name, header)
-    return hdf5_reading.Hdf5Tensor(path, name, verify)
+    return hdf5_reading.Hdf5Tensor(path, name, verify, context)
 
 
 def read_whole(path: str, name: str | None) -> Array:

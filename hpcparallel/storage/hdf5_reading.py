@@ -4,25 +4,27 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import h5py
-import numpy as np
 
 from .. import dtypes
+from ..comm import CommContext
 from ..dtypes import Array
 from ..errors import CorruptionError, Error, StorageError, UnknownNameError, UnsupportedError
 from ..layout.layout import from_json
 from ..layout.placement import Box
 from . import hdf5_format as ours
 from .batches import shape_of
-from .checksums import checksums_in, digest_of, grid_shape
+from .checksums import BlockGrid, Checker, digest_of
 from .locks import NO_LOCKS
 from .paths import explaining
 from .raw import array_in
 from .stored import Stored, TensorInfo
 
 _MOST_NAMES_SHOWN = 20
+_MOST_CHECKSUMS_ON_EVERY_RANK = 4096
 _EDITED = "If another tool has edited it on purpose, load it with verify=False."
 
 
@@ -111,16 +113,15 @@ def unknown_name(path: str, problem: str, names: list[str]) -> UnknownNameError:
 
 
 class Hdf5Tensor(Stored):
-    def __init__(self, path: str, name: str, verify: bool) -> None:
+    def __init__(self, path: str, name: str, verify: bool, context: CommContext | None) -> None:
         self.path, self.name, self._what = path, name, f"dataset {name!r} of {path}"
         self._file = _open(path)
-        self._sums: Array | None = None
         try:
             with _reading(path, self._what):
                 self._dataset = self._find()
                 self._learn_type()
                 if verify and ours.BLOCK in self._dataset.attrs:
-                    self._learn_checksums()
+                    self._learn_checksums(context)
         except BaseException:
             self._file.close()
             raise
@@ -164,17 +165,22 @@ class Hdf5Tensor(Stored):
         self.block = (dataset.chunks if is_filtered else (1,) * len(self._extents)) + item_shape
         self.needs_whole_blocks = bool(item_shape)
 
-    def _learn_checksums(self) -> None:
-        attrs = self._dataset.attrs
-        block, sums = tuple(attrs[ours.BLOCK].tolist()), attrs[ours.CHECKSUMS]
-        if (
-            len(block) != len(self.shape)
-            or 0 in block
-            or sums.shape != (np.prod(grid_shape(self.shape, block)),)
-        ):
-            raise CorruptionError(f"The checksums of {self._what} are for another shape.\n{_EDITED}")
-        self.block, self.needs_whole_blocks, self.identity = block, True, digest_of(sums)
-        self._sums = sums.reshape(grid_shape(self.shape, block))
+    def _learn_checksums(self, context: CommContext | None) -> None:
+        attrs, misfit = (
+            self._dataset.attrs,
+            f"The checksums of {self._what} are for another shape.\n{_EDITED}",
+        )
+        block = tuple(attrs[ours.BLOCK].tolist())
+        if len(block) != len(self.shape) or not all(type(size) is int and size > 0 for size in block):
+            raise CorruptionError(misfit)
+        self.block, self.needs_whole_blocks, grid = block, True, BlockGrid(self.shape, block)
+        # HDF5 reads an attribute only whole.
+        context = context if (count := grid.numbers.stop) > _MOST_CHECKSUMS_ON_EVERY_RANK else None
+        sums = None if context and context.rank else attrs[ours.CHECKSUMS]
+        if sums is not None and sums.shape != (count,):
+            raise CorruptionError(misfit)
+        self.identity = f"{count} checksums" if context or sums is None else digest_of(sums)
+        self.checker = Checker(grid, sums, context, partial(_damage, self.path, self.name))
 
     def read(self, box: Box, scratch: Array) -> Array:
         out = array_in(scratch, shape_of(box), self.dtype)
@@ -189,14 +195,8 @@ class Hdf5Tensor(Stored):
             except OSError:
                 self._require_filters()
                 raise
-        if self._sums is not None:
-            for coords, checksum in checksums_in(box, out, self.block, self.shape):
-                if checksum != self._sums[coords]:
-                    start = tuple(at * size for at, size in zip(coords, self.block, strict=True))
-                    raise CorruptionError(
-                        f"Dataset {self.name!r} of {self.path} is damaged: the block of shape {self.block} "
-                        f"at {start} fails its checksum.\n{_EDITED}"
-                    )
+        if self.checker:
+            self.checker.check(box, out)
         return out
 
     def _filters(self) -> dict[int, str]:
@@ -233,6 +233,13 @@ class Hdf5Tensor(Stored):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _damage(path: str, name: str, box: Box) -> str:
+    return (
+        f"Dataset {name!r} of {path} is damaged: the block of shape {shape_of(box)} "
+        f"at {tuple(start for start, _ in box)} fails its checksum.\n{_EDITED}"
+    )
 
 
 def _users_attributes(holder: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Loading: ranks read and check batches of a file in turn, and the planner moves them to their shards."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,20 +10,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
-from ..comm import Group, allreduce_ints, as_group, prepare, propagate_errors
+from ..comm import Group, allreduce_ints, as_group, prepare, propagate_errors, run_move
 from ..device import blocks
 from ..errors import LayoutError, UnsupportedError
 from ..layout import Layout, Mesh, Shape
 from ..layout.costs import check_max_buffer
 from ..layout.layout import slabs
 from ..layout.mesh import line_of
-from ..layout.moves import Move
 from ..layout.placement import Box
+from ..layout.replicas import replication
+from ..layout.steps import at_origin
 from ..tensor import ShardedTensor
 from .batches import BATCH_BYTES, Batches, whole_box
+from .checksums import BLOCK_BYTES
 from .formats import open_tensor
 from .paths import PathLike, as_path
-from .regions import Selection
+from .regions import select
+from .rounds import Rounds
 from .stored import Stored
 
 
@@ -53,8 +57,8 @@ def load(
     with contextlib.ExitStack() as stack:
         with propagate_errors(context, "load") as agreement:
             path = as_path(path)
-            stored = stack.enter_context(open_tensor(path, name, verify))  # type: ignore[arg-type]
-            selection = Selection(stored.shape, region)
+            stored = stack.enter_context(open_tensor(path, name, verify, context))  # type: ignore[arg-type]
+            selection = select(stored.shape, region)
             shape, dtype = selection.shape, _conversion(stored, dtype)
             layout = context.check_layout(
                 first_that_fits([stored.layout], shape, group) if layout is None else layout
@@ -63,23 +67,32 @@ def load(
             shard = blocks.empty_shard(layout.local_shape(shape, context.rank), dtype, blocks.resolve(device))
             if layout.partial:
                 blocks.fill(shard, 0)
-            target = selection.placement(layout)
             agreement.update(path=os.path.normpath(path), name=name)
             agreement.update(shape=stored.shape, stored=stored.dtype, version=stored.identity)
             agreement.update(block=stored.block, region=tuple(selection.indices))
             agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
             # A converted batch, and one on a device, lie beside the batch as it was read.
             most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
-            batches = batches_of(stored, selection.window, most, layout.mesh)
-            scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
-        for turn in batches.turns():
+            copying, readers = replication(at_origin(layout).place(shape)), layout.mesh
+            if copying:  # or a small tensor would come to its first holders in a piece from every rank
+                wanted = max(copying.source.cell_count, math.prod(shape) * dtype.itemsize // BLOCK_BYTES)
+                readers = line_of(readers.ranks[:: max(1, readers.size // wanted)])
+            batches = batches_of(stored, selection.window, most, readers)
+            rounds = Rounds(batches, selection, layout, context.rank)
+            scratch = np.empty(rounds.largest() * stored.dtype.itemsize, np.uint8)
+        for_exchange = max(max_buffer // 2, dtype.itemsize)
+        for move, box, index in rounds.from_file():
             with propagate_errors(context, "load") as agreement:
-                move, batch = Move(turn, target, selection), np.empty((0,) * max(1, len(stored.shape)), dtype)
-                if (box := turn.box_of(context.rank)) is not None and selection.touches(box):
+                batch = np.empty((0,) * max(1, len(stored.shape)), dtype)
+                if box is not None and selection.touches(box):
                     batch = stored.read(box, scratch).astype(dtype, copy=False)
                 if device != "cpu":
                     batch = blocks.copy_to(batch, blocks.device_of(shard))
-                agreement.then(prepare(context, move, batch, shard, max(max_buffer // 2, dtype.itemsize)).run)
+                agreement.then(prepare(context, move, batch, blocks.view(shard, index), for_exchange).run)
+        if stored.checker:
+            stored.checker.finish()
+    if copying:
+        run_move(context, copying, shard, shard, for_exchange)
     return ShardedTensor(shard, shape, layout, group)
 
 
@@ -88,7 +101,7 @@ def check_tensor(path: str, name: str, group: Group) -> Iterator[int]:
     context = group.context
     with contextlib.ExitStack() as stack:
         with propagate_errors(context, "verify") as agreement:
-            stored = stack.enter_context(open_tensor(path, name))
+            stored = stack.enter_context(open_tensor(path, name, True, context))
             agreement.update(name=name, shape=stored.shape, version=stored.identity)
             most = BATCH_BYTES // stored.dtype.itemsize
             batches = batches_of(stored, whole_box(stored.shape), most, line_of(range(context.size)))
@@ -98,6 +111,8 @@ def check_tensor(path: str, name: str, group: Group) -> Iterator[int]:
                 box = turn.box_of(context.rank)
                 nbytes = 0 if box is None else stored.read(box, scratch).nbytes
             yield int(allreduce_ints(context, np.array([nbytes]))[0])
+        if stored.checker:
+            stored.checker.finish()
 
 
 def batches_of(stored: Stored, window: Box, most: int, readers: Mesh) -> Batches:

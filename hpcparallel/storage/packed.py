@@ -8,11 +8,11 @@ import numpy as np
 from ..dtypes import Array
 from ..layout import Shape
 from ..layout.placement import Box
-from .raw import Extent, write_at
+from .raw import Extent
 
 
 class PackedExtent(NamedTuple):
-    """Like `Extent`. Neighbouring boxes may share a byte, so only one process may write such an array."""
+    """Like `Extent`. Neighbouring boxes may share a byte, so one process writes such an array, in order."""
 
     offset: int
     shape: Shape
@@ -23,27 +23,24 @@ class PackedExtent(NamedTuple):
         return self.offset + math.prod(self.shape) * self.bits // 8
 
     def read(self, fd: int, box: Box, out: Array, path: str) -> None:
+        per_group, group_bytes = _group(self.bits)
         for start, run in Extent(0, self.shape, 1).runs(box, out):
-            _, values, skipped = self._around(fd, start, len(run), path)
-            run[...] = values[skipped : skipped + len(run)]
+            first, skipped = divmod(start, per_group)
+            data = np.empty(-(-(skipped + len(run)) // per_group) * group_bytes, np.uint8)
+            Extent(self.offset + first * group_bytes, data.shape, 1).read(fd, ((0, len(data)),), data, path)
+            run[...] = _regrouped(data, 8, self.bits)[skipped : skipped + len(run)]
 
-    def write(self, fd: int, box: Box, data: Array) -> None:
-        per_group, group_bytes = _group(self.bits)
-        for start, run in Extent(0, self.shape, 1).runs(box, data):
-            offset, values = self.offset + start // per_group * group_bytes, run
-            if start % per_group or len(run) % per_group:
-                offset, values, skipped = self._around(fd, start, len(run), "The new file")
-                values[skipped : skipped + len(run)] = run
-            write_at(fd, offset, _regrouped(values, self.bits, 8).data)
+    def pack(self, box: Box, data: Array, left: bytes) -> tuple[int, Array, bytes]:
+        """For the next run of the array: an offset, the bytes for it, and the values that fill no whole byte.
 
-    def _around(self, fd: int, start: int, count: int, path: str) -> tuple[int, Array, int]:
-        """The whole groups that hold a run: their offset, their values, and how many precede the run."""
+        Those are `left` for the run after it.
+        """
         per_group, group_bytes = _group(self.bits)
-        first, skipped = divmod(start, per_group)
-        data = np.empty(-(-(skipped + count) // per_group) * group_bytes, np.uint8)
-        offset = self.offset + first * group_bytes
-        Extent(offset, data.shape, 1).read(fd, ((0, len(data)),), data, path)
-        return offset, _regrouped(data, 8, self.bits), skipped
+        ((start, run),) = Extent(0, self.shape, 1).runs(box, data)
+        values = np.concatenate([np.frombuffer(left, np.uint8), run]) if left else run
+        whole = len(values) - len(values) % per_group
+        offset = self.offset + start // per_group * group_bytes
+        return offset, _regrouped(values[:whole], self.bits, 8), values[whole:].tobytes()
 
 
 def _group(bits: int) -> tuple[int, int]:

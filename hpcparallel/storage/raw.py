@@ -12,7 +12,7 @@ from ..dtypes import Array, DType
 from ..errors import CorruptionError
 from ..layout import Shape
 from ..layout.placement import Box
-from ..layout.shapes import c_strides
+from ..layout.shapes import c_strides, flat_index
 from .batches import BATCH_BYTES, shape_of
 
 _SHORTEST_WRITEBACK = 512 << 10
@@ -43,13 +43,10 @@ class Extent(NamedTuple):
         for shifts, row in zip(itertools.product(*steps), rows, strict=True):
             yield start + sum(shifts), row
 
-    def write(self, fd: int, box: Box, data: Array) -> None:
-        for offset, run in self.runs(box, data):
-            for start in range(0, len(run), BATCH_BYTES):
-                piece = run[start : start + BATCH_BYTES]
-                write_at(fd, offset + start, piece.data)
-                if len(piece) >= _SHORTEST_WRITEBACK:
-                    _start_writeback(fd, offset + start, len(piece))
+    def span(self, box: Box) -> range:
+        """The offsets from the first byte of `box` to its last."""
+        first, last = (flat_index((ends[side] - side for ends in box), self.shape) for side in (0, 1))
+        return range(self.offset + first * self.itemsize, self.offset + (last + 1) * self.itemsize)
 
     def read(self, fd: int, box: Box, out: Array, path: str) -> None:
         for offset, run in self.runs(box, out):
@@ -58,6 +55,14 @@ class Extent(NamedTuple):
                 if not (count := os.preadv(fd, [run[done:].data], offset + done)):
                     raise CorruptionError(f"{path} is truncated: it has no byte {offset + done}.")
                 done += count
+
+
+def write_run(fd: int, offset: int, run: Array) -> None:
+    for start in range(0, len(run), BATCH_BYTES):
+        piece = run[start : start + BATCH_BYTES]
+        write_at(fd, offset + start, piece.data)
+        if len(piece) >= _SHORTEST_WRITEBACK:
+            _start_writeback(fd, offset + start, len(piece))
 
 
 def write_at(fd: int, offset: int, data: memoryview) -> None:

@@ -1,6 +1,7 @@
 """The part of a stored tensor that `region=` selects."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import IndexingError
@@ -14,8 +15,8 @@ from ..layout.steps import at_origin
 class Selection(Stretches):
     """Maps a stored tensor to `whole[region]`, in which a dimension that an integer picks has extent 1."""
 
-    def __init__(self, stored_shape: Shape, region: Any) -> None:
-        picks = _picks(stored_shape, region)
+    def __init__(self, picks: Sequence[int | range]) -> None:
+        self._picks = picks
         self.indices = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
         self._dropped = [dim for dim, pick in enumerate(picks) if not isinstance(pick, range)]
         self.shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
@@ -29,6 +30,24 @@ class Selection(Stretches):
     def touches(self, box: Box) -> bool:
         """Whether anything in `box` is selected. With large steps, most boxes have nothing."""
         return all(self.targets_of(tuple(interval(start, stop) for start, stop in box)))
+
+    def whole_dims(self, layout: Layout) -> list[int]:
+        """The stored dimensions of which every shard has all that is selected, as consecutive indices."""
+        if layout.boxes is not None:
+            return []
+        cuts = self._widened([*layout.cuts, *[None] * len(self.shape)], None)
+        return [dim for dim, kept in enumerate(self.indices) if kept.step == 1 and not cuts[dim]]
+
+    def within(self, window: Box) -> tuple["Selection", tuple[slice, ...]]:
+        """What is selected in a window that is narrower along `whole_dims`, and its index in a shard."""
+        picks, index = list(self._picks), []
+        for dim, (pick, own, (start, stop)) in enumerate(zip(picks, self.window, window, strict=True)):
+            if isinstance(pick, range) and own != (start, stop):
+                picks[dim] = range(start, stop)
+                index.append(slice(start - pick.start, stop - pick.start))
+            elif isinstance(pick, range):
+                index.append(slice(None))
+        return Selection(picks), tuple(index)
 
     def target_shape(self, local_shape: Shape) -> Shape:
         return tuple(self._widened(list(local_shape[: len(self.shape)]), 1))
@@ -49,7 +68,7 @@ class Selection(Stretches):
         return entries
 
 
-def _picks(shape: Shape, region: Any) -> list[int | range]:
+def select(shape: Shape, region: Any) -> Selection:
     entries = [] if region is None else list(region) if isinstance(region, tuple) else [region]
     at = next((at for at, entry in enumerate(entries) if entry is ...), len(entries))
     named = entries[:at] + entries[at + 1 :]
@@ -69,4 +88,4 @@ def _picks(shape: Shape, region: Any) -> list[int | range]:
                 f"region= can't take {entry!r} from shape {shape}: {error}.\n"
                 "Give slices and integers, as in np.s_[10:20, :, 3]."
             ) from error
-    return picks
+    return Selection(picks)

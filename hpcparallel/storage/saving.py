@@ -91,8 +91,7 @@ def _write(writer: Writer, name: str, tensor: ShardedTensor, at: Shape, max_buff
     for batch in writer.in_file_order(name, resolved(tensor), at, nbytes, for_exchange, reuse=True):
         with writer.together():
             chunks = writer.store(name, batch)
-        if writer.compresses(name):
-            writer.place(name, chunks)
+        writer.place(name, chunks)
 
 
 class PendingSave:
@@ -151,7 +150,7 @@ class _Storing(threading.Thread):
                     chunks = writer.store(name, batch)
                     if writer.compresses(name):
                         self.chunks.append((name, chunks))
-                writer.flush()
+                writer.file.flush()
         except Exception as error:
             self.error = error
             self._rounds.clear()
@@ -195,6 +194,7 @@ class TensorFile:
         try:
             with guard_collective(self._writer.context, "write"):
                 _write(self._writer, self._name, tensor, offset, max_buffer)
+                self._writer.settle()
         except BaseException:
             self._discard()  # half a write must never be committed
             raise

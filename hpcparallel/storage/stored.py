@@ -11,6 +11,7 @@ from ..errors import CorruptionError
 from ..layout import Layout, Shape
 from ..layout.placement import Box
 from .batches import shape_of, tile_shape
+from .checksums import Checker
 from .packed import PackedExtent
 from .paths import explaining
 from .raw import Extent, array_in
@@ -46,6 +47,7 @@ class Stored(ABC):
     layout: Layout | None = None
     order = "C"
     needs_whole_blocks = False
+    checker: Checker | None = None
     identity = ""  # tells apart two versions of a file
 
     @abstractmethod

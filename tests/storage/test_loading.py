@@ -1,7 +1,7 @@
 import h5py
 import numpy as np
 import pytest
-from files import assert_holds, flip_byte, on_first
+from files import assert_holds, flip_byte, on_first, random_region
 from owner_map import numbered, random_layout
 from random_tensors import seeded
 
@@ -47,17 +47,6 @@ def saved(shared_path, monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 512)
     hp.save(shared_path / "saved.h5", {"u": WHOLE, "other": WHOLE[0]})
     return shared_path / "saved.h5"
-
-
-def random_region(rng, shape):
-    def entry(extent):
-        ends = [rng.choice((None, rng.randint(-extent, extent))) for _ in range(2)]
-        return (
-            rng.randrange(-extent, extent) if rng.random() < 0.2 else slice(*ends, rng.choice((1, 1, 3, -2)))
-        )
-
-    entries = tuple(map(entry, shape))
-    return rng.choice((entries, entries, entries[:1], (..., entries[-1])))
 
 
 def test_regions_of_any_file_in_any_layout(world, foreign, saved):

@@ -119,9 +119,10 @@ def test_replicas_share_the_writing_and_send_nothing(world, shared_path, monkeyp
 
     written, write_at = [], raw.write_at
     monkeypatch.setattr(raw, "write_at", lambda *given: (written.append(len(given[2])), write_at(*given)))
-    tensor, before = hp.distribute(numbered((84, 32)), hp.Layout(world.mesh("x"))), world.bytes_received
+    tensor, before = hp.distribute(numbered((840, 320)), hp.Layout(world.mesh("x"))), world.bytes_received
     hp.save(shared_path / "a.h5", {"u": tensor})
-    assert (sum(written), world.bytes_received) == (tensor.nbytes // world.size, before)
+    assert world.bytes_received == before
+    assert sum(written) == pytest.approx(tensor.nbytes / world.size, rel=0.1)  # pages at the borders move
 
 
 def test_a_background_save_keeps_the_values_of_its_call(world, shared_path):

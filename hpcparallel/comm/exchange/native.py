@@ -371,5 +371,7 @@ def _transfers(move: Move, call: Call, rank: int) -> tuple[list[Transfer], list[
             if rank == root
             else ([], [move.between(root, rank, root)], kept)
         )
-    whole = move.between(root, move.target.mesh.ranks[0], root)
+    line = lines.through(rank)
+    root = line[lines.position(root)]  # each line has its own
+    whole = move.between(root, line[-1] if root == line[0] else line[0], root)
     return ([whole], [], kept) if rank == root else ([], [whole], nothing)

@@ -1,7 +1,7 @@
 """Copying in batches. A batch is a box of a whole tensor, and the planner says what each file has of it.
 
-One rank reads a batch from the sources and writes it to the targets, so no data passes between ranks. Each
-source byte is read once, and a batch is one run of bytes in every file that it touches.
+One rank reads a batch from the sources and writes it to the targets, so only fragments of pages pass
+between ranks. Each source byte is read once, and a batch is one run of bytes in every file that it touches.
 """
 
 import math
@@ -96,8 +96,9 @@ class Copier:
                         self._read(tensor, box)
                         self._write(tensor, box)
                         done += math.prod(shape_of(box)) * tensor.dtype.itemsize
-                        if time.monotonic() > deadline:
+                        if time.monotonic() > deadline or self._targets.held_bytes > self._nbytes // 2:
                             break
+                self._targets.settle()
                 progress.advance(int(allreduce_ints(context, np.array([done]))[0]))
 
     def _share(self, tensors: Sequence[Tensor], context: CommContext) -> Iterator[tuple[Tensor, Box]]:

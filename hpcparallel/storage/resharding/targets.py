@@ -6,9 +6,11 @@ import os
 from ...comm import Group, allgather_json, propagate_errors
 from ...dtypes import Array
 from ...layout.placement import Box
-from .. import safetensors
+from .. import pages, safetensors
 from ..atomic import Draft, sync_folder
+from ..batches import whole_box
 from ..hdf5_writing import Entry
+from ..packed import PackedExtent
 from ..paths import explaining
 from ..raw import write_at
 from ..writer import Writer
@@ -25,7 +27,10 @@ class Targets:
         self._drafts: dict[int, Draft] = {}
         self._documents: list[Draft] = []
         self._writers: dict[int, Writer] = {}
-        self._fds: dict[int, int] = {}
+        self._files: dict[int, pages.PagedFile] = {}
+        self._unpacked: dict[tuple[str, int], bytes] = {}
+        self.held_bytes = 0
+        """About how much waits for `settle`."""
 
     def start(self) -> None:
         """Collective."""
@@ -35,15 +40,24 @@ class Targets:
                 with explaining("write", file.path):
                     self._start(number, file)
         made = allgather_json(self._context, [(number, draft.path) for number, draft in self._drafts.items()])
-        self._draft_paths: dict[int, str] = dict(pair for own in made for pair in own)
+        page_bytes = pages.page_size(self._context)
+        for keeper, own in enumerate(made):
+            for number, draft in own:
+                self._files[number] = pages.PagedFile(
+                    files[number].path, draft, self._context, page_bytes, keeper
+                )
         for number, file in enumerate(files):
             if file.is_hdf5:
                 entries = [
                     Entry(*shard, None, self._sources.tensors[shard[0]].attrs) for shard in file.shards()
                 ]
-                self._writers[number] = Writer(self._group, file.path, entries, None)
-                self._writers[number].start(self._sources.metadata)
-                self._writers[number].put_records_away()
+                writer = self._writers[number] = Writer(self._group, file.path, entries, None)
+                writer.start(self._sources.metadata)
+                writer.put_records_away()
+                self._files[number] = writer.file
+                for entry in entries:
+                    if 0 not in entry.shape:
+                        writer.expect(entry.name, whole_box(entry.shape))
 
     def _start(self, number: int, file: Output) -> None:
         shards, offsets = file.shards(), dict[str, int]()
@@ -62,26 +76,40 @@ class Targets:
         shards = self._shards[name]
         at = shards.find(position) or 0
         number = shards.files[at]
-        with explaining("write", self._outputs.files[number].path):
+        file, slot = (
+            self._files[number],
+            safetensors.Slot(shards.shapes[at], shards.dtype, shards.offsets[at]),
+        )
+        self.held_bytes -= file.held_bytes
+        with explaining("write", file.path):
             if writer := self._writers.get(number):
                 writer.store(name, (box, data))
-                return
-            if number not in self._fds:
-                self._fds[number] = os.open(self._draft_paths[number], os.O_RDWR)
-            slot = safetensors.Slot(shards.shapes[at], shards.dtype, shards.offsets[at])
-            safetensors.extent_of(slot).write(self._fds[number], box, data.astype(shards.dtype, copy=False))
+            elif isinstance(extent := safetensors.extent_of(slot), PackedExtent):
+                offset, run, left = extent.pack(box, data, self._unpacked.pop((name, position), b""))
+                if left:
+                    self._unpacked[name, position] = left
+                file.write(
+                    [(offset, run)], range(offset, offset + len(run)), range(extent.offset, extent.end)
+                )
+            else:
+                file.write_box(extent, box, data.astype(shards.dtype, copy=False))
+        self.held_bytes += file.held_bytes
+
+    def settle(self) -> None:
+        """Collective. Finish the pages that hold the writes of several ranks."""
+        pages.settle(self._context, list(self._files.values()))
+        self.held_bytes = 0
 
     def commit(self) -> None:
-        """Collective. Returns once every file is in place."""
+        """Collective. After the last `settle`. Returns once every file is in place."""
         outputs, context = self._outputs, self._context
         with propagate_errors(context, "reshard"):
-            for number, fd in self._fds.items():
-                with explaining("write", outputs.files[number].path):
-                    os.fsync(fd)
+            for file in self._files.values():
+                with explaining("write", file.path):
+                    file.flush()
             self._sources.require_unchanged()
         drafts = list(self._drafts.values())
         for writer in self._writers.values():
-            writer.note_stored_in_any_order()
             drafts += filter(None, [writer.seal()])
         with propagate_errors(context, "reshard"):
             self._write_headers()
@@ -116,9 +144,8 @@ class Targets:
                 closing.callback(draft.discard)
             for writer in self._writers.values():
                 closing.callback(writer.discard)
-            while self._fds:
-                with contextlib.suppress(OSError):
-                    os.close(self._fds.popitem()[1])
+            for file in self._files.values():
+                file.close()
 
 
 def _finish(draft: Draft, start: bytes) -> None:

@@ -168,7 +168,8 @@ def test_a_disk_that_fails_on_one_rank_leaves_the_old_targets(
     dst = shared_path / f"{{tp}}{suffix}"
     if world.rank == 0:
         (shared_path / f"1{suffix}").write_text("old")
-    if world.rank == world.size - 1:
+    # Files this small have one writer: the rank that writes their headers.
+    if world.rank == min(world.size - 1, suffix == ".safetensors"):
         monkeypatch.setattr(os, call, full)
     refused(hp.StorageError, "No space left", dst=dst)
 

@@ -1,0 +1,49 @@
+"""Bytes for a few ranks, which don't know who is sending to them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from . import control
+from .agreement import propagate_errors
+from .context import CommContext
+from .mpi import MPI
+from .observers import Traffic, record
+from .progress import complete
+
+_MOST_BYTES = 2**31 - 1  # MPI 3.1 counts in 32 bits
+_WHAT = "a delivery"
+
+
+def deliver(context: CommContext, parcels: Mapping[int, bytes | bytearray]) -> dict[int, memoryview]:
+    """Give each rank its parcel, and return this rank's by sender, without the empty ones. Collective.
+
+    For the ranks that it has nothing to do with, a rank spends no Python time.
+    """
+    if context.size == 1:
+        return {0: memoryview(parcels[0])} if parcels.get(0) else {}
+    with propagate_errors(context, "deliver") as counted:
+        sent = np.zeros(context.size, np.int64)
+        sent[list(parcels)] = list(map(len, parcels.values()))
+        outgoing = bytearray().join(parcels[rank] for rank in sorted(parcels))
+        counted.then(lambda: control.alltoall_ints(context, sent))
+    with propagate_errors(context, "deliver") as agreement:
+        received, ends = counted.result, np.cumsum(counted.result)
+        if max(len(outgoing), ends[-1]) > _MOST_BYTES:
+            raise UnsupportedError(f"A rank can't pass over {_MOST_BYTES:,} bytes of records at once.")
+        # Open MPI takes two empty buffers, which have one address, for MPI_IN_PLACE.
+        incoming = bytearray(ends[-1] + 1)
+        out = outgoing, sent, np.cumsum(sent) - sent, MPI.BYTE
+        into = incoming, received, ends - received, MPI.BYTE
+        agreement.then(lambda: complete(context, context.comm.Ialltoallv(out, into), _WHAT, out, into))
+    arrived = {
+        rank: memoryview(incoming)[ends[rank] - received[rank] : ends[rank]]
+        for rank in np.flatnonzero(received).tolist()
+    }
+    out_sizes, in_sizes = (
+        {rank: len(data) for rank, data in each.items() if rank != context.rank}
+        for each in (parcels, arrived)
+    )
+    record(context, _WHAT, Traffic(out_sizes, in_sizes, 0))
+    return arrived

@@ -1,0 +1,65 @@
+"""The moves between a tensor's shards and a file's batches, one for each round."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ..layout import Layout, Shape
+from ..layout.moves import Move
+from ..layout.placement import Box, Placement
+from ..layout.replicas import first_copies
+from .batches import Batches
+from .regions import Selection
+
+# On more ranks, it pays to plan a round once for many.
+FEW_RANKS = 16
+
+
+class Round(NamedTuple):
+    """`move` is between this rank's `box` of the file, if it has one, and `shard[part]`."""
+
+    move: Move
+    box: Box | None
+    part: tuple[slice, ...]
+
+
+class Rounds:
+    """One rank's rounds for the part of a file that `selection` picks, which is a tensor in `layout`.
+
+    Where the layout leaves the leading dimensions whole, every batch has a piece of every shard, and planning
+    a round takes as long as there are ranks. So the file is taken in sections along those dimensions, each
+    with a batch for every rank. Sections of one form share their moves.
+    """
+
+    def __init__(self, batches: Batches, selection: Selection, layout: Layout, rank: int) -> None:
+        self._selection, self._layout, self._rank = selection, layout, rank
+        is_large = layout.mesh.size > FEW_RANKS
+        self._sections = batches.sections(selection.whole_dims(layout) if is_large else ())
+
+    def largest_shape(self) -> Shape:
+        return tuple(map(max, zip(*(batches.largest_shape() for batches in self._sections), strict=True)))
+
+    def largest(self) -> int:
+        return max(batches.largest() for batches in self._sections)
+
+    def share(self) -> int:
+        """How many elements this rank's batches have in all."""
+        return sum(batches.share_of(self._rank) for batches in self._sections)
+
+    def to_file(self) -> Iterator[Round]:
+        return self._rounds(lambda turn, shards, part: Move(shards, turn, part.transposed()))
+
+    def from_file(self) -> Iterator[Round]:
+        """It may leave the other copies of a shard to `replication`."""
+        return self._rounds(lambda turn, shards, part: Move(turn, first_copies(shards), part))
+
+    def _rounds(self, make: Callable[[Placement, Placement, Selection], Move]) -> Iterator[Round]:
+        known: dict[object, Move] = {}
+        for batches in self._sections:
+            part, index = self._selection.within(batches.window)
+            shards = part.placement(self._layout)
+            for number, turn in enumerate(batches.turns()):
+                if not (move := known.get(key := (batches.form, number))):
+                    move = make(turn, shards, part)
+                    if len(self._sections) > 1:
+                        known[key] = move
+                yield Round(move, turn.box_of(self._rank), index)
