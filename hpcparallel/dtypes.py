@@ -50,6 +50,7 @@ def to_json(dtype: DType) -> Any:
         titles = [str(field[2]) if len(field) > 2 else None for field in fields]
         return {
             **({"titles": titles} if any(len(field) > 2 for field in fields) else {}),
+            **({"aligned": True} if dtype.isalignedstruct else {}),
             "names": list(dtype.names),
             "formats": [to_json(field[0]) for field in fields],
             "offsets": [field[1] for field in fields],
@@ -63,9 +64,21 @@ def from_json(description: Any) -> DType:
     return movable(_specification(description))
 
 
+def canonical(dtype: DType) -> DType:
+    """An equal dtype that prints as all its equals do, however their structures were declared."""
+    if dtype.subdtype:
+        return np.dtype((canonical(dtype.subdtype[0]), dtype.subdtype[1]))
+    if dtype.names is None:
+        return dtype
+    formats = [canonical(dtype[name]) for name in dtype.names]
+    result: DType = np.dtype(to_json(dtype) | {"formats": formats, "aligned": False})
+    return result
+
+
 def _specification(description: Any) -> Any:
     if isinstance(description, list):
         return (_specification(description[0]), tuple(description[1]))
     if isinstance(description, dict):
-        return {**description, "formats": [_specification(field) for field in description["formats"]]}
+        # Each field is made on its own, or it would take on the alignment of the whole.
+        return {**description, "formats": [as_dtype(_specification(each)) for each in description["formats"]]}
     return description

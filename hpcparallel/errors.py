@@ -94,6 +94,16 @@ class Stopped(Error, SystemExit):
         self.code = self.STATUS
 
 
+class LostWriteWarning(UserWarning):
+    """A copy that NumPy would have made a view, such as `t[1:]`, was written to and then dropped unread."""
+
+
+def unchangeable(owner: object, name: str, remedy: str) -> Error:
+    """The error for assigning to an attribute that says how data is laid out."""
+    message = f"The {name} of a {type(owner).__name__} can't be changed.\n{remedy}"
+    return also_a(UnsupportedError, AttributeError, message)
+
+
 def also_a(ours: type[Error], theirs: type[BaseException], message: str) -> Error:
     """Make an error of ours that `except theirs` catches too."""
     error = _blank(_joined(ours, theirs))  # type: ignore[arg-type]

@@ -79,7 +79,7 @@ def entries(name, thing):
 def errors():
     yield "## Errors\n\n| Error | Is also | Meaning |\n|---|---|---|"
     for name in hp.__all__:
-        if inspect.isclass(kind := getattr(hp, name)) and issubclass(kind, hp.Error):
+        if inspect.isclass(kind := getattr(hp, name)) and issubclass(kind, hp.Error | Warning):
             others = ", ".join(base.__name__ for base in kind.__bases__ if base is not hp.Error)
             yield f"| `hp.{name}` | {others} | {inspect.getdoc(kind)} |"
 

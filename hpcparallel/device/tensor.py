@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..dtypes import Array, DType, movable
-from ..errors import ArgumentError, DeviceError, IndexingError, UnsupportedError
+from ..errors import ArgumentError, DeviceError, IndexingError, UnsupportedError, unchangeable
 from ..layout.shapes import Shape, ShapeLike, as_shape, c_strides, whole_number
 from . import copies, cuda
 from .addresses import address_of, is_row_major
@@ -30,12 +30,14 @@ class DeviceTensor(Shareable):
     it, the tensor uses its device's default stream.
     """
 
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
     _buffer: Buffer | None = None
 
     def __init__(self, buffer: Buffer, shape: Shape, dtype: DType, device: Device, stream: Stream) -> None:
-        self.shape, self.dtype, self.stream = shape, dtype, stream
-        self.strides = c_strides(shape, dtype.itemsize)
-        self.writable = True
+        vars(self).update(shape=shape, dtype=dtype, strides=c_strides(shape, dtype.itemsize))
+        self.stream, self.writable = stream, True
         self._device, self._buffer, self._offset = device, buffer, 0
         self._workspace: DeviceTensor | None = None
         self._float_arrays: list[DeviceTensor] = []
@@ -109,8 +111,15 @@ class DeviceTensor(Shareable):
         else:
             address, device = cuda.region_of(array).address, f"cuda:{array.device.id}"
         tensor = cls.from_address(address, array.shape, array.dtype, device, stream=stream, owner=array)
-        tensor.strides, tensor.writable = array.strides, not on_host or array.flags.writeable
+        vars(tensor).update(strides=array.strides, writable=not on_host or array.flags.writeable)
         return tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("shape", "dtype", "strides"):
+            raise unchangeable(
+                self, name, "Wrap its memory anew with DeviceTensor.from_address(..., owner=t)."
+            )
+        object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         state = ", released" if self.released else ""
@@ -184,7 +193,7 @@ class DeviceTensor(Shareable):
             offset += picked.start * strides[dim] if picked else 0
             shape[dim], strides[dim] = len(picked), strides[dim] * picked.step
         view = DeviceTensor(self._live(), tuple(shape), self.dtype, self._device, self.stream)
-        view._offset, view.strides, view.writable = offset, tuple(strides), self.writable
+        vars(view).update(_offset=offset, strides=tuple(strides), writable=self.writable)
         return view
 
     @property

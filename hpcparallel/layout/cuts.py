@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..errors import LayoutError
-from .mesh import Value
+from .mesh import Value, plain_names
 from .runs import Run, Runs, interval, size_of, strided
 from .shapes import Shape, digits_of, is_list, whole_number
 
@@ -160,7 +160,7 @@ def axis_names(axis: Any) -> tuple[str, ...]:
     names = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if not names or not all(isinstance(name, str) for name in names):
         raise LayoutError(f'A mesh axis is a name such as "x", or a tuple of names, not {axis!r}.')
-    return names
+    return plain_names(names)
 
 
 def whole_dimension(extent: int) -> Pieces:

@@ -33,7 +33,6 @@ class Layout(Value):
     cuts: tuple[Cut | None, ...]
     partial: tuple[str, ...]
     boxes: tuple[OpenBox, ...] | None
-    _entries: int
 
     def __init__(self, mesh: Mesh, *entries: Entry, partial: Axes | None = None) -> None:
         if not isinstance(mesh, Mesh):
@@ -50,7 +49,6 @@ class Layout(Value):
             cut.check_parts(math.prod(mesh.axes[axis] for axis in cut.axes))
         pending = tuple(name for name in mesh.names if name in pending)
         self._freeze(mesh=mesh, cuts=tuple(cuts), partial=pending, boxes=None)
-        self.__dict__["_entries"] = len(entries)
 
     @classmethod
     def from_boxes(cls, boxes: Mapping[int, slice | Sequence[slice]]) -> "Layout":
@@ -64,7 +62,6 @@ class Layout(Value):
         read = tuple(read_box(rank, boxes[rank]) for rank in ranks)
         layout = cls.__new__(cls)
         layout._freeze(mesh=line_of(ranks), cuts=(), partial=(), boxes=read)
-        layout.__dict__["_entries"] = max(map(len, read))
         return layout
 
     def index(self, shape: ShapeLike, rank: int) -> tuple[Any, ...]:
@@ -86,11 +83,6 @@ class Layout(Value):
 
     def place(self, shape: Shape) -> Placement:
         """Apply the layout to a shape, and raise if it doesn't fit."""
-        if self._entries > len(shape):
-            raise LayoutError(
-                f"{self!r} describes {self._entries} dimensions, but shape {shape} has {len(shape)}.\n"
-                "Give at most one entry for each dimension."
-            )
         return _place(self, shape)
 
     def resolved(self) -> "Layout":
@@ -154,18 +146,6 @@ def as_layout(layout: Any) -> Layout:
     return layout
 
 
-def trimmed(layout: Layout) -> Layout:
-    """An equal layout without its trailing whole dimensions, which so fits tensors that lack them."""
-    if layout.boxes is not None or layout._entries == len(layout.cuts):
-        return layout
-    return _trimmed(layout)
-
-
-@functools.lru_cache(maxsize=256)
-def _trimmed(layout: Layout) -> Layout:
-    return Layout(layout.mesh, *layout.cuts, partial=layout.partial)
-
-
 def slabs(ranks: Sequence[int], ndim: int) -> Layout:
     """Even blocks of dimension 0 over `ranks`. A 0-d tensor is replicated."""
     return Layout(line_of(ranks), "x") if ndim else Layout(line_of(ranks))
@@ -174,6 +154,11 @@ def slabs(ranks: Sequence[int], ndim: int) -> Layout:
 @functools.lru_cache(maxsize=256)
 def _place(layout: Layout, shape: Shape) -> Placement:
     mesh = layout.mesh
+    if (entries := max(map(len, layout.boxes or [layout.cuts]))) > len(shape):
+        raise LayoutError(
+            f"{layout!r} describes {entries} dimensions, but shape {shape} has {len(shape)}.\n"
+            "Give at most one entry for each dimension."
+        )
     if layout.boxes is not None:
         return tile(shape, dict(zip(mesh.ranks, layout.boxes, strict=True)))
     dim_axes, pieces = [], []

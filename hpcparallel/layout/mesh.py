@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..errors import LayoutError, UnsupportedError, also_a
+from ..errors import LayoutError, unchangeable
 from .shapes import digits_of, flat_index, is_list, whole_number
 
 
@@ -21,8 +21,7 @@ class Value:
         self.__dict__.update(fields, _key=key, _hash=hash(key))
 
     def __setattr__(self, name: str, value: object = None) -> None:
-        message = f"A {type(self).__name__} can't be changed. Make a new one."
-        raise also_a(UnsupportedError, AttributeError, message)
+        raise unchangeable(self, name, "Make a new one. To move a tensor, use t = t.redistribute(layout).")
 
     __delattr__ = __setattr__
 
@@ -60,7 +59,7 @@ class Mesh(Value):
                 f"Mesh {dict(axes)} has {size} positions, but {len(members)} ranks are listed.\n"
                 f"List exactly {size} ranks, or change the axis sizes."
             )
-        self._freeze(names=tuple(axes), shape=shape, ranks=members)
+        self._freeze(names=plain_names(axes), shape=shape, ranks=members)
 
     @property
     def axes(self) -> dict[str, int]:
@@ -117,6 +116,11 @@ def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
     step = listed[1] - listed[0] if len(listed) > 1 else 1
     spaced = range(listed[0], listed[0] + step * len(listed), step)
     return spaced if tuple(spaced) == listed else listed
+
+
+def plain_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Ranks compare layouts by their text, and NumPy's strings print differently."""
+    return tuple(map(str.__str__, names))
 
 
 def line_of(ranks: Sequence[int]) -> Mesh:

@@ -26,6 +26,7 @@ class Plan(Value):
 
     def __init__(self, shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> None:
         self._freeze(shape=shape, src=src, dst=dst, new_shape=new_shape)
+        src.place(shape), dst.place(new_shape)  # an error then quotes these, and no layout in between
         self.__dict__["steps"] = steps_between(shape, src, dst, new_shape)
 
     def receives(self, rank: int) -> list[Transfer]:
@@ -64,14 +65,8 @@ def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | N
     return checked_plan(shape, as_layout(src), as_layout(dst), new_shape)
 
 
-def checked_plan(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> Plan:
-    # Layouts that differ only in trailing whole dimensions are equal, so the cache can't check them.
-    src.place(shape)
-    dst.place(new_shape)
-    return _cached_plan(shape, src, dst, new_shape)
-
-
-_cached_plan = functools.lru_cache(maxsize=256)(Plan)
+checked_plan = functools.lru_cache(maxsize=256)(Plan)
+"""For arguments that are already of the right types."""
 
 
 def _by_peer(transfers: Iterable[Transfer]) -> list[Transfer]:

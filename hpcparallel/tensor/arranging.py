@@ -12,6 +12,7 @@ from ..errors import ArgumentError
 from ..layout.mapping import Stretch
 from ..layout.shapes import as_dimension, is_list, whole_number
 from .indexing import allocate, copy_pattern, put, with_dims
+from .lost_writes import instead_of_view
 from .operands import NumpyErrors, Operand, as_array_operand, as_dimensions, described, first_tensor, home_of
 from .result_layouts import carried, cut_dims, resized
 from .sharded import ShardedTensor, resolved
@@ -25,9 +26,10 @@ def transpose(a: ShardedTensor, axes: Any = None) -> ShardedTensor:
         raise ArgumentError(
             f"A transpose of shape {a.shape} must name all {a.ndim} dimensions, unlike {axes}."
         )
-    a, shape = resolved(a), tuple(a.shape[dim] for dim in order)
-    block = blocks.copy_to(a.local.transpose(order) if order else a.local, a.device)
-    return ShardedTensor(block, shape, carried(a.layout, a.shape, order, shape), a.group)
+    t, shape = resolved(a), tuple(a.shape[dim] for dim in order)
+    block = blocks.copy_to(t.local.transpose(order) if order else t.local, t.device)
+    result = ShardedTensor(block, shape, carried(t.layout, t.shape, order, shape), t.group)
+    return instead_of_view(result, a, "a transpose of")
 
 
 def swapaxes(a: ShardedTensor, axis1: int, axis2: int) -> ShardedTensor:

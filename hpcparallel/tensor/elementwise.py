@@ -14,6 +14,7 @@ from ..comm import check_collective
 from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout, Shape
+from .lost_writes import instead_of_view, note_write
 from .operands import INSTEAD, NumpyErrors, Operand, aligned, as_array_operand, as_operand, home_of, must_move
 from .result_layouts import broadcast_layout
 from .sharded import ShardedTensor, in_layout, resolved
@@ -42,6 +43,8 @@ def on_shards(ufunc: np.ufunc, left: Any, right: Any, in_place: bool = False) ->
     if in_place:
         with NumpyErrors(ufunc.__name__):  # it may have written by then, so there is no second try
             ufunc(block, other, block)
+        if t._watch:
+            note_write(t)
         return t  # type: ignore[no-any-return]
     try:
         result = ufunc(block, other) if is_left else ufunc(other, block)
@@ -107,6 +110,8 @@ def elementwise(
             elif target is not None and target is not out:
                 target.redistribute(out.layout, out=out)
             results.append(out)
+    for out in given:
+        note_write(out)
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -168,7 +173,7 @@ def astype(x: ShardedTensor, dtype: DTypeLike, *, casting: Any = "unsafe", copy:
         if not np.can_cast(x.dtype, wanted := dtypes.as_dtype(dtype), casting):
             raise UnsupportedError(f"{x.dtype} can't be cast to {wanted} under casting={casting!r}.")
     if not copy and x.dtype == dtype:
-        return resolved(x)
+        return instead_of_view(resolved(x), x, "the sum of the addends of")
     return elementwise("astype", lambda xp, parts, _: parts[0].astype(dtype), [x])
 
 
@@ -177,16 +182,19 @@ def copy(a: ShardedTensor) -> ShardedTensor:
 
 
 def real(val: ShardedTensor) -> Any:
-    return elementwise("real", lambda xp, parts, _: parts[0].real.copy(), [val])
+    result = elementwise("real", lambda xp, parts, _: parts[0].real.copy(), [val])
+    return instead_of_view(result, val, "the real part of")
 
 
 def imag(val: ShardedTensor) -> Any:
-    return elementwise("imag", lambda xp, parts, _: parts[0].imag.copy(), [val])
+    result = elementwise("imag", lambda xp, parts, _: parts[0].imag.copy(), [val])
+    return instead_of_view(result, val, "the imaginary part of")
 
 
 def conj(val: ShardedTensor) -> Any:
-    """Unlike the ufunc, the method keeps booleans."""
-    return copy(val) if val.dtype == bool else np.conjugate(val)
+    """Unlike the ufunc, the method keeps booleans, and NumPy's returns a real array itself."""
+    result: Any = copy(val) if val.dtype == bool else np.conjugate(val)
+    return result if val.dtype.kind == "c" else instead_of_view(result, val, "the conjugate of")
 
 
 def angle(z: ShardedTensor, deg: bool = False) -> Any:

@@ -19,6 +19,7 @@ from ..errors import ArgumentError, LayoutError, UnsupportedError
 from ..layout import Blocks, Layout, Shape
 from ..layout.halos import BOUNDARIES, HaloMove, Widths
 from ..layout.shapes import is_list, whole_number
+from .constants import held_as
 from .operands import NumpyErrors, widened
 from .result_layouts import cut_dims
 from .sharded import ShardedTensor, resolved
@@ -30,9 +31,16 @@ Boundary: TypeAlias = str | Sequence[str]
 class HaloTensor(ShardedTensor):
     """A ShardedTensor whose `.local` is the interior of `.padded`. Made by `with_halo`."""
 
+    halo: Widths
+    boundary: tuple[str, ...]
+    _remedies = ShardedTensor._remedies | dict.fromkeys(
+        ("halo", "boundary", "cval"), "Use t = t.with_halo(halo, boundary=boundary, cval=cval)."
+    )
+
     def __init__(self, like: ShardedTensor, halo: Widths, boundary: tuple[str, ...], cval: Any) -> None:
-        self.halo, self.boundary = halo, boundary
-        self._cval = np.full((), cval, like.dtype) if "constant" in boundary else None
+        vars(self).update(halo=halo, boundary=boundary)
+        is_used = any(mode == "constant" and any(width) for mode, width in zip(boundary, halo, strict=True))
+        self._cval = held_as(cval if is_used else 0, like.dtype) if "constant" in boundary else None
         self._moves = _halo_moves(like.layout, like.shape, halo, boundary)
         padded_shape = self._moves[-1].target.local_shape(like.group.rank)
         self._padded = blocks.empty_shard(padded_shape, like.dtype, like.device)
@@ -47,6 +55,11 @@ class HaloTensor(ShardedTensor):
     def padded(self) -> Block:
         """This rank's shard with its ghost cells, not a copy."""
         return self._padded
+
+    @padded.setter
+    def padded(self, values: Any) -> None:
+        if values is not self._padded:  # `h.padded += 1` has already done its work
+            self._padded[...] = values
 
     def update_halo(self, *, wait: bool = True) -> Sending:
         """Fill the ghost cells again, corners included. Collective, but a rank talks only to its neighbours.

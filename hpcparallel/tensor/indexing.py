@@ -13,6 +13,7 @@ from ..layout import Layout, Shape
 from ..layout.mapping import Stretch, Stretches
 from ..layout.moves import Move
 from .elementwise import elementwise
+from .lost_writes import instead_of_view, note_write
 from .operands import INSTEAD, NumpyErrors, Operand, as_operand, described, home_of, on_device
 from .result_layouts import Origins, carried, cut_dims
 from .sharded import ShardedTensor, resolved
@@ -40,11 +41,11 @@ def get_item(t: ShardedTensor, index: Any) -> Any:
         selection = _select(index, t.shape)
         agreement.update(tensor=described([t]), selection=selection)
     with guard_collective(t.group.context, "indexing"):
-        t, picks = resolved(t), selection.picks
+        summed, picks = resolved(t), selection.picks
         kept = tuple(dim if dim in selection.origins else None for dim in range(t.ndim))
-        part = take(t, picks, carried(t.layout, t.shape, kept, tuple(map(len, picks))))
+        part = take(summed, picks, carried(summed.layout, t.shape, kept, tuple(map(len, picks))))
     result = with_dims(part, selection.origins)
-    return result.gather()[()] if selection.is_scalar else result
+    return result.gather()[()] if selection.is_scalar else instead_of_view(result, t, "a slice of")
 
 
 def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
@@ -68,6 +69,7 @@ def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
         put(target, selection.picks, value)
     if target is not t:
         target.redistribute(t.layout, out=t)
+    note_write(t)
 
 
 def take(t: ShardedTensor, picks: Picks, layout: Layout) -> ShardedTensor:

@@ -15,6 +15,7 @@ from ..errors import ArgumentError, MismatchError, UnsupportedError
 from ..layout.halos import Widths
 from ..layout.runs import interval
 from .halos import Boundary, Halo, boundary_modes, contiguous_where_padded, halo_widths, interior, with_halo
+from .lost_writes import note_write
 from .operands import home_of
 from .sharded import ShardedTensor, check_out, in_layout
 
@@ -62,6 +63,7 @@ def map_blocks(
     if into is None:
         with guard_collective(context, "map"):
             result.astype(out.dtype, casting="same_kind", copy=False).redistribute(out.layout, out=out)
+    note_write(out)
     return out
 
 

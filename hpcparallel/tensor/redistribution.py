@@ -13,6 +13,7 @@ from ..comm.runtime.progress import Task, advance_background
 from ..device import blocks
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, UnsupportedError
 from ..layout import Layout
+from .lost_writes import note_write, stop_watching
 from .sharded import ShardedTensor, check_out, check_redistribution
 
 # Above this, the two copies to and from a kept move's tensors cost more than the move saves.
@@ -46,6 +47,7 @@ class Redistribution:
                 check_out(out, t, layout, t.dtype)
             agreement.update(shape=t.shape, dtype=t.dtype, src=t.layout, dst=layout, max_buffer=max_buffer)
             agreement.update(out="new" if out is None else "given")
+        stop_watching(t)  # every run reads it
         given = None if out is None else out.local
         move, target = prepare_persistent(context, plan, t.local, given, max_buffer, "a Redistribution")
         self._out = ShardedTensor(target, t.shape, layout, t.group) if out is None else out
@@ -62,6 +64,7 @@ class Redistribution:
         """Move the values, and return `out`. Collective."""
         self._ready().run()
         self._has_run = True
+        note_write(self._out)
         return self._out
 
     def start(self) -> None:
@@ -86,6 +89,7 @@ class Redistribution:
         if self._task:
             self._task.wait()
             self._task, self._has_run = None, True
+            note_write(self._out)
         elif not self._has_run:
             raise ArgumentError("This Redistribution has not been started. Call start() first, or run().")
         return self._out

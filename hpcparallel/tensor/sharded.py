@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -16,21 +18,35 @@ from ..comm.runtime.agreement import Fingerprint, agree, fingerprint
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import Array, DType
-from ..errors import ArgumentError, UnsupportedError
+from ..errors import ArgumentError, UnsupportedError, unchangeable
 from ..layout import Layout, Plan, Shape
 from ..layout.costs import check_max_buffer
-from ..layout.layout import trimmed
 from ..layout.mesh import line_of
 from ..layout.plans import checked_plan
 from ..layout.reshaping import layout_after_reshape
 from ..layout.runs import indices_of
 from ..layout.shapes import ShapeLike, as_dimension, reshaped
+from .lost_writes import Watch, instead_of_view, is_users, note_read, note_write, stop_watching
 from .methods import ArrayMethods
 
 if TYPE_CHECKING:
     from .halos import Boundary, Halo, HaloTensor
 
 _LARGEST_MOVE_KEPT = 256 << 10
+
+# The attributes that can't be assigned, by what to do instead.
+_REMEDIES = {
+    name: remedy
+    for names, remedy in {
+        "layout index is_member strides": "To move the data, use t = t.redistribute(layout).",
+        "shape ndim size nbytes": "Use t = t.reshape(shape), or t.redistribute(layout) for another layout.",
+        "group": "Use t.redistribute(layout) to move it within its group, or a channel to reach another.",
+        "dtype itemsize": "Use t = t.astype(dtype).",
+        "device": "Use t = t.to(device).",
+        "real imag T flat data": "Assign to the tensor itself, as in t[...] = values, or to t.local.",
+    }.items()
+    for name in names.split()
+}
 
 
 class _SmallMove(NamedTuple):
@@ -54,25 +70,54 @@ class ShardedTensor(ArrayMethods):
     methods are collective over `group`, ranks outside the mesh included, unless they say otherwise.
     """
 
+    shape: Shape
+    layout: Layout
+    group: Group
+    _shard: Block
+    """The same as `_block`, for a look that doesn't count as reading the values."""
+    _remedies = _REMEDIES
+    _watch: Watch | None = None
     _last_small_move: _SmallMove | None = None
 
     def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
-        self._block, self.shape, self.group = block, shape, group
-        self.layout = trimmed(layout)  # so that `t.layout` suits a vector too
+        own = self.__dict__
+        own["_block"] = own["_shard"] = block
+        own["shape"], own["layout"], own["group"] = shape, layout, group
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._check_changeable(name)
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_changeable(name)
+        object.__delattr__(self, name)
+
+    def _check_changeable(self, name: str) -> None:
+        if name in self._remedies:
+            raise unchangeable(self, name, self._remedies[name])
+
+    @functools.cached_property
+    def _block(self) -> Block:
+        """Runs only after `note_write`."""
+        note_read(self)
+        return self._shard
 
     @property
     def local(self) -> Block:
         """This rank's shard, not a copy. It has no elements outside the mesh."""
+        if self._watch and is_users(sys._getframe(1)):
+            stop_watching(self)
         return self._block
 
     @local.setter
     def local(self, values: Any) -> None:
         if values is not self._block:  # `t.local += 1` has already done its work
             self._block[...] = values
+            note_write(self)
 
     @property
     def dtype(self) -> DType:
-        dtype: DType = self._block.dtype
+        dtype: DType = self._shard.dtype
         return dtype
 
     @property
@@ -96,7 +141,7 @@ class ShardedTensor(ArrayMethods):
     @property
     def device(self) -> str:
         """Where this rank's shard is, such as "cpu" or "cuda:0"."""
-        return blocks.device_of(self._block)
+        return blocks.device_of(self._shard)
 
     @property
     def is_member(self) -> bool:
@@ -125,6 +170,7 @@ class ShardedTensor(ArrayMethods):
         context, source = self.group.context, self._block
         if out is not None and (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
             agree(context, last.fingerprint, last.run, context.checks)
+            note_write(out)
             return out
         given_out, given_limit, kind = out, max_buffer, None
         if out is None and max_buffer is None and type(source) is np.ndarray and type(layout) is Layout:
@@ -150,6 +196,7 @@ class ShardedTensor(ArrayMethods):
                 context.prepared.add(kind, (call, move := UnboundMove(prepared)), move.weight)
             elif out is given_out and source is self._block:
                 self._last_small_move = _SmallMove(layout, weakref.ref(out), given_limit, call, prepared.run)
+        note_write(out)
         return out
 
     def _move_again(self, layout: Layout, call: Fingerprint, move: UnboundMove) -> ShardedTensor:
@@ -181,7 +228,7 @@ class ShardedTensor(ArrayMethods):
             out = self._allocate(moved)
             agreement.update(plan=moved, dtype=self.dtype, max_buffer=max_buffer)
             agreement.then(prepare(context, moved, source, out._block, max_buffer).run)
-        return out
+        return instead_of_view(out, self, "a reshape of")
 
     def gather(self, root: int | None = None) -> Any:
         """The whole tensor as a NumPy array: on every rank, or on `root`, with None elsewhere. Collective."""

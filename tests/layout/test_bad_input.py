@@ -94,8 +94,6 @@ def test_a_buffer_must_hold_one_element():
         (lambda n: place(Cyclic("x", block=n)), 1, True),
         (lambda n: boxes(np.s_[:n], np.s_[2:]), 2, 2.0),
         (lambda n: boxes(np.s_[::n]), 1, 1.0),
-        (lambda n: place("x", *[None] * n), 1, 2),
-        (lambda n: Layout(MESH, *[None] * n).local_shape((), 0), 0, 1),
     ],
 )
 def test_no_cache_admits_a_bad_value_that_equals_a_good_one(attempt, good, bad):
@@ -104,13 +102,23 @@ def test_no_cache_admits_a_bad_value_that_equals_a_good_one(attempt, good, bad):
         attempt(bad)
 
 
+def test_equal_layouts_fit_the_same_shapes_and_print_alike():
+    for layout in (
+        Layout(MESH, "x", None),
+        Layout(Mesh({np.str_("x"): 2, "y": 3}), np.str_("x"), None, None),
+    ):
+        assert (layout, repr(layout)) == (ROWS, repr(ROWS))
+        assert layout.index(7, 3) == np.s_[4:7,]
+    assert Layout(MESH, None).local_shape((), 0) == ()
+
+
 def test_values_are_immutable_and_equal_however_they_are_written():
     assert Mesh({"x": 2}, ranks=np.array([0, 1])) == Mesh({"x": np.int8(2)})
     assert (
         len({Layout(MESH, "x", None), Layout(MESH, Blocks("x")), Layout(MESH, ["x"], partial=()), ROWS}) == 1
     )
     assert Mesh({"x": 2, "y": 3}) != Mesh({"y": 3, "x": 2})
-    with pytest.raises(AttributeError, match="can't be changed"):
+    with pytest.raises(AttributeError, match=r"can't be changed.\n.*redistribute"):
         ROWS.partial = ("y",)
     with pytest.raises(hp.Error, match="can't be changed"):
         del MESH.ranks

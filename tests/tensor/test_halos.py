@@ -1,6 +1,7 @@
 import gc
 import math
 import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -259,3 +260,48 @@ def test_bad_input_raises_on_every_rank(world):
             t.with_halo(world.rank)
         with pytest.raises(hp.MismatchError, match="cval"):
             t.with_halo(1, boundary="constant", cval=world.rank)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cval"),
+    [
+        *(("uint8", cval) for cval in (0.5, -1, 256, np.nan, np.int64(-1), np.array(300))),
+        *(("int64", cval) for cval in (np.inf, 2.0**63, 1j, None)),
+        *(("float16", cval) for cval in (1e10, 1 + 1j)),
+        ("bool", 2),
+        ("float8_e4m3fn", np.inf),
+        ("<U2", "long"),
+        ("datetime64[D]", np.datetime64("2020-01-01T12")),
+        ("timedelta64[s]", 0.5),
+        ("f4,u1", 0.5),
+    ],
+)
+def test_a_cval_that_the_dtype_would_change_is_refused(world, dtype, cval):
+    t = hp.zeros(5, hp.Layout(world.mesh("x"), "x"), dtype)
+    words = f"cval=.* dtype {re.escape(str(t.dtype))}"
+    with pytest.raises(hp.ArgumentError, match=words):
+        t.with_halo(1, boundary="constant", cval=cval)
+    with pytest.raises(hp.ArgumentError, match=words):
+        t.map(np.copy, halo=1, boundary="constant", cval=cval)
+    t.with_halo(0, boundary="constant", cval=cval)  # no cell holds it
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cval"),
+    [
+        *(("float32", cval) for cval in (0.1, np.nan, -np.inf, 1e-60, 2**70)),
+        *((dtype, 0) for dtype in ("bool", "S3", "V3", "datetime64[s]", "f4,u1", "bfloat16", "int4")),
+        ("uint8", 255.0),
+        ("uint64", 2**64 - 1),
+        ("bfloat16", 0.1),
+        ("complex64", 0.1j),
+        ("<U2", "ab"),
+        ("datetime64[s]", "2020-01-01"),
+        ("datetime64[s]", np.datetime64("NaT")),
+    ],
+)
+def test_a_cval_that_is_at_most_rounded_is_taken_and_so_is_its_cast(world, dtype, cval):
+    t = hp.zeros(5, hp.Layout(world.mesh("x")), dtype)
+    cast = np.full((), cval, t.dtype)
+    for given in (cval, cast):
+        assert t.with_halo(1, boundary="constant", cval=given).padded[:1].tobytes() == cast.tobytes()

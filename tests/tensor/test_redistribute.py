@@ -178,7 +178,7 @@ def test_a_repeated_small_move_is_still_checked_and_keeps_no_shard_alive(world):
     first = weakref.ref(t.redistribute(columns).local)
     assert first() is None
     with pytest.raises(hp.LayoutError, match="3 dimensions"):
-        t.redistribute(hp.Layout(mesh, None, "x", None) if world.rank == 0 else columns)
+        t.redistribute(hp.Layout(mesh, None, None, "x") if world.rank == 0 else columns)
     if world.size > 1:
         with pytest.raises(hp.MismatchError):
             t.redistribute(columns if world.rank else t.layout)
@@ -191,7 +191,7 @@ def test_bad_input_raises_on_every_rank(world):
     with pytest.raises(hp.LayoutError, match="but the group has"):
         t.redistribute(hp.Layout(hp.Mesh({"x": world.size + 1}), "x"))
     with pytest.raises(hp.LayoutError, match="3 dimensions"):
-        t.redistribute(hp.Layout(mesh, "x", None, None))
+        t.redistribute(hp.Layout(mesh, None, None, "x"))
     with pytest.raises(hp.LayoutError, match="60 elements"):
         t.reshape((7, 9))
     with pytest.raises(hp.Error, match="max_buffer"):

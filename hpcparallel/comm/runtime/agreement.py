@@ -12,8 +12,10 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import xxhash
 
+from ...dtypes import canonical
 from ...errors import SECONDS_TO_SHARE_A_FAILURE, Error, MismatchError, RankLeftError
 from . import control, failures
 from .context import CommContext
@@ -201,7 +203,13 @@ def _raise_shared(context: CommContext, error: Error, cause: BaseException | Non
     raise failures.mark_shared(failures.as_echo(error, context.rank != reporter), context) from cause
 
 
+def _plain(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    return canonical(value) if isinstance(value, np.dtype) else value
+
+
 @functools.lru_cache(maxsize=1024)
 def _fingerprint(call: str, *signature: tuple[str, Any]) -> Fingerprint:
-    text = f"{call}({', '.join(f'{name}={value}' for name, value in signature)})"
+    text = f"{call}({', '.join(f'{name}={_plain(value)}' for name, value in signature)})"
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")) >> 1 | 1, _WAITING_FOR + text
