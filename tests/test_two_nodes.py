@@ -56,6 +56,13 @@ def test_the_demo(tmp_path):
         np.testing.assert_array_equal(file["smoothed"][...], ndimage.gaussian_filter(volume, 2))
 
 
+def test_doctor_tells_a_shared_folder_from_one_that_each_node_has(tmp_path):
+    doctor = ("-m", "hpcparallel", "doctor", "--path")
+    assert f"Checkpoints are safe in {tmp_path}.\n" in succeeded(on_two_nodes(4, *doctor, tmp_path)).stdout
+    job = on_two_nodes(2, *doctor, "/dev/shm")
+    assert (job.returncode, "Checkpoints are NOT safe" in job.stdout) == (1, True)
+
+
 def test_a_stopped_pipeline_resumes_on_other_ranks(tmp_path):
     job = start_on_two_nodes(4, stencil.__file__, tmp_path, 10**6, 900, 0.01)
     try:

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator
 
-from ..comm import CommContext, broadcast_json, propagate_errors
+from ..comm import CommContext, propagate_errors
 from ..errors import PipelineError
 from ..storage import locks
 from ..storage.atomic import clear_drafts, sync_folder
@@ -43,23 +43,20 @@ def remove_checkpoints(folder: str, numbers: list[int]) -> None:
 def claimed(folder: str, context: CommContext) -> Iterator[None]:
     """Make the folder, and keep other jobs out of it. The lock dies with rank 0. Collective."""
     with contextlib.ExitStack() as stack:
-        doubt = None
+        is_ours = None
         with propagate_errors(context, "Pipeline.run"), explaining("use the work directory", folder):
             if context.rank == 0:
-                doubt = _lock(folder, stack)
-        is_free = _is_free_on_another_node(os.path.join(folder, LOCK), context)
+                is_ours = _lock(folder, stack)
+        doubt = locks.doubt_about(os.path.join(folder, LOCK), is_ours, context)
         with propagate_errors(context, "Pipeline.run"):
             if context.rank == 0:
-                if doubt := doubt or ("keeps its locks within a node" if is_free else None):
-                    warnings.warn(
-                        f"The file system of {folder} {doubt}, so a second job could enter it.", stacklevel=1
-                    )
+                if doubt:
+                    warnings.warn(f"The file system of {folder} {doubt}.", stacklevel=1)
                 clear_drafts(folder)
         yield
 
 
-def _lock(folder: str, stack: contextlib.ExitStack) -> str | None:
-    """Returns what is known to be wrong with the file system's locks."""
+def _lock(folder: str, stack: contextlib.ExitStack) -> bool | None:
     if not os.path.lexists(folder):
         os.makedirs(folder, exist_ok=True)
         sync_folder(os.path.dirname(os.path.abspath(folder)))
@@ -73,19 +70,4 @@ def _lock(folder: str, stack: contextlib.ExitStack) -> str | None:
             f"Another job is running in the work directory {folder}.\n"
             "Wait for it to end, or use another directory."
         )
-    if is_ours is None:
-        return "has no locks"
-    option = locks.local_option(folder)
-    return option and f"keeps its locks within a node, as it is mounted with {option}"
-
-
-def _is_free_on_another_node(path: str, context: CommContext) -> bool:
-    """Whether the last rank that isn't on rank 0's node could take a lock that rank 0 holds. Collective."""
-    own = set(context.node.ranks)
-    others = (rank for rank in reversed(range(context.size)) if rank not in own)
-    tester, is_free = broadcast_json(context, next(others, None)), False
-    if tester is None:
-        return False
-    with propagate_errors(context, "Pipeline.run"), explaining("use the work directory's lock", path):
-        is_free = context.rank == tester and bool(locks.is_free(path))
-    return bool(broadcast_json(context, is_free, tester))
+    return is_ours

@@ -55,6 +55,12 @@ def read_whole(path: str, name: str | None) -> Array:
         return stored.read(whole_box(stored.shape), scratch)
 
 
+def require_sources(path: str, name: str) -> None:
+    """Raise if a tensor's values should be in other files, and aren't."""
+    with open_tensor(path, name, verify=False) as stored:
+        stored.require_sources(whole_box(stored.shape))
+
+
 def info(path: PathLike, name: str | None = None) -> TensorInfo:
     """A stored tensor's shape, dtype, chunks and attributes. It reads no data, and needs no MPI."""
     with open_tensor(as_path(path), name, verify=False) as stored:

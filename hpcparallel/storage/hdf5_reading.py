@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
@@ -18,6 +18,7 @@ from ..layout.placement import Box
 from . import hdf5_format as ours
 from .batches import shape_of
 from .checksums import BlockGrid, Checker, digest_of
+from .hdf5_sources import SourceCheck
 from .locks import NO_LOCKS
 from .paths import explaining
 from .raw import array_in
@@ -182,9 +183,18 @@ class Hdf5Tensor(Stored):
         self.identity = f"{count} checksums" if context or sums is None else digest_of(sums)
         self.checker = Checker(grid, sums, context, partial(_damage, self.path, self.name))
 
+    def require_sources(self, box: Box) -> None:
+        with _reading(self.path, self._what):
+            self._sources.require(box[: len(self._extents)])
+
+    @cached_property
+    def _sources(self) -> SourceCheck:
+        return SourceCheck(self._dataset, self._what, open_file)
+
     def read(self, box: Box, scratch: Array) -> Array:
         out = array_in(scratch, shape_of(box), self.dtype)
         own = box[: len(self._extents)]
+        self.require_sources(box)
         with _reading(self.path, self._what):
             wanted = room = h5py.h5s.ALL
             if own:

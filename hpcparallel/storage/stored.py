@@ -54,6 +54,9 @@ class Stored(ABC):
     def read(self, box: Box, scratch: Array) -> Array:
         """The values in `box`, in the memory of the bytes `scratch`."""
 
+    def require_sources(self, box: Box) -> None:  # noqa: B027
+        """Raise if other files should hold a part of `box`, and don't."""
+
     @abstractmethod
     def info(self) -> TensorInfo: ...
 

@@ -44,21 +44,13 @@ def test_jobs_of_the_first_release_and_of_this_one_keep_each_other_out(tmp_path)
         locks.close(fd)
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ("rw,flock", None),
-        ("rw,localflock", "localflock"),
-        ("rw,vers=3,nolock,local_lock=all", "local_lock=all"),
-    ],
-)
-def test_mount_options_that_keep_locks_within_a_node(tmp_path, monkeypatch, options, expected):
+def test_a_path_is_on_the_deepest_mount_above_it(tmp_path, monkeypatch):
     (mounts := tmp_path / "mounts").write_text(
-        f"/dev/sda / ext4 rw 0 0\nmds:/fs /my\\040scratch lustre {options} 0 0\nnas:/ /my nfs nolock 0 0\n"
+        "/dev/sda / ext4 rw 0 0\nmds:/fs /my\\040scratch lustre rw,localflock 0 0\nnas:/ /my nfs nolock 0 0\n"
     )
     monkeypatch.setattr(locks, "_MOUNTS", str(mounts))
-    assert locks.local_option("/my scratch/run") == expected
-    assert locks.local_option("/mystery") is None
+    assert locks.mount_of("/my scratch/run") == ("lustre", ["rw", "localflock"])
+    assert locks.mount_of("/mystery") == ("ext4", ["rw"])
 
 
 def test_a_forked_child_keeps_no_lock_and_discards_no_file(tmp_path):

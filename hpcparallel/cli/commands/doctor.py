@@ -1,10 +1,13 @@
-"""Report the MPI library, launcher, HDF5 and devices. With several ranks, also check that they work."""
+"""Report the MPI library, launcher, HDF5 and devices. With several ranks, also check that they work.
+
+With --path, try that folder's file system from all ranks, and exit with 1 unless checkpoints are safe there.
+"""
 
 import argparse
 import platform
 
 from ... import __version__
-from ...comm import world
+from ...comm import Group, world
 from ...errors import LaunchError
 from ...report import print_table
 from .. import launching
@@ -12,6 +15,7 @@ from .. import launching
 
 def configure(parser: argparse.ArgumentParser) -> None:
     launching.add_option(parser)
+    parser.add_argument("--path", metavar="DIR", help="a folder for checkpoints, to try from all ranks")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,4 +34,30 @@ def run(arguments: argparse.Namespace) -> int:
         rows += diagnosis.trial(group)
     if group.rank == 0:
         print_table(["part", "found"], rows)
-    return 0
+    return 0 if arguments.path is None else _try_folder(arguments.path, group)
+
+
+def _try_folder(folder: str, group: Group) -> int:
+    from ...storage.paths import as_path
+    from ...storage.probing import probe
+
+    findings = list(probe(as_path(folder), group))
+    failures, doubts = [f.failure for f in findings if f.failure], [f.doubt for f in findings if f.doubt]
+    if failures:
+        verdict = f"Checkpoints are NOT safe in {folder}. Use another file system."
+    elif group.node_size < group.size:
+        verdict = f"Checkpoints are safe in {folder}."
+    else:
+        verdict = (
+            f"Checkpoints are safe in {folder} for jobs on this one node.\n"
+            "To learn whether they are for larger jobs, run this with ranks on two nodes or more."
+        )
+    if group.rank == 0:
+        rows = [
+            (f.trial, f"FAILED: {f.failure}" if f.failure else "warning" if f.doubt else "ok")
+            for f in findings
+        ]
+        print_table(["trial", "outcome"], rows, title=folder)
+        print(verdict, *(f"But the file system {doubt}." for doubt in doubts), sep="\n", flush=True)
+    group.barrier()  # or a rank that exits with 1 may end the job before the report is out
+    return int(bool(failures))

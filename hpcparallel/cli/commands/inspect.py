@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _list_tensors(path: str, only: str | None) -> None:
-    from ...storage.formats import info, names_in
+    from ...storage.formats import info, names_in, require_sources
 
     rows: list[tuple[object, ...]] = []
     attrs = {}
@@ -34,6 +34,11 @@ def _list_tensors(path: str, only: str | None) -> None:
                 raise
             rows.append((name, *[""] * 5, _first_line(error)))
             continue
+        problem = ""
+        try:
+            require_sources(path, name)
+        except Error as error:
+            problem = _first_line(error)
         attrs.update(tensor.file_attrs)
         attrs.update({f"{name}: {key}": value for key, value in tensor.attrs.items()})
         storage = (
@@ -43,7 +48,15 @@ def _list_tensors(path: str, only: str | None) -> None:
         )
         stored = ", ".join(str(word) for word in storage if word)
         rows.append(
-            (name, tensor.shape, tensor.dtype, show_bytes(tensor.nbytes), stored, tensor.layout or "", "")
+            (
+                name,
+                tensor.shape,
+                tensor.dtype,
+                show_bytes(tensor.nbytes),
+                stored,
+                tensor.layout or "",
+                problem,
+            )
         )
     columns = ["tensor", "shape", "dtype", "size", "stored with", "saved layout", "problem"]
     shown = len(columns) if any(row[-1] for row in rows) else -1
