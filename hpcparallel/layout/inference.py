@@ -2,10 +2,31 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from ..dtypes import Array
 from ..errors import LayoutError
 from .cuts import Blocks
 from .layout import Entry, Layout
 from .shapes import Shape, flat_index
+
+
+def share_of_shape(layout: Layout, shard: Shape, ndim: int, rank: int) -> Array:
+    """What `rank` adds to each extent. Of the ranks that hold the same indices, only the first counts."""
+    share, coords = np.zeros(ndim, np.int64), layout.mesh.coords(rank)
+    if coords is not None and len(shard) == ndim:
+        moved = {name for name, at in zip(layout.mesh.names, coords, strict=True) if at}
+        for dim in range(ndim):
+            share[dim] = shard[dim] * moved.issubset(cut.axes if (cut := layout.cut(dim)) else ())
+    return share
+
+
+def follows(layout: Layout, shape: Shape, shard: Shape, rank: int) -> bool:
+    """Whether `rank` has the shard that `layout` gives it, or needs none."""
+    try:
+        return layout.local_shape(shape, rank) == shard or layout.mesh.position(rank) is None
+    except LayoutError:
+        return False
 
 
 def fitted_to_shards(layout: Layout, shards: Sequence[Shape]) -> tuple[Layout, Shape]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -61,6 +61,18 @@ def indices_of(runs: Runs) -> Array:
         for run in runs
     ]
     return np.concatenate(parts) if parts else np.empty(0, np.intp)
+
+
+def indices_at(runs: Runs, places: Any) -> Any:
+    """`indices_of(runs)[places]`, for NumPy's integers or CuPy's, without the indices between."""
+    indices, passed, reached = places + runs[0].start, 0, runs[0].start
+    for run in runs:  # each place moves on by the gaps before it
+        if run.start > reached:
+            indices += (places >= passed) * (run.start - reached)
+        if run.repeats > 1:
+            indices += ((places - passed) // run.length).clip(0, run.repeats - 1) * (run.stride - run.length)
+        passed, reached = passed + run.size, run.stop
+    return indices
 
 
 def slice_of(runs: Runs) -> slice | None:

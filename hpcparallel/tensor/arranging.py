@@ -71,7 +71,7 @@ def concatenate(
     for part in parts:
         picks = [range(extent) for extent in shape]
         picks[dim] = range(start, start := start + part.shape[dim])
-        put(result, tuple(picks), part.astype(dtype, copy=False))
+        put(result, tuple(picks), part.astype(dtype, copy=False) if isinstance(part, ShardedTensor) else part)
     return result
 
 

@@ -7,17 +7,25 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import dtypes
-from ..comm import Group, allgather_json, as_group, broadcast_json, check_collective, run_move
+from ..comm import (
+    Group,
+    allgather_json,
+    as_group,
+    broadcast_json,
+    check_collective,
+    guard_collective,
+    run_move,
+)
 from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import LayoutError, MismatchError
 from ..layout import Layout, Shape, plan
-from ..layout.inference import fitted_to_shards
+from ..layout.inference import fitted_to_shards, follows, share_of_shape
 from ..layout.mesh import line_of
 from ..layout.shapes import ShapeLike, as_shape
 from .mapping import from_callback
-from .operands import NumpyErrors
+from .operands import NumpyErrors, shard_of
 from .sharded import ShardedTensor
 
 
@@ -79,20 +87,28 @@ def from_local(
             )
         block = as_plain_block(() if block is None else block)
         agreement.update(layout=layout, shape=None if shape is None else as_shape(shape))
+    own = [dtypes.to_json(block.dtype), blocks.device_of(block).partition(":")[0], block.ndim]
+    described, kind, ndim = broadcast_json(context, own, layout.mesh.ranks[0])
     if (shape := agreement["shape"]) is None:
-        layout, shape = fitted_to_shards(
-            layout, [tuple(each) for each in allgather_json(context, block.shape)]
-        )
-    first = layout.mesh.ranks[0]
-    described, kind = broadcast_json(
-        context, [dtypes.to_json(block.dtype), blocks.device_of(block).partition(":")[0]], first
-    )
+        layout, shape = _fitted(layout, block.shape, ndim, group)
     with check_collective(context, "from_local"):
         dtype, expected = dtypes.from_json(described), layout.local_shape(shape, context.rank)
         if not is_member:
             block = blocks.empty(expected, dtype, blocks.resolve(kind))
         _check_block(block, expected, dtype, layout, shape, context.rank)
     return ShardedTensor(block, shape, layout, group)
+
+
+def _fitted(layout: Layout, own: Shape, ndim: int, group: Group) -> tuple[Layout, Shape]:
+    """Collective. The ranks list all their blocks only for boxes, or if the cuts must list their sizes."""
+    context = group.context
+    if layout.boxes is None:
+        with guard_collective(context, "from_local"):
+            shape = tuple(group.allreduce(share_of_shape(layout, own, ndim, group.rank)).tolist())
+            is_even = group.allreduce(follows(layout, shape, own, group.rank), op="min")
+        if is_even:
+            return layout, shape
+    return fitted_to_shards(layout, [tuple(each) for each in allgather_json(context, own)])
 
 
 def _check_block(
@@ -151,9 +167,13 @@ def full(
 
     def fill(tensor: ShardedTensor) -> None:
         with NumpyErrors("full"):
-            values = np.full(np.shape(fill_value), fill_value, tensor.dtype)
-            own = np.broadcast_to(values, tensor.shape)[tensor.index] if values.ndim else values
-        blocks.fill(tensor.local, own if _takes_the_value(tensor) else 0)
+            is_plain = type(fill_value) is np.ndarray and not fill_value.dtype.hasobject
+            values = fill_value if is_plain else np.full(np.shape(fill_value), fill_value, tensor.dtype)
+            if values.ndim:
+                np.broadcast_to(values, tensor.shape)  # it raises unless they fit
+                values = shard_of(values, tensor)
+            if tensor.local.size:
+                blocks.fill(tensor.local, values if _takes_the_value(tensor) else 0)
 
     if dtype is None:
         with check_collective(as_group(group).context, "full"), NumpyErrors("full"):

@@ -12,9 +12,11 @@ from ..errors import ArgumentError, IndexingError, UnsupportedError, also_a
 from ..layout import Layout, Shape
 from ..layout.mapping import Stretch, Stretches
 from ..layout.moves import Move
+from ..layout.transfer import Transfer
 from .elementwise import elementwise
 from .lost_writes import instead_of_view, note_write
-from .operands import INSTEAD, NumpyErrors, Operand, as_operand, described, home_of, on_device
+from .operands import INSTEAD, NumpyErrors, Operand, as_operand, described, home_of
+from .picking import copier
 from .result_layouts import Origins, carried, cut_dims
 from .sharded import ShardedTensor, resolved
 
@@ -57,7 +59,8 @@ def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
         selection = _select(index, t.shape)
         value = _assignable(value, t)
         shape = _fitted(value.shape, selection.shape)
-        agreement.update(operands=described([t, value]), selection=selection)
+        operands = [t, value] if isinstance(value, ShardedTensor) else [t]
+        agreement.update(operands=described(operands), shape=value.shape, selection=selection)
     places = [selection.origins.index(dim) if dim in selection.origins else None for dim in range(t.ndim)]
     extents = tuple(1 if place is None else shape[place] for place in places)
     with guard_collective(t.group.context, "assignment"):
@@ -80,23 +83,28 @@ def take(t: ShardedTensor, picks: Picks, layout: Layout) -> ShardedTensor:
 
 
 def put(t: ShardedTensor, picks: Picks, value: Operand) -> None:
-    """Collective, once the ranks have agreed. `value` has the dtype and dimensions of `t`, and broadcasts."""
+    """Collective, once the ranks have agreed. `value` has the dimensions of `t`, and broadcasts.
+
+    A tensor must also have its dtype.
+    """
     pattern = tuple(
         (Stretch(len(pick), 0, pick.start, int(extent == len(pick)), pick.step),)
         for pick, extent in zip(picks, value.shape, strict=True)
     )
-    copy_pattern(t, value, pattern)
+    if isinstance(value, ShardedTensor):
+        copy_pattern(t, value, pattern)
+        return
+    with check_collective(t.group.context, "assignment") as agreement, NumpyErrors("an assignment"):
+        own = _from_array(value.shape, t.layout, t.shape, pattern, t.group.rank)
+        agreement.then(copier(t.local, value, own))
 
 
-def copy_pattern(target: ShardedTensor, source: Operand, pattern: Pattern) -> None:
+def copy_pattern(target: ShardedTensor, source: ShardedTensor, pattern: Pattern) -> None:
     """Collective, once the ranks have agreed. Both have one dtype, and no sum pending."""
-    if isinstance(source, ShardedTensor):
-        block, layout = source.local, source.layout
-    else:
-        block, layout = on_device(source, target.device), Layout(target.layout.mesh)
+    block = source.local
     if blocks.may_overlap(block, target.local):
         block = blocks.copy_to(block, target.device)
-    move = _move(layout, source.shape, target.layout, target.shape, pattern)
+    move = _move(source.layout, source.shape, target.layout, target.shape, pattern)
     run_move(target.group.context, move, block, target.local)
 
 
@@ -116,6 +124,11 @@ def with_dims(t: ShardedTensor, origins: Origins) -> ShardedTensor:
 @functools.lru_cache(maxsize=256)
 def _move(source: Layout, shape: Shape, target: Layout, new_shape: Shape, pattern: Pattern) -> Move:
     return Move(source.place(shape), target.place(new_shape), Stretches(pattern))
+
+
+@functools.lru_cache(maxsize=256)
+def _from_array(shape: Shape, target: Layout, new_shape: Shape, pattern: Pattern, rank: int) -> Transfer:
+    return _move(Layout(target.mesh), shape, target, new_shape, pattern).keeps(rank)
 
 
 def _select(index: Any, shape: Shape) -> _Selection:
@@ -169,9 +182,7 @@ def _assignable(value: Any, t: ShardedTensor) -> Operand:
         home_of("an assignment", [t, value])
         return value
     with NumpyErrors("an assignment"):
-        if blocks.is_block(value):
-            return as_operand(value).astype(t.dtype, copy=False)
-        return np.asarray(value, t.dtype)
+        return as_operand(value) if blocks.is_block(value) else np.asarray(value, t.dtype)
 
 
 def _fitted(own: Shape, shape: Shape) -> Shape:

@@ -16,7 +16,7 @@ from ..layout.halos import Widths
 from ..layout.runs import interval
 from .halos import Boundary, Halo, boundary_modes, contiguous_where_padded, halo_widths, interior, with_halo
 from .lost_writes import note_write
-from .operands import home_of
+from .operands import home_of, shard_of
 from .sharded import ShardedTensor, check_out, in_layout
 
 
@@ -120,7 +120,7 @@ def _input(value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary,
     if not isinstance(value, ShardedTensor):
         if not getattr(value, "ndim", 0):
             return value
-        shard = blocks.copy_to(blocks.as_block(value)[frame.index], frame.device)
+        shard = blocks.copy_to(shard_of(blocks.as_block(value), frame), frame.device)
         value = ShardedTensor(shard, frame.shape, frame.layout, frame.group)
     aligned = in_layout(value, frame.layout)
     block = (

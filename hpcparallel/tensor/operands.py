@@ -17,8 +17,9 @@ from ..layout import Layout, Mesh, Shape
 from ..layout.mesh import same_members
 from ..layout.moves import Move
 from ..layout.placement import Boxes
-from ..layout.runs import indices_of, slice_of
+from ..layout.runs import interval
 from ..layout.shapes import as_dimension, is_list
+from .picking import picked
 from .result_layouts import Origins, broadcast_origins, carried, cut_dims
 from .sharded import ShardedTensor, in_layout, resolved
 
@@ -166,13 +167,16 @@ def own_part(whole: Operand, layout: Layout, shape: Shape, origins: Origins, ran
         return blocks.empty((0,) * max(1, whole.ndim), whole.dtype, device)
     block = whole.local if isinstance(whole, ShardedTensor) else whole
     blocks.namespace(blocks.device_of(block))
-    held = [None if dim is None else region[dim] for dim in origins]
-    slices = [slice(None) if runs is None else slice_of(runs) for runs in held]
-    block = blocks.view(block, tuple(part or slice(None) for part in slices))
-    for dim, (runs, part) in enumerate(zip(held, slices, strict=True)):
-        if runs and part is None:
-            block = block[(*[slice(None)] * dim, indices_of(runs))]
-    return on_device(block, device)
+    held = (
+        interval(0, n) if dim is None else region[dim] for dim, n in zip(origins, block.shape, strict=True)
+    )
+    return on_device(picked(block, tuple(held)), device)
+
+
+def shard_of(whole: Block, like: ShardedTensor) -> Block:
+    """This rank's part of an array that broadcasts to the shape of `like`, on the array's own device."""
+    origins = broadcast_origins(whole.shape, like.shape)
+    return own_part(whole, like.layout, like.shape, origins, like.group.rank, blocks.device_of(whole))
 
 
 @functools.lru_cache(maxsize=64)

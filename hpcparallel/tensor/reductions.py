@@ -18,6 +18,7 @@ from ..dtypes import DType, as_dtype
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout, Plan, Shape, plan
 from ..layout.mesh import line_of
+from ..layout.runs import indices_at
 from ..layout.shapes import as_dimension, flat_index
 from .operands import NumpyErrors, as_dimensions, widened
 from .result_layouts import axes_of, carried, cut_dims, even_blocks
@@ -247,12 +248,13 @@ def _place_of(op: str, t: ShardedTensor, axis: int | None, keepdims: bool) -> An
 
     @functools.cache
     def candidates() -> tuple[Block, Any]:
+        region = t.layout.place(t.shape).region_of(t.group.rank) or ()
         if job.is_total:
             place = np.unravel_index(int(getattr(block, job.call)()), block.shape)
-            return block[place], flat_index((int(t.coords(dim)[at]) for dim, at in enumerate(place)), t.shape)
+            return block[place], flat_index(map(int, map(indices_at, region, place)), t.shape)
         (dim,) = job.dims
         places = getattr(block, job.call)(dim, keepdims=True)
-        return xp.take_along_axis(block, places, dim), xp.asarray(t.coords(dim))[places]
+        return xp.take_along_axis(block, places, dim), indices_at(region[dim], places)
 
     def winners() -> Block:
         values, indices = candidates()

@@ -27,6 +27,8 @@ from .operands import (
 from .reductions import Reducer, squared_magnitude
 from .sharded import ShardedTensor, resolved
 
+_COUNTED_AT_ONCE = 1 << 18  # bincount makes an index of 8 bytes from each value
+
 
 def norm(x: ShardedTensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     with check_collective(x.group.context, "norm") as agreement:
@@ -166,8 +168,10 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     with propagate_errors(t.group.context, "bincount"), NumpyErrors("bincount"):
         length = max(needed, whole_number(minlength, "minlength"))
         counts = np.zeros(length, np.intp if weights is None else np.float64)
-        if own.size:
-            counts += blocks.on_host(blocks.namespace(t.device).bincount(own, own_weights, length))
+        step = max(length, _COUNTED_AT_ONCE)
+        for part in (slice(at, at + step) for at in range(0, own.size, step)):
+            shares = None if own_weights is None else own_weights[part]
+            counts += blocks.on_host(blocks.namespace(t.device).bincount(own[part], shares, length))
     total: Array = t.group.allreduce(counts)
     return total
 
