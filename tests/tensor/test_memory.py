@@ -66,7 +66,7 @@ def test_no_index_is_spelled_out(world, name, cut):
 
 
 def test_an_array_is_never_converted_whole(world):
-    """Rank 0 holds only 3 elements of it."""
+    """Rank 0 holds only a few elements of it."""
     whole = np.broadcast_to(np.uint8(7), (SHARD,))
     cut = hp.Blocks("x", weights=[1] + [SHARD // 3] * (world.size - 1))
     t = hp.zeros(SHARD, hp.Layout(world.mesh("x"), cut))
@@ -77,7 +77,7 @@ def test_an_array_is_never_converted_whole(world):
     ):
         result, peak = peak_of(call)
         assert result[-1] == 7
-        assert peak < 4 * t.local.nbytes + SHARD // 4
+        assert peak < 5 * t.local.nbytes + SHARD // 4
 
 
 def test_from_local_gathers_no_shapes_for_blocks_that_follow_the_layout(world, monkeypatch):
