@@ -9,7 +9,8 @@ from ..comm import Group, broadcast_json, propagate_errors
 from ..errors import CorruptionError, PipelineError
 from ..storage import save
 from . import workdir
-from .encoding import Decoder, Encoded
+from .decoding import Decoder, check_values
+from .encoding import Encoded
 from .manifests import DATASET, Manifest, StageReport
 from .state import Stage
 
@@ -18,9 +19,15 @@ class Checkpoints:
     """Those of a work directory that the job has claimed. Making one, and every method, is collective."""
 
     def __init__(
-        self, folder: str, group: Group, params: dict[str, Any], keep: int, compression: Any
+        self,
+        folder: str,
+        group: Group,
+        stages: Sequence[Stage],
+        params: dict[str, Any],
+        keep: int,
+        compression: Any,
     ) -> None:
-        self._group, self._context = group, group.context
+        self._group, self._context, self._stages = group, group.context, stages
         self._params, self._keep, self._compression = params, keep, compression
         with propagate_errors(self._context, "Pipeline.run"):
             # In full, since a stage may change the current directory.
@@ -30,17 +37,18 @@ class Checkpoints:
         self._usable: list[int]
         self._folder, self._usable = broadcast_json(self._context, found)
         self._useless: list[int] = []
+        self._has_warned_of_overlap = False
         self._next = max(self._usable, default=0) + 1
 
-    def restore(self, stages: Sequence[Stage]) -> tuple[Manifest, dict[str, Any]] | None:
-        """The newest checkpoint that these stages can go on from, with its values."""
+    def restore(self) -> tuple[Manifest, dict[str, Any]] | None:
+        """The newest checkpoint that the stages can go on from, with its values."""
         has_first, damage, lengthened = 1 in self._usable, None, None
         while self._usable:
             path = workdir.checkpoint_path(self._folder, self._usable[-1])
             try:
-                manifest = self._read_manifest(path, stages)
-                if (longer := manifest.lengthened(stages)) is None:
-                    return manifest, self._read_values(path, manifest, stages)
+                manifest = self._read_manifest(path)
+                if (longer := manifest.lengthened(self._stages)) is None:
+                    return manifest, Decoder(manifest, path, self._group, self._stages).values()
                 lengthened = longer
             except CorruptionError as error:
                 damage = str(error).partition("\n")[0]
@@ -59,27 +67,21 @@ class Checkpoints:
             )
         return None
 
-    def _read_manifest(self, path: str, stages: Sequence[Stage]) -> Manifest:
+    def _read_manifest(self, path: str) -> Manifest:
         fields = None
         with propagate_errors(self._context, "Pipeline.run"):
             if self._context.rank == 0:
                 manifest = Manifest.read(path)
-                manifest.require_match(self._params, stages, self._folder)
+                check_values(manifest, path)
+                manifest.require_match(self._params, self._stages, self._folder)
                 fields = manifest.to_json()
         return Manifest.from_json(broadcast_json(self._context, fields))
-
-    def _read_values(self, path: str, manifest: Manifest, stages: Sequence[Stage]) -> dict[str, Any]:
-        unfinished = (
-            stage for stage, done in zip(stages, manifest.stages, strict=True) if done.steps < stage.steps
-        )
-        layouts, decoder = next(unfinished, stages[-1]).layouts, Decoder(path, self._group)
-        return {name: decoder.decode(tree, layouts.get(name)) for name, tree in manifest.values.items()}
 
     def encode(self, state: Mapping[str, Any]) -> Encoded:
         """Raises unless a checkpoint can hold every value, and all ranks have the same ones."""
         context = self._context
         with propagate_errors(context, "checkpoint"):
-            encoded = Encoded(state, self._group)
+            encoded = Encoded(state, self._group, self._stages)
             mine = {name: encoded.fingerprint(name) for name in encoded.trees}
         first = broadcast_json(context, mine)
         with propagate_errors(context, "checkpoint"):
@@ -89,14 +91,21 @@ class Checkpoints:
                     f"{context.rank}, but a checkpoint holds one copy.\n"
                     "Make it equal on all ranks, with allreduce or broadcast, or make it a ShardedTensor.",
                 )
+            if context.rank == 0 and not self._has_warned_of_overlap and (places := encoded.overlap()):
+                self._has_warned_of_overlap = True
+                self._warn(
+                    f"In the state, {places[0]} and {places[1]} share memory, but a resumed job gets them "
+                    "apart: a change in place would then reach only one. Keep a .copy() of one of them."
+                )
         return encoded
 
     def write(self, state: Mapping[str, Any], reports: list[StageReport]) -> str:
         """Old checkpoints go only once the new one is durable. Returns its path."""
         encoded, path = self.encode(state), workdir.checkpoint_path(self._folder, self._next)
+        encoded.add_parts()
         values = {name: encoded.trees[name] for name in state}
-        # Rank 0 speaks for all where they may differ: in the order of a dict, and in their devices.
-        own = Manifest(self._params, reports, values, self._context.size).to_json()
+        # Rank 0 speaks for all where they may differ, as in the order of a dict and in their devices.
+        own = Manifest(self._params, reports, values, self._context.size, encoded.shared).to_json()
         manifest = Manifest.from_json(broadcast_json(self._context, own))
         datasets = encoded.datasets | {DATASET: manifest.to_array()}
         save(path, datasets, compression=self._compression, group=self._group)

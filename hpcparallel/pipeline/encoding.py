@@ -1,8 +1,9 @@
-"""A state as JSON beside named datasets, and back, with every type kept. See docs/file-format.md."""
+"""A state as JSON beside named datasets, with every type kept. See docs/file-format.md."""
 
 import json
 import urllib.parse
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,33 +14,52 @@ from ..comm import Group
 from ..device import blocks
 from ..dtypes import Array
 from ..errors import PipelineError, UnsupportedError
-from ..layout import Layout
 from ..layout import layout as layouts
-from ..layout.mesh import line_of
-from ..storage import load
 from ..storage.checksums import digest_of
-from ..storage.loading import first_that_fits
 from ..tensor import HaloTensor, ShardedTensor
+from .memory import order_of, sharing_memory
+from .parts import parts_of
+from .state import Stage
 
-_DEEPEST = 64
+DEEPEST = 64
+
 _LARGEST_INLINE = 1024
 
 
 class Encoded:
     """`trees` has JSON for each value of a state, which refers by name to the `datasets`."""
 
-    def __init__(self, state: Mapping[str, Any], group: Group) -> None:
+    def __init__(self, state: Mapping[str, Any], group: Group, stages: Sequence[Stage]) -> None:
         self.datasets: dict[str, Any] = {}
         self.trees: dict[str, Any] = {}
-        self._group = group
-        self._tensor_names: dict[int, str] = {}
+        self._group, self._stages = group, stages
+        self._tensor_trees: dict[int, dict[str, Any]] = {}
+        self._places: dict[int, list[str]] = defaultdict(list)
+        self._blocks: dict[str, Any] = {}
         if unnamed := [name for name in state if type(name) is not str]:
             raise PipelineError(f"The names in a state are strings, unlike {unnamed[0]!r}.")
         for name in sorted(state):
             try:
-                self.trees[name] = self._encode(state[name], _quoted(name))
+                self.trees[name] = self._encode(state[name], quoted(name))
             except UnsupportedError as error:
                 raise PipelineError(f"A checkpoint can't hold state[{name!r}]: {error}") from None
+
+    @property
+    def shared(self) -> list[list[str]]:
+        """The places of each list, dict or array that has several, as a stage may change it in place."""
+        return [places for places in self._places.values() if len(places) > 1]
+
+    def overlap(self) -> tuple[str, str] | None:
+        """The places of two values that share memory on this rank, without being one."""
+        return sharing_memory(self._blocks)
+
+    def add_parts(self) -> None:
+        """Add what differs between the ranks. Collective, once they have the same trees."""
+        trees = {tree["tensor"]: tree for tree in self._tensor_trees.values()}
+        for name, parts in parts_of({name: self.datasets[name] for name in trees}, self._group).items():
+            for kind, part in parts.items():
+                trees[name][kind] = f"{name}#{kind}"
+                self.datasets[f"{name}#{kind}"] = part
 
     def fingerprint(self, name: str) -> str:
         """Equal on ranks that hold the same value."""
@@ -52,7 +72,7 @@ class Encoded:
             case {"dict": pairs}:
                 return sorted(json.dumps(self._comparable(pair)) for pair in pairs)
             case {"small": fields} | {"scalar": fields}:
-                return digest_of(_from_inline(*fields))
+                return digest_of(from_inline(*fields))
             case {"array": name}:
                 return digest_of(blocks.on_host(self.datasets[name]))
             case {"tensor": name}:
@@ -60,16 +80,20 @@ class Encoded:
         return tree
 
     def _encode(self, value: Any, path: str) -> Any:
-        if path.count("/") > _DEEPEST:
-            raise UnsupportedError(f"it is nested more than {_DEEPEST} deep, or contains itself.")
+        if path.count("/") > DEEPEST:
+            raise UnsupportedError(f"it is nested more than {DEEPEST} deep, or contains itself.")
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
+        if kind in (list, dict) or blocks.is_block(value):
+            self._places[id(value)].append(path)
+            if kind is np.ndarray:
+                self._blocks[self._places[id(value)][0]] = value
         if kind in (list, tuple):
             items = [self._encode(item, f"{path}/{at}") for at, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
         if kind is dict:
-            pairs = [(key, item, f"{path}/{_quoted(key)}") for key, item in value.items()]
+            pairs = [(key, item, f"{path}/{quoted(key)}") for key, item in value.items()]
             return {
                 "dict": [[self._encode(key, f"{at}#"), self._encode(item, at)] for key, item, at in pairs]
             }
@@ -83,11 +107,11 @@ class Encoded:
         if isinstance(value, np.generic):
             return {"scalar": _inline(np.asarray(value))}
         if kind is np.ndarray and "/" in path and value.nbytes <= _LARGEST_INLINE:
-            return {"small": _inline(value)}
+            return {"small": _inline(value), **_order(value)}
         if kind is np.ndarray or (blocks.is_block(value) and not isinstance(value, np.ndarray)):
             self.datasets[path] = block = blocks.as_block(value)
             dtypes.movable(block.dtype)
-            return {"array": path, "device": _device_kind(block)}
+            return {"array": path, "device": _device_kind(block), **_order(block)}
         raise UnsupportedError(
             f"a {kind.__name__} would not come back as it was.\n"
             "Use ShardedTensors, arrays, numbers, strings and None, in plain lists, tuples and dicts."
@@ -97,74 +121,41 @@ class Encoded:
         if tensor.group is not self._group:
             raise UnsupportedError("the tensor belongs to another group than the pipeline's.")
         # One tensor under two names must come back as one, since a stage may change it in place.
-        name = self._tensor_names.setdefault(id(tensor), path)
-        self.datasets[name] = tensor
-        tree = {"tensor": name, "shape": tensor.shape, "layout": layouts.to_json(tensor.layout)}
-        tree["device"] = _device_kind(tensor.local)
+        if tree := self._tensor_trees.get(id(tensor)):
+            naming = (
+                [s.name, name]
+                for s in self._stages
+                for name, one in s.layouts.items()
+                if one == tensor.layout
+            )
+            tree["declared"] = next(naming, None)
+            return tree
+        self.datasets[path], self._blocks[path] = tensor, tensor.local
+        tree = self._tensor_trees[id(tensor)] = {"tensor": path, "shape": tensor.shape}
+        tree.update(layout=layouts.to_json(tensor.layout), device=_device_kind(tensor.local))
         if isinstance(tensor, HaloTensor):
-            tree["halo"] = [tensor.halo, tensor.boundary, self._encode(tensor._cval, f"{name}/cval")]
+            tree["halo"] = [tensor.halo, tensor.boundary, self._encode(tensor._cval, f"{path}/cval")]
         return tree
 
 
-def _quoted(key: Any) -> str:
+def quoted(key: Any) -> str:
     """A dataset name with no slash, that no other key has. Only our own names contain a #."""
     text = urllib.parse.quote(key if type(key) is str else repr(key), safe=" ", errors="surrogatepass")
     return text if type(key) is str and text.strip(".") else f"#{text}"
+
+
+def _order(block: Any) -> dict[str, Any]:
+    return {"order": order} if (order := order_of(block)) else {}
 
 
 def _inline(array: Array) -> list[Any]:
     return [dtypes.to_json(dtypes.movable(array.dtype)), array.shape, array.tobytes().hex()]
 
 
-def _from_inline(dtype: Any, shape: list[int], digits: str) -> Array:
+def from_inline(dtype: Any, shape: list[int], digits: str) -> Array:
     return np.frombuffer(bytearray.fromhex(digits), dtypes.from_json(dtype)).reshape(shape)
 
 
 def _device_kind(block: Any) -> str:
     """Without its number, since a rank may have another place on its node after a restart."""
     return blocks.device_of(block).partition(":")[0]
-
-
-class Decoder:
-    """Loads the values of one checkpoint. Its methods are collective."""
-
-    def __init__(self, path: str, group: Group) -> None:
-        self._path, self._group = path, group
-        self._tensors: dict[str, ShardedTensor] = {}
-
-    def decode(self, tree: Any, preferred: Layout | None = None) -> Any:
-        match tree:
-            case list():
-                return [self.decode(item) for item in tree]
-            case {"tuple": items}:
-                return tuple(self.decode(items))
-            case {"dict": pairs}:
-                return dict(self.decode(pairs))
-            case {"complex": parts}:
-                return complex(*parts)
-            case {"bytes": digits}:
-                return bytes.fromhex(digits)
-            case {"scalar": fields}:
-                return _from_inline(*fields)[()]
-            case {"small": fields}:
-                return _from_inline(*fields)
-            case {"array": name, "device": device}:
-                return self._array(name, device)
-            case {"tensor": name}:
-                if name not in self._tensors:
-                    self._tensors[name] = self._tensor(tree, preferred)
-                return self._tensors[name]
-        return tree
-
-    def _array(self, name: str, device: str) -> Any:
-        everywhere = Layout(line_of(range(self._group.size)))
-        return load(self._path, name, everywhere, group=self._group, device=device).local
-
-    def _tensor(self, tree: dict[str, Any], preferred: Layout | None) -> ShardedTensor:
-        candidates = [preferred, layouts.from_json(tree["layout"])]
-        layout = first_that_fits(candidates, tuple(tree["shape"]), self._group)
-        tensor = load(self._path, tree["tensor"], layout, group=self._group, device=tree["device"])
-        if "halo" not in tree:
-            return tensor
-        halo, boundary, cval = tree["halo"]
-        return tensor.with_halo(halo, boundary=boundary, cval=self.decode(cval))

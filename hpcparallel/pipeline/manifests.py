@@ -9,8 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from ..dtypes import Array
-from ..errors import CorruptionError, PipelineError, StorageError, UnknownNameError
-from ..storage.formats import read_whole
+from ..errors import CorruptionError, PipelineError, StorageError, UnknownNameError, UnsupportedError
+from ..layout.mesh import line_of
+from ..storage.batches import BATCH_BYTES, whole_box
+from ..storage.formats import open_tensor
+from ..storage.loading import batches_of
 from .state import Stage
 
 VERSION = 1
@@ -33,6 +36,7 @@ class Manifest:
     stages: list[StageReport]
     values: dict[str, Any]
     ranks: int
+    shared: list[list[str]]
 
     def to_json(self) -> dict[str, Any]:
         return {"format": VERSION, **vars(self), "stages": [asdict(stage) for stage in self.stages]}
@@ -41,22 +45,33 @@ class Manifest:
         return np.frombuffer(json.dumps(self.to_json()).encode(), np.uint8)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        stages = [StageReport(**stage) for stage in fields["stages"]]
-        return cls(fields["params"], stages, fields["values"], fields["ranks"])
+    def from_json(cls, fields: Any) -> Self:
+        match {"shared": []} | fields:
+            case {
+                "params": dict(params),
+                "stages": [_, *_] as stages,
+                "values": dict(values),
+                "ranks": int(ranks),
+                "shared": list(shared),
+            }:
+                return cls(params, list(map(_report, stages)), values, ranks, shared)
+        raise ValueError("it lacks the params, stages, values or ranks")
 
     @classmethod
     def read(cls, path: str) -> Self:
+        text = _read_text(path)
         try:
-            fields = json.loads(read_whole(path, DATASET).tobytes())
-        except UnknownNameError as error:
-            raise CorruptionError(f"{path} is not a checkpoint: it has no {DATASET}.") from error
-        if fields["format"] > VERSION:
-            raise StorageError(
-                f"{path} is a checkpoint of format {fields['format']}, but this release reads up to "
-                f"{VERSION}.\nUpgrade hpcparallel."
-            )
-        return cls.from_json(fields)
+            fields = json.loads(text)
+            if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+                raise ValueError("it names no format")
+            if fields["format"] <= VERSION:
+                return cls.from_json(fields)
+        except (ValueError, RecursionError) as error:
+            raise CorruptionError(f"The manifest of {path} is damaged: {error}.") from error
+        raise StorageError(
+            f"{path} is a checkpoint of format {fields['format']}, but this release reads up to "
+            f"{VERSION}.\nUpgrade hpcparallel."
+        )
 
     @property
     def position(self) -> int:
@@ -96,6 +111,36 @@ class Manifest:
         """A stage that now has more steps, although later ones have already built on its result."""
         earlier = zip(self.stages[: self.position], stages, strict=False)
         return next((stage for done, stage in earlier if done.steps < stage.steps), None)
+
+
+def _read_text(path: str) -> bytearray:
+    """A piece at a time, so that a vast dataset of something else is refused at its start."""
+    try:
+        stored = open_tensor(path, DATASET)
+    except (UnknownNameError, UnsupportedError) as error:
+        raise CorruptionError(f"{path} is not a checkpoint: it has no {DATASET} of bytes.") from error
+    text = bytearray()
+    with stored:
+        if stored.dtype != np.uint8 or len(stored.shape) != 1:
+            raise CorruptionError(f"{path} is not a checkpoint: it has no {DATASET} of bytes.")
+        batches = batches_of(stored, whole_box(stored.shape), BATCH_BYTES, line_of([0]))
+        for number in batches.numbers(0):
+            if not (piece := stored.read(batches.box(number), np.empty(batches.largest(), np.uint8))).all():
+                raise CorruptionError(f"The manifest of {path} is damaged: it is not text.")
+            text += piece.data
+    return text
+
+
+def _report(fields: Any) -> StageReport:
+    match fields:
+        case {
+            "name": str(name),
+            "steps": int(steps),
+            "seconds": int() | float() as seconds,
+            "bytes_moved": int(moved),
+        } if steps >= 0:
+            return StageReport(name, steps, seconds, moved)
+    raise ValueError("a stage lacks its name, steps, seconds or bytes_moved")
 
 
 def _shown(params: Mapping[str, Any], name: str) -> str:

@@ -121,7 +121,9 @@ class Pipeline:
                 stack.enter_context(stopping_on_signals(self.stop))
             self._agree(group)
             stack.enter_context(workdir.claimed(self.workdir, group.context))
-            checkpoints = Checkpoints(self.workdir, group, self._plain_params, self._keep, self._compression)
+            checkpoints = Checkpoints(
+                self.workdir, group, self._stages, self._plain_params, self._keep, self._compression
+            )
             run = Run(group, checkpoints, self._every_seconds, lambda: self._is_stopping, self._quiet)
             state, self.reports = run.resume(self._stages, self.params)
             for stage, report in zip(self._stages, self.reports, strict=True):

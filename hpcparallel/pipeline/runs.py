@@ -36,7 +36,7 @@ class Run:
 
     def resume(self, stages: Sequence[Stage], params: Mapping[str, Any]) -> tuple[State, list[StageReport]]:
         self._state, self._reports = State({}, params), [StageReport(stage.name) for stage in stages]
-        if restored := self._checkpoints.restore(stages):
+        if restored := self._checkpoints.restore():
             manifest, values = restored
             self._state.update(values)
             self._state.step, self._reports = manifest.stages[manifest.position].steps - 1, manifest.stages

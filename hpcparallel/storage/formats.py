@@ -1,11 +1,6 @@
 """Opening a tensor in a file of any format, which the file's suffix names."""
 
-import math
-
-import numpy as np
-
 from ..comm import CommContext
-from ..dtypes import Array
 from ..errors import UnsupportedError
 from . import hdf5_reading, npy
 from .batches import whole_box
@@ -46,13 +41,6 @@ def open_tensor(
             raise hdf5_reading.unknown_name(path, f"has no tensor {name!r}", sorted(header.slots))
         return safetensors.open_tensor(path, name, header)
     return hdf5_reading.Hdf5Tensor(path, name, verify, context)
-
-
-def read_whole(path: str, name: str | None) -> Array:
-    """A small tensor, read and checked by this process alone."""
-    with open_tensor(path, name) as stored:
-        scratch = np.empty(math.prod(stored.shape) * stored.dtype.itemsize, np.uint8)
-        return stored.read(whole_box(stored.shape), scratch)
 
 
 def require_sources(path: str, name: str) -> None:

@@ -123,6 +123,11 @@ class HaloTensor(ShardedTensor):
         self._filling.lease = self._summing.lease = lease_tag(self.group.context)
         self._filling.run()
 
+    def _ghost_cells(self) -> list[Block]:
+        """Views of each side's, once any update has arrived."""
+        self._ready(self._filling)
+        return [blocks.view(self._padded, index) for index in self._ghosts()]
+
     def _ghosts(self) -> Iterator[tuple[slice, ...]]:
         for dim, (before, after) in enumerate(self.halo if self._padded.size else ()):
             sides = [slice(before)] * bool(before) + [slice(-after, None)] * bool(after)

@@ -1,0 +1,55 @@
+"""How arrays lie in memory. NumPy adds in the order of memory, so the last bits of a sum depend on that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from ..dtypes import Array
+
+_MOST_WORK = 1000
+
+
+def order_of(block: Any) -> list[list[int]] | None:
+    """From the innermost axis out: its number, its direction, and 1 if it leaves gaps. None if row-major."""
+    if not isinstance(block, np.ndarray) or block.flags.c_contiguous:
+        return None
+    order, packed = [], block.itemsize
+    for axis in sorted(range(block.ndim)[::-1], key=lambda axis: abs(block.strides[axis])):
+        stride, extent = block.strides[axis], block.shape[axis]
+        order.append([axis, -1 if stride < 0 else 1, int(extent > 1 and abs(stride) > packed)])
+        packed = abs(stride) * extent if extent > 1 and stride else packed
+    return order
+
+
+def in_order(array: Array, order: list[list[int]] | None) -> Array:
+    """A row-major array, or a copy that lies as `order_of` said. Its gaps are as small as can be."""
+    if not order:
+        return array
+    if sorted(axis for axis, _, _ in order) != list(range(array.ndim)):
+        raise ValueError(f"{order} is no order of {array.ndim} axes")
+    strides, size, start = [0] * array.ndim, array.itemsize, 0
+    for axis, direction, has_gaps in order:
+        size += array.itemsize * bool(has_gaps)
+        strides[axis] = size if direction > 0 else -size
+        start += size * (array.shape[axis] - 1) * (direction < 0)
+        size *= array.shape[axis]
+    copy = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), start, strides)
+    copy[...] = array
+    return copy
+
+
+def sharing_memory(blocks: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The names of two host arrays of which a write to one would change the other, if it finds any."""
+    arrays = {name: block for name, block in blocks.items() if isinstance(block, np.ndarray) and block.size}
+    reach, widest = 0, ""
+    for (start, stop), name in sorted((byte_bounds(array), name) for name, array in arrays.items()):
+        if start < reach and _share(arrays[widest], arrays[name]):
+            return widest, name
+        reach, widest = max((reach, widest), (stop, name))
+    return None
+
+
+def _share(a: Array, b: Array) -> bool:
+    return (a.flags.writeable or b.flags.writeable) and np.may_share_memory(a, b, _MOST_WORK)  # type: ignore[arg-type]
