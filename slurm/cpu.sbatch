@@ -11,7 +11,6 @@
 # Five minutes before the limit, a Pipeline checkpoints and exits with 75. Submit it again to go on.
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 
-# pmi2 suits MPICH and Intel MPI. For Open MPI, export SLURM_MPI_TYPE=pmix.
+# srun takes the site's default --mpi. For another, export SLURM_MPI_TYPE: docs/cluster.md says which.
 # --wait ends the others if a rank is killed. --kill-on-bad-exit could turn a status of 75 into 137.
-srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=30 --kill-on-bad-exit=0 \
-    python "$@"
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=30 --kill-on-bad-exit=0 python "$@"

@@ -11,7 +11,6 @@ set -eu
 
 export OMP_NUM_THREADS=1
 for ((nodes = 1; nodes <= SLURM_JOB_NUM_NODES; nodes *= 2)); do
-    srun --mpi="${SLURM_MPI_TYPE:-pmi2}" --kill-on-bad-exit \
-        --nodes=$nodes --ntasks=$((nodes * SLURM_NTASKS_PER_NODE)) \
+    srun --kill-on-bad-exit --nodes=$nodes --ntasks=$((nodes * SLURM_NTASKS_PER_NODE)) \
         python scripts/bench/scaling.py --csv "scaling-$SLURM_JOB_ID.csv" "$@"
 done

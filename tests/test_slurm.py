@@ -1,8 +1,11 @@
 """The batch templates, submitted to a real two-node Slurm."""
 
 import csv
+import os
+import pty
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,6 +13,7 @@ from pathlib import Path
 
 import h5py
 import pytest
+import signalled_job
 import stencil
 from jobs import ROOT, finish, start, succeeded, wait_for
 
@@ -23,12 +27,13 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+def mpi_type():
+    return "pmix" if "Open MPI" in library_version() else "pmi2"
+
+
 class Cluster:
     def __init__(self, folder):
-        self.settings = {
-            "SLURM_CONF": f"{folder}/slurm.conf",
-            "SLURM_MPI_TYPE": "pmix" if "Open MPI" in library_version() else "pmi2",
-        }
+        self.settings = {"SLURM_CONF": f"{folder}/slurm.conf"}
 
     def run(self, *command, cwd=None):
         return finish(start(command, self.settings, cwd))
@@ -54,7 +59,9 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster():
     with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are too long for a socket
-        succeeded(finish(start([ROOT / "slurm/local-cluster", "start", folder])))
+        succeeded(
+            finish(start([ROOT / "slurm/local-cluster", "start", folder], {"SLURM_MPI_TYPE": mpi_type()}))
+        )
         yield Cluster(folder)
         succeeded(finish(start([ROOT / "slurm/local-cluster", "stop", folder])))
 
@@ -97,8 +104,50 @@ def test_a_job_that_fails_is_not_requeued(cluster, tmp_path):
 def test_srun_without_mpi_is_refused_before_anything_is_written(cluster, tmp_path):
     job = cluster.run("srun", "--mpi=none", "-n", 2, sys.executable, stencil.__file__, tmp_path, 1, 900)
     assert job.returncode
-    assert f"srun --mpi={cluster.settings['SLURM_MPI_TYPE']}" in job.stderr
+    assert f"srun --mpi={mpi_type()}" in job.stderr
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("template", ["cpu", "gpu", "requeue", "scaling"])
+def test_a_template_leaves_the_kind_of_mpi_to_the_site(template):
+    assert not re.search("^[^#]*--mpi", (ROOT / f"slurm/{template}.sbatch").read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("others", ["world.barrier()", "world.recv(0)"])
+def test_a_job_whose_subprocess_dies_of_the_signal_is_requeued(cluster, tmp_path, others):
+    work = f"{others} if world.rank else in_subprocess()"
+    options = ["--ntasks-per-node=1"]
+    job = cluster.submit("requeue.sbatch", signalled_job.__file__, work, options=options, cwd=tmp_path)
+    wait_for((tmp_path / "ready0").exists)
+    succeeded(cluster.run("scancel", "--signal=USR1", job))
+    assert cluster.wait_until(job, "PENDING")["Restarts"] == "1"
+    succeeded(cluster.run("scancel", job))
+
+
+def test_commands_typed_at_the_shell_of_srun_pty(cluster, tmp_path):
+    (tmp_path / "x.py").write_text(
+        "import hpcparallel as hp\nif not hp.world().rank: print(hp.world().size, file=open('sizes', 'a'))"
+    )
+    commands = [
+        "python x.py",
+        "hpcparallel run -n 2 x.py",
+        "hpcparallel run -n 4 x.py",
+        "srun --overlap -n 3 sh -c 'python x.py; true'",
+    ]
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, f"{' && '.join(commands)}; exit\n".encode())
+    shell = subprocess.Popen(
+        ["srun", "-n", "4", "--pty", "bash", "--norc"],
+        env=os.environ | cluster.settings,
+        cwd=tmp_path,
+        stdin=terminal,
+        stdout=terminal,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    with open(keyboard, "rb", buffering=0) as screen, open(terminal):
+        assert finish(shell).returncode == 0, screen.read(1 << 16).decode()
+    assert (tmp_path / "sizes").read_text().split() == ["1", "2", "4", "3"]
 
 
 def test_the_scaling_job_measures_each_node_count(cluster, tmp_path):

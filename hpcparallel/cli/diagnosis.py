@@ -7,8 +7,10 @@ import h5py
 import numpy as np
 
 from ..comm import Group, allgather_json, propagate_errors
-from ..comm.runtime.launch import find_mpiexec, launched_by, usable_cores
-from ..comm.runtime.mpi import library_version, thread_level
+from ..comm.runtime.launch import find_mpiexec, usable_cores
+from ..comm.runtime.launchers import launched_by
+from ..comm.runtime.mpi import library_version
+from ..comm.runtime.threads import thread_level
 from ..device import host
 from ..device.devices import open_device
 from ..errors import Error, LaunchError

@@ -10,7 +10,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from ..comm.runtime.launch import LAUNCHED, find_mpiexec, launch_environment, launched_by, usable_cores
+from ..comm.runtime.launch import find_mpiexec, launch_environment, usable_cores
+from ..comm.runtime.launchers import LAUNCHED, launched_by
 from ..comm.runtime.mpi import library_version
 from ..errors import LaunchError
 
@@ -57,7 +58,7 @@ def launch(ranks: int, command: Sequence[str]) -> int:
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGHUP) or signal.SIG_DFL)
     job = subprocess.Popen(
         [mpiexec, "-n", str(ranks), sys.executable, "-ISc", _UNWRAP, json.dumps(command)],
-        env=_defaults(ranks) | launch_environment() | {LAUNCHED: str(ranks)},
+        env=_defaults(ranks) | launch_environment(ranks) | {LAUNCHED: str(ranks)},
         # A TERM to our whole group, as from `timeout`, must miss Open MPI. Only ours may read a terminal.
         process_group=0 if "Open MPI" in library_version() and not os.isatty(0) else None,
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,

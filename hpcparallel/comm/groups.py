@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from ..device import blocks
-from ..errors import ArgumentError, LayoutError, UnknownNameError, UnsupportedError
+from ..errors import ArgumentError, LayoutError, MessageError, UnknownNameError, UnsupportedError
 from ..layout import Layout, Mesh
 from ..layout.mesh import distinct_ranks
 from ..layout.shapes import whole_number
@@ -15,13 +17,13 @@ from .messaging import rpc, wire
 from .messaging.channel import Channel
 from .messaging.mailbox import ANY, AnySource, Mailbox, Receiving, Sending, seconds
 from .messaging.tags import users_tag
-from .runtime import lifecycle
-from .runtime.agreement import barrier, check_collective
-from .runtime.communicators import split
-from .runtime.context import CommContext, open_contexts
+from .runtime import children, lifecycle
+from .runtime.agreement import barrier, check_collective, propagate_errors
+from .runtime.communicators import explaining_no_room, require_room_for_group, split
+from .runtime.context import CommContext, describe_loss, open_contexts
 from .runtime.failures import is_shared, mark_shared
 from .runtime.launch import start_mpi
-from .runtime.metadata import lease_tag
+from .runtime.metadata import allreduce_ints, lease_tag
 from .runtime.mpi import MPI
 from .runtime.node import open_context
 from .runtime.progress import finish_collective_tasks
@@ -42,16 +44,19 @@ class Group:
             raise UnsupportedError(
                 f"Group wraps an mpi4py intracommunicator that has this rank, not {comm!r}."
             )
-        self._open(comm, None)
+        with explaining_no_room():
+            self._open(comm, None)
 
     def _open(self, comm: MPI.Intracomm, parent: CommContext | None) -> None:
         is_first = not open_contexts
+        children.install()
         self.comm, self.context = comm, open_context(comm, parent)
         self.rank, self.size = self.context.rank, self.context.size
         self.node_rank, self.node_size = self.context.node.rank, len(self.context.node.ranks)
         self._mailbox = Mailbox(self.context)
         self._owns_comm = parent is not None
         self.is_guest = True
+        self._is_end = False
         self._ends: dict[Sequence[int], Group | None] = {}
         if is_first or comm == MPI.COMM_WORLD:
             blocks.set_place_on_node(self.node_rank)
@@ -76,50 +81,59 @@ class Group:
         """
         with check_collective(self.context, "subgroup") as agreement:
             members = self._members(ranks, "A subgroup")
-            if name is not None and (not isinstance(name, str) or name == _WORLD or _named.get(name)):
+            if name is not None and (not isinstance(name, str) or name == _WORLD or _open_group(name)):
                 raise ArgumentError(
                     f"A subgroup's name must be a string that no open group has, not {name!r}."
                 )
+            if self.rank in members:
+                require_room_for_group()
             agreement.update(ranks=members, name=name)
-            agreement.then(lambda: self._split(members))
-        made: Group | None = agreement.result
+            agreement.then(lambda: split(self.context, members))
+        with propagate_errors(self.context, "opening a subgroup"), explaining_no_room():
+            made = self._adopt(agreement.result) if agreement.result else None
         if name is not None:
             _named[name] = made
         return made
 
-    def _split(self, members: Sequence[int]) -> Group | None:
-        if not (comm := split(self.context, members)):
-            return None
+    def _adopt(self, comm: MPI.Intracomm) -> Group:
         made = Group.__new__(Group)
-        try:
-            made._open(comm, self.context)
-        except (
-            MPI.Exception
-        ) as error:  # there is no room for another communicator, and this group is unharmed
-            raise mark_shared(error, self.context) from None
+        made._open(comm, self.context)
         made.is_guest = self.is_guest
         return made
 
     def close(self) -> None:
-        """Finish moves in flight, drop unread messages and free the group. Collective. Safe to repeat."""
+        """Finish moves in flight, drop unread messages and free the group. Collective. Safe to repeat.
+
+        It then raises if values were left in the group's channels.
+        """
+        if lost := self._close():
+            raise mark_shared(MessageError(describe_loss(lost)), self.context)
+
+    def _close(self) -> int:
+        """Returns how many values were lost."""
         if self.context not in open_contexts:
-            return
+            return 0
         finish_collective_tasks(self.context)
         barrier(self.context, "close")
+        if self._is_end:  # other channels have the same end, and ranks outside it can't know of this call
+            return 0
+        lost = int(allreduce_ints(self.context, np.array([self.context.undelivered]))[0])
         for end in filter(None, self._ends.values()):
-            end.close()
+            end._is_end = False
+            lost += end._close()
         self.context.close()
         if self._owns_comm:
             self.comm.Free()
-        for name in [name for name, named in _named.items() if named is self]:
-            del _named[name]
+        return max(lost, 0)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None or is_shared(error, self.context):  # otherwise the other ranks won't come
+        if error is None:
             self.close()
+        elif is_shared(error, self.context):  # otherwise the other ranks won't come
+            self._close()
 
     def __repr__(self) -> str:
         return f"<Group of {self.size}, on rank {self.rank}>"
@@ -260,7 +274,9 @@ class Group:
             agreement.then(lambda: lease_tag(self.context))
         for end in ends:
             if end not in self._ends:
-                self._ends[end] = self.subgroup(end)
+                self._ends[end] = made = self.subgroup(end)
+                if made:
+                    made._is_end = True
         return Channel(
             self._mailbox,
             agreement.result,
@@ -283,7 +299,7 @@ def world() -> Group:
 
     From then on, an uncaught exception or a failing exit on one rank ends the whole job.
     """
-    if not (everyone := _named.get(_WORLD)):
+    if not (everyone := _open_group(_WORLD)):
         start_mpi()
         everyone = _named[_WORLD] = Group(MPI.COMM_WORLD)
         everyone.is_guest = False
@@ -292,12 +308,20 @@ def world() -> Group:
 
 
 def group(name: str) -> Group | None:
-    """The subgroup that was made with this name, or None on a rank outside it. Not collective."""
+    """The subgroup that was made with this name, or None on a rank outside it. Not collective.
+
+    Ranks outside it can't know when it closes, so a closed one is found too, until another takes its name.
+    """
     if name == _WORLD:
         return world()
     if name not in _named:
-        raise UnknownNameError(f"No open group is named {name!r}. There are {sorted(_named)}.")
+        raise UnknownNameError(f"No group is named {name!r}. There are {sorted(_named)}.")
     return _named[name]
+
+
+def _open_group(name: str) -> Group | None:
+    named = _named.get(name)
+    return named if named and named.context in open_contexts else None
 
 
 def as_group(given: Any) -> Group:

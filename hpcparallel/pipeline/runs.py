@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..comm import Group, allreduce_ints, propagate_errors
-from ..comm.messaging.channel import undelivered_within
+from ..comm.messaging.channel import undelivered_within, write_off_undelivered
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, PipelineError, Stopped
 from ..layout.costs import show_bytes
 from ..report import Progress, log
 from ..tensor import ShardedTensor
 from .checkpoints import Checkpoints
 from .manifests import StageReport
+from .signals import stopping_on_failure
 from .state import Stage, State
 
 
@@ -77,7 +78,10 @@ class Run:
         """Returns whether any rank wants a checkpoint."""
         context, state = self._context, self._state
         start, received = time.monotonic(), context.bytes_received
-        with propagate_errors(context, f"the end of a step of {stage.name}", SECONDS_TO_SHARE_A_FAILURE):
+        with (
+            stopping_on_failure(context, f"step {report.steps + 1:,} of {stage.name}", self._speaks),
+            propagate_errors(context, f"the end of a step of {stage.name}", SECONDS_TO_SHARE_A_FAILURE),
+        ):
             state.step = report.steps
             stage.arrange(state)
             stage.advance(state)
@@ -98,6 +102,7 @@ class Run:
         )
         with propagate_errors(context, "checkpoint"):
             if undelivered > 0:
+                write_off_undelivered(context)
                 raise PipelineError(
                     f"Stage {stage.name!r} left {undelivered} undelivered values in a channel, which a "
                     "checkpoint would lose.\nHave the consumers take all that a step puts, within that step."

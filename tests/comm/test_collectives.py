@@ -35,6 +35,11 @@ def test_a_named_subgroup_numbers_its_ranks_as_listed(world):
             assert made.broadcast(world.rank) == world.size - 1
     else:
         assert made is None
+    assert hp.group("encoders") is made  # closed, as ranks outside it can't know
+    again = world.subgroup([0], name="encoders")
+    assert hp.group("encoders") is again
+    if again:
+        again.close()
     with pytest.raises(hp.UnknownNameError, match="decoders"):
         hp.group("decoders")
 

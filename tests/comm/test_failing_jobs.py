@@ -1,10 +1,13 @@
 """Whole jobs that go wrong. Each must end soon, with a failing status and a message that names the cause."""
 
+import re
 import signal
 import sys
 
 import pytest
 from jobs import PRELUDE, finish, script_on, start, succeeded
+
+from hpcparallel.comm.runtime.mpi import library_version
 
 START = "world = hp.world()\n"
 
@@ -71,6 +74,43 @@ def test_without_checks_results_are_the_same():
         "assert (t.gather() == whole).all() and t.sum() == whole.sum()"
     )
     succeeded(script_on(3, START + source, env={"HPCPARALLEL_CHECK": 0}))
+
+
+def test_the_status_of_a_caught_exit_can_be_changed():
+    source = "try:\n    sys.exit({})\nexcept SystemExit as end:\n    end.code = {}\n    raise\n"
+    succeeded(script_on(2, START + source.format(5, 0)))
+    job = failure_of("world.rank or time.sleep(100)\n" + source.format(0, 5), 2)
+    assert "rank 1 exited with status 5" in job.stderr
+
+
+def test_values_left_in_a_channel_fail_the_job():
+    job = failure_of(
+        "channel = world.channel([0], [1, 2])\n"
+        "if world.rank == 0:\n    with channel:\n        for number in range(20): channel.put(number)\n"
+        "elif world.rank == 1:\n    next(channel)\n"
+        "else:\n    print(len(list(channel)), flush=True)"
+    )
+    assert re.search(rf"hpcparallel: {19 - int(job.stdout.split()[0])} values? .* never taken", job.stderr)
+
+
+@pytest.mark.skipif("MPICH" not in library_version(), reason="Open MPI has room for too many to try")
+@pytest.mark.parametrize("others", range(3))
+def test_one_subgroup_too_many_is_refused_on_all_ranks(others):
+    source = f"""
+        from mpi4py import MPI
+        world, groups = hp.world(), []
+        held = [world.comm.Dup() for _ in range({others})]
+        try:
+            while True:
+                groups.append(world.subgroup([0]))
+        except hp.ArgumentError as error:
+            assert "Close the groups" in str(error) and isinstance(error, MPI.Exception)
+        assert len(set(world.allgather(len(groups)))) == 1
+        for group in filter(None, groups[:5]):
+            group.close()
+        assert world.subgroup([0, 1]).allreduce(1) == 2
+    """
+    succeeded(script_on(2, source))
 
 
 def test_a_guest_installs_nothing():

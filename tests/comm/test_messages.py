@@ -211,6 +211,31 @@ def test_a_channel_carries_tensors_between_layouts(world, callers):
             assert_array_equal(t.gather(), whole + step)
 
 
+def test_closing_an_end_harms_no_other_channel(world, callers):
+    def carry(channel):
+        if world.rank == 0:
+            channel.put(hp.full((3,), 7, hp.Layout(channel.group.mesh("x"), "x"), group=channel.group))
+        else:
+            assert next(channel).sum() == 21
+
+    first, second = (world.channel([0], range(1, world.size)) for _ in range(2))
+    first.group.close()
+    carry(second)
+    carry(world.channel([0], range(1, world.size)))
+
+
+def test_closing_a_group_counts_the_values_left_in_its_channels(world, callers):
+    group = hp.Group(world.comm)
+    channel = group.channel([0], [1])
+    for number in range(3) if world.rank == 0 else ():
+        channel.put(number)
+    if world.rank == 1:
+        assert next(channel) == 0
+    with pytest.raises(hp.MessageError, match="2 values put into channels were never taken"):
+        group.close()
+    group.close()
+
+
 def test_receives_match_in_the_order_they_were_posted(world, ring):
     after, before = ring
     sources = [before, hp.ANY, before, hp.ANY, hp.ANY, before] * 50

@@ -44,6 +44,7 @@ class Channel:
 
     Each value goes to one consumer, the least busy. A ShardedTensor is put by all producers together and
     reaches all consumers. `group` is the subgroup of this rank's own end, or None if it is on neither.
+    Channels with the same end share it, so it stays open until the group that made them closes.
     """
 
     def __init__(
@@ -87,7 +88,8 @@ class Channel:
             packet, takers = wire.pack(value), [self._least_busy()]
             self._mailbox.send(packet, takers[0], self._tag, _VALUE, snapshot=True)
         self._untaken.append([self._mailbox.receive((rank,), self._taken_tag, "") for rank in takers])
-        self._context.undelivered += len(takers)
+        if not carrier or self._context.rank == self.producers[0]:  # a tensor counts once for each consumer
+            self._context.undelivered += len(takers)
         self._mailbox.push()
 
     def close(self) -> None:
@@ -117,7 +119,7 @@ class Channel:
             value, producer = receiving.wait_or_withdraw(None), receiving.source
             assert producer is not None
             if receiving.ticket == _VALUE:
-                self._acknowledge(producer)
+                self._acknowledge([producer])
                 return value
             if receiving.ticket == _END:
                 self._open.remove(producer)
@@ -144,8 +146,9 @@ class Channel:
         self._turns.append(rank)
         return rank
 
-    def _acknowledge(self, producer: int) -> None:
-        self._mailbox.send(wire.pack(None), producer, self._taken_tag)
+    def _acknowledge(self, producers: Sequence[int]) -> None:
+        for producer in producers:
+            self._mailbox.send(wire.pack(None), producer, self._taken_tag)
         self._context.undelivered -= 1
 
     def _put_tensor(self, carrier: Carrier, value: Any) -> Sequence[int]:
@@ -178,15 +181,24 @@ class Channel:
         )
         self._notices = {}
         move.run()
-        for producer in self.producers:
-            self._acknowledge(producer)
+        self._acknowledge(self.producers)
         return tensor
 
 
 def undelivered_within(context: CommContext) -> int:
     """This rank's share of the values that lie in channels among a group's ranks. The shares add up."""
-    return sum(
-        other.undelivered
+    return sum(other.undelivered for other in _holding_values_within(context))
+
+
+def write_off_undelivered(context: CommContext) -> None:
+    """For an error that all of a group's ranks raise: the job need not fail again for what it cut off."""
+    for other in _holding_values_within(context):
+        other.undelivered = 0
+
+
+def _holding_values_within(context: CommContext) -> list[CommContext]:
+    return [
+        other
         for other in open_contexts
         if other.undelivered and min(translate(range(other.size), other.comm, context.comm)) >= 0
-    )
+    ]

@@ -210,8 +210,8 @@ class Mailbox:
     def send(self, packet: Packet, dst: int, tag: int, ticket: int = 0, *, snapshot: bool = False) -> Sending:
         """Start sending. A small value is copied at once, as is a large one with `snapshot`."""
         context = self.context
-        if context.refusal:
-            raise context.refusal()
+        if context.refusal or context.limits_threads:
+            context.require_usable()
         if dst == context.rank:
             arrival = _Arrival(dst, wire.unseal(bytearray(wire.seal(packet, tag, ticket))))
             with lock:

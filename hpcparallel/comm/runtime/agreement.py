@@ -104,7 +104,7 @@ def fingerprint(call: str, signature: Mapping[str, Any]) -> Fingerprint:
 
 def agree(context: CommContext, call: Fingerprint, action: Callable[[], Any] | None, votes: bool) -> Any:
     """Vote, and then return the result of `action`. Collective."""
-    if context.refusal:
+    if context.refusal or context.limits_threads:
         context.require_usable()
     try:
         if votes and context.size > 1:

@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, Error, also_a
 from ...layout.moves import Lines
 from . import control, failures, watchdog
-from .context import CommContext
-from .mpi import MPI
-from .progress import poll_for, timed_out, wait_until
+from .context import CommContext, open_contexts
+from .mpi import MPI, exception_with_message
+from .progress import lock, poll_for, timed_out, wait_until
 from .settings import longest_wait
 from .tags import Lease
 
 _MOST_SUBCOMMS = 16
 _SECONDS_TO_FINISH = 1.0
+_NEEDED_TO_OPEN_A_GROUP = 6  # it keeps four at most, and MPI makes more for a moment
+
+
+@contextlib.contextmanager
+def explaining_no_room() -> Iterator[None]:
+    """Around calls that make communicators."""
+    try:
+        yield
+    except MPI.Exception as error:
+        raise error if isinstance(error, Error) else _no_room(error) from None
+
+
+def require_room_for_group() -> None:
+    """Not collective. MPI can't always undo a group that is half made, so this tries on this rank alone."""
+    with lock, explaining_no_room(), contextlib.ExitStack() as trial:
+        for _ in range(_NEEDED_TO_OPEN_A_GROUP):
+            trial.callback(MPI.COMM_SELF.Dup().Free)
+
+
+def _no_room(cause: Exception) -> Error:
+    return also_a(
+        ArgumentError,
+        exception_with_message(),
+        f"MPI has room for no more communicators, with {len(open_contexts):,} groups open "
+        f"({str(cause).splitlines()[-1]}).\nClose the groups and prepared moves that are no longer needed.",
+    )
 
 
 def subcomm(context: CommContext, lines: Lines) -> MPI.Intracomm:
@@ -81,7 +108,7 @@ def _blocking(context: CommContext, call: Callable[[], MPI.Comm]) -> MPI.Intraco
             has_called = True
             return cast("MPI.Intracomm", call())
     except MPI.Exception as error:  # there is no room for another, which all ranks find together
-        raise failures.mark_shared(error, context) from None
+        raise failures.mark_shared(_no_room(error), context) from None
     except BaseException as error:
         # The others may be in the call already, where no notice can reach them.
         if not has_called and not context.refusal and poll_for(arrival.Test, _SECONDS_TO_FINISH):

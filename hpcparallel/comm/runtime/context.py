@@ -12,7 +12,7 @@ from ...layout import Layout
 from ...layout.layout import as_layout
 from ...layout.moves import Lines
 from ...layout.shapes import whole_number
-from . import failures
+from . import failures, threads
 from .cache import WeightedCache
 from .mpi import MPI
 from .progress import complete, poll_for
@@ -44,6 +44,7 @@ class CommContext:
         self.comm = self.p2p_comm = comm
         self.parent = parent
         self.checks = True
+        self.limits_threads = not threads.are_free()
         self.bytes_received = 0
         self.undelivered = 0  # values put into this group's channels, less those taken out, by this rank
         self.refusal: Callable[[], Exception] | None = None
@@ -83,6 +84,8 @@ class CommContext:
     def require_usable(self) -> None:
         if self.refusal:
             raise self.refusal()
+        if self.limits_threads:
+            threads.check_this_one()
 
     def abandon(self, error: BaseException, what: object, *in_use: object) -> None:
         """Give up in the middle of a call: refuse all further ones, and tell the ranks that may be waiting.
@@ -103,7 +106,8 @@ class CommContext:
             self.parent.poll()
         if not self._hears_notices:
             return
-        self.require_usable()
+        if self.refusal:
+            raise self.refusal()
         status = MPI.Status()
         if message := self.p2p_comm.Improbe(MPI.ANY_SOURCE, NOTICE_TAG, status):
             message.Recv(data := bytearray(status.Get_count()))
@@ -134,6 +138,13 @@ class CommContext:
             comm.free()
         for held in (self.subcomms, self.leased_comms, self.prepared, self.kept_moves, self.at_close):
             held.clear()
+
+
+def describe_loss(count: int) -> str:
+    return (
+        f"{count:,} value{'s' * (count > 1)} put into channels {'were' if count > 1 else 'was'} never taken, "
+        "and so lost.\nEach value is sent to one consumer, so have every consumer read to the end."
+    )
 
 
 def _refusal(cause: dict[str, Any]) -> str:

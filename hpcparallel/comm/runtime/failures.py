@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ... import errors
 from ...errors import Error, RemoteError, also_a
+from .mpi import MPI, exception_with_message
 
 E = TypeVar("E", bound=BaseException)
 
@@ -34,7 +35,8 @@ def rebuild(
     named = getattr(errors, description["ours"] or "", None)
     ours = ours or named or RemoteError
     known = filter(None, (theirs, *(_loaded_class(*name) for name in description["theirs"])))
-    error = also_a(ours, next((kind for kind in known if not issubclass(ours, kind)), Exception), message)
+    base = next((kind for kind in known if not issubclass(ours, kind)), Exception)
+    error = also_a(ours, exception_with_message() if base is MPI.Exception else base, message)
     if isinstance(error, OSError):
         error.errno = description["errno"]
     return error

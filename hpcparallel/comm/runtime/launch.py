@@ -1,6 +1,8 @@
 """Starting MPI, and making sure that the launcher belongs to the library."""
 
+import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,25 +12,16 @@ import threading
 from pathlib import Path
 
 from ...errors import LaunchError
+from . import threads
+from .launchers import launched_by, take_place, without_place
 from .mpi import MPI, library_version, load
 
-LAUNCHED = "HPCPARALLEL_LAUNCHED_RANKS"
-
-# The innermost launcher comes first: mpiexec may itself have been started by srun.
-_SIZE_VARIABLES = {
-    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpirun",
-    "PMI_SIZE": "mpiexec or srun (PMI)",
-    LAUNCHED: "hpcparallel -n",
-    "SLURM_STEP_NUM_TASKS": "srun",
+_SRUN = {
+    "Open MPI": "srun --mpi=pmix",
+    "Intel": "srun --mpi=pmi2, with I_MPI_PMI_LIBRARY set to the path of Slurm's libpmi2.so",
+    "CRAY": "srun --mpi=cray_shasta",
 }
-
-
-def launched_by() -> tuple[str, int] | None:
-    """The launcher of this process and how many ranks it started, or None for a plain process."""
-    for variable, launcher in _SIZE_VARIABLES.items():
-        if os.environ.get(variable, "").isdigit():
-            return launcher, int(os.environ[variable])
-    return None
+_OTHER_SCHEDULERS = {"PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"}
 
 
 def start_mpi() -> None:
@@ -39,20 +32,22 @@ def start_mpi() -> None:
     if not MPI.Is_initialized():
         if "OMPI_COMM_WORLD_SIZE" in os.environ and MPI.get_vendor()[0] == "MPICH":
             raise _mismatch(f"{launcher} started this process")
-        MPI.Init_thread()
+        MPI.Init_thread(threads.wanted_level())
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGUSR1) is not None:
         # MPICH installs a handler that swallows it, so a job without a Pipeline would never stop.
         signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
     if size > 1 and MPI.COMM_WORLD.size == 1:
         raise _mismatch(f"{launcher} started {size} tasks, but each is alone in an MPI world of size 1")
+    take_place()
 
 
 def _mismatch(symptom: str) -> LaunchError:
-    flavour = "pmix" if _is_open_mpi() else "pmi2"
+    about = MPI.Get_library_version().partition("\n")[0]  # mpi4py takes Cray's library for plain MPICH
+    srun = next((advice for vendor, advice in _SRUN.items() if vendor in about), "srun --mpi=pmi2")
     return LaunchError(
         f"The launcher doesn't match the MPI library, {library_version()}: {symptom}.\n"
-        f"Under Slurm, use srun --mpi={flavour}. Elsewhere, use that library's own mpiexec, "
-        "as `hpcparallel run -n N script.py` does."
+        f"Under Slurm, use {srun}. For a batch script, export that value of --mpi as SLURM_MPI_TYPE.\n"
+        "Elsewhere, use that library's own mpiexec, as `hpcparallel run -n N script.py` does."
     )
 
 
@@ -85,12 +80,39 @@ def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
-def launch_environment() -> dict[str, str]:
-    """This process's environment, with Open MPI as permissive as MPICH unless the user says otherwise."""
-    permissions = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    }
-    return (permissions if _is_open_mpi() else {}) | dict(os.environ)
+def launch_environment(ranks: int | None = None) -> dict[str, str]:
+    """The environment for an mpiexec of that many ranks, or of any number. The user's settings come first."""
+    # Slurm would make mpiexec wait for the cores that this process's own step holds.
+    settings = {"SLURM_OVERLAP": "1"} if "SLURM_STEP_ID" in os.environ else {}
+    if _is_open_mpi():
+        settings |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        settings |= _open_mpi_placement(ranks)
+    return settings | without_place()
+
+
+def _open_mpi_placement(ranks: int | None) -> dict[str, str]:
+    """For versions 4 and 5. Leave to start more ranks than slots also turns off their binding to cores."""
+    cores = _physical_cores()
+    if ranks is None or ranks > _slots(cores):
+        return {
+            "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        }
+    if cores < 2 * ranks:
+        return {}
+    policy = f"slot:PE={cores // ranks}"  # or all the threads of a rank would be bound to one core
+    return {"OMPI_MCA_rmaps_base_mapping_policy": policy, "PRTE_MCA_rmaps_default_mapping_policy": policy}
+
+
+def _slots(cores: int) -> int:
+    """How many ranks Open MPI surely starts and binds: one a core, and no more than an allocation's tasks."""
+    if tasks := re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", "")):
+        return sum(min(int(count), cores) * int(nodes or 1) for count, nodes in tasks)
+    return cores if _OTHER_SCHEDULERS.isdisjoint(os.environ) else 1
+
+
+def _physical_cores() -> int:
+    with contextlib.suppress(OSError):
+        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return len({Path(siblings.format(core)).read_text() for core in usable_cores()})
+    return len(usable_cores())

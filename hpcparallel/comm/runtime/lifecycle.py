@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import atexit
+import os
 import sys
 import time
 import traceback
@@ -13,15 +15,18 @@ from typing import Any, NoReturn
 from ...errors import Stopped
 from . import progress
 from .agreement import leave
-from .context import abandoned, open_contexts
+from .context import abandoned, describe_loss, open_contexts
 from .failures import is_echo
+from .launchers import is_task_of_srun
 from .liveness import ExitDetector
 from .mpi import MPI, abort
+from .settings import longest_wait
 
 # How long a rank that exits with a failure waits for the others to end by themselves.
 _SECONDS_OF_GRACE = 3.0
 
-_exit_status = 0
+exit_status = 0
+"""The status with which this process is ending, as far as that can be known."""
 
 
 def install() -> None:
@@ -29,12 +34,12 @@ def install() -> None:
     if progress.exit_detectors or MPI.COMM_WORLD.size == 1:
         return
     progress.exit_detectors.append(ExitDetector(MPI.COMM_WORLD.Dup()))
-    previous = sys.excepthook
+    previous, process = sys.excepthook, os.getpid()
 
     def report_and_abort(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        if MPI.Is_finalized():
+        if MPI.Is_finalized() or os.getpid() != process:
             previous(kind, error, trace)
             return
         if is_echo(error):
@@ -45,7 +50,7 @@ def install() -> None:
         abort(f"{story}hpcparallel: uncaught {kind.__name__} on rank {MPI.COMM_WORLD.rank}; ending the job.")
 
     sys.excepthook = report_and_abort
-    sys.exit = _exit
+    sys.exit = exit_noting_status
     atexit.register(_leave)
     # MPI deletes COMM_SELF's attributes first thing in a Finalize that the user calls.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave()), True)
@@ -54,17 +59,16 @@ def install() -> None:
 class _Exit(SystemExit):
     """Python tells exit handlers nothing of the status, so this notes it when the interpreter asks."""
 
-    @property
-    def code(self) -> Any:  # type: ignore[override]
-        global _exit_status
-        code = self.args[0]
-        if sys._getframe().f_back is None:
-            _exit_status = code if isinstance(code, int) else int(code is not None)
-        return code
+    def __getattribute__(self, name: str) -> Any:
+        global exit_status
+        value = super().__getattribute__(name)
+        if name == "code" and sys._getframe().f_back is None:
+            exit_status = value if isinstance(value, int) else int(value is not None)
+        return value
 
 
-def _exit(status: Any = None, /) -> NoReturn:
-    raise _Exit(status)
+def exit_noting_status(status: Any = None, /) -> NoReturn:
+    raise _Exit() if status is None else _Exit(status)
 
 
 def _leave() -> None:
@@ -72,35 +76,52 @@ def _leave() -> None:
     if not progress.exit_detectors or MPI.Is_finalized():
         return
     detector, rank = progress.exit_detectors.pop(), MPI.COMM_WORLD.rank
-    failed = _exit_status not in (0, Stopped.STATUS)
-    status = _exit_status % 256 if failed else 1
+    failed = exit_status not in (0, Stopped.STATUS)
+    status = exit_status % 256 if failed else 1
     start = time.monotonic()
     everyone = detector.comm.Ibarrier()
-    if abandoned:  # MPI can't be finalized with a call half done
-        _linger(lambda: everyone.Test() or time.monotonic() - start > _SECONDS_OF_GRACE)
-        abort(f"hpcparallel: rank {rank} ended in the middle of a collective call; ending the job.", status)
+    if abandoned:
+        _end_out_of_step(everyone, status)
     votes = {context: leave(context) for context in open_contexts if context.checks}
 
     def all_have_left() -> bool:
         if failed and time.monotonic() - start > _SECONDS_OF_GRACE:
-            abort(f"hpcparallel: rank {rank} exited with status {_exit_status}; ending the job.", status)
+            abort(f"hpcparallel: rank {rank} exited with status {exit_status}; ending the job.", status)
         detector.answer()
         for context, (request, result) in list(votes.items()):
             if request.Test() and votes.pop(context) and result[0]:
                 if failed:
                     abort(
-                        f"hpcparallel: rank {rank} exited with status {_exit_status}; ending the job.", status
+                        f"hpcparallel: rank {rank} exited with status {exit_status}; ending the job.", status
                     )
                 votes[context] = leave(context)
         return everyone.Test() and not votes
 
     _linger(all_have_left)
     _linger(detector.is_settled)
-    last = detector.comm.Ibarrier()
+    totals = array.array("q", (sum(context.undelivered for context in open_contexts), bool(exit_status)))
+    last = detector.comm.Iallreduce(MPI.IN_PLACE, totals)
     _linger(lambda: detector.is_settled() and last.Test())
+    lost, failing_ranks = totals
+    if lost > 0 and not failing_ranks and rank == 0:
+        abort(f"hpcparallel: {describe_loss(lost)}")
     for context in open_contexts:
         for tidy in context.at_close:
             tidy()
+
+
+def _end_out_of_step(everyone: MPI.Request, status: int) -> NoReturn:
+    """MPI can't be finalized with a call half done."""
+    start, seconds = time.monotonic(), _SECONDS_OF_GRACE
+    if exit_status == Stopped.STATUS:
+        # Slurm reports an abort as a kill, so there a job is requeued only if each rank ends by itself.
+        status, seconds = Stopped.STATUS, longest_wait() if is_task_of_srun() else 0
+    _linger(lambda: everyone.Test() or time.monotonic() - start > seconds)
+    abort(
+        f"hpcparallel: rank {MPI.COMM_WORLD.rank} ended in the middle of a collective call; ending the job.",
+        status,
+        through_mpi=not (status == Stopped.STATUS and is_task_of_srun() and everyone.Test()),
+    )
 
 
 def _linger(test: Callable[[], bool]) -> None:

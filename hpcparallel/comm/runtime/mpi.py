@@ -1,33 +1,51 @@
 """mpi4py's `MPI` module, loaded on first use so that importing hpcparallel starts no MPI."""
 
+import atexit
+import ctypes
 import functools
+import os
 import sys
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import LaunchError
 
-__all__ = ["MPI", "abort", "library_version", "load", "thread_level"]
+__all__ = ["MPI", "abort", "exception_with_message", "library_version", "load"]
 
 _SECONDS_TO_FORWARD_OUTPUT = 0.2
+
+finalizes = False
+"""Whether it is for us, and not for mpi4py or the user, to finalize MPI."""
 
 
 @functools.cache
 def load() -> Any:
     """Load the MPI library without starting it."""
+    global finalizes
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
+        finalizes |= mpi4py.rc.finalize not in (False, "no") and "MPI4PY_RC_FINALIZE" not in os.environ
         # The wrong launcher can crash MPI_Init, so we look at the library first and start it ourselves.
-        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+        # mpi4py would finalize it in a forked child too.
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False
     try:
         import mpi4py.MPI
     except (ImportError, RuntimeError) as error:
         raise LaunchError(
             f"mpi4py can't load an MPI library ({str(error).splitlines()[0]}).\n"
-            "Load your site's MPI module or, in the hpcparallel checkout, pip install '.[mpich]'"
+            "Load your site's MPI module (on a Cray, cray-mpich-abi) or, in the hpcparallel checkout, "
+            "pip install '.[mpich]'"
         ) from error
     return mpi4py.MPI
+
+
+@atexit.register
+def finalize_after_python() -> None:
+    """Until Python has ended, other libraries' exit handlers and destructors may need MPI."""
+    module = sys.modules.get("mpi4py.MPI")
+    if finalizes and module and module.Is_initialized() and not module.Is_finalized():
+        ctypes.CDLL(None)["__cxa_atexit"](ctypes.CDLL(module.__file__).MPI_Finalize, None, None)
 
 
 def library_version() -> str:
@@ -35,20 +53,23 @@ def library_version() -> str:
     return f"{name} {'.'.join(map(str, version))}"
 
 
-def thread_level() -> str:
-    levels = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
-    return next(f"THREAD_{name}" for name in levels if getattr(MPI, f"THREAD_{name}") == MPI.Query_thread())
+@functools.cache
+def exception_with_message() -> type[Exception]:
+    """An MPI.Exception that can hold words. Its own methods take its argument for an error code."""
+    return type("Exception", (MPI.Exception,), {"__int__": lambda _: MPI.ERR_OTHER})
 
 
-def abort(message: str, status: int = 1) -> NoReturn:
-    """End the whole job."""
+def abort(message: str, status: int = 1, *, through_mpi: bool = True) -> NoReturn:
+    """End the whole job. Without MPI, that is left to the launcher, which sees this rank die."""
     try:
         sys.stdout.flush()
         sys.stderr.write(message + "\n")
         sys.stderr.flush()
         time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
     finally:
-        MPI.COMM_WORLD.Abort(status)
+        if through_mpi:
+            MPI.COMM_WORLD.Abort(status)
+        os._exit(status)
 
 
 if TYPE_CHECKING:

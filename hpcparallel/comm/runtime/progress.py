@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol, TypeAlias
 
 from ...errors import RankLeftError, WaitTimeoutError
+from . import threads
 from .liveness import ExitDetector
 from .mpi import MPI
 from .observers import Counted, observers
@@ -205,6 +206,13 @@ class _Wait:
         self.gone: set[int] = set()
 
     def until(self, test: Test, idle: bool) -> None:
+        threads.waiting.add(thread := threading.get_ident())
+        try:
+            self._poll(test, idle)
+        finally:
+            threads.waiting.discard(thread)
+
+    def _poll(self, test: Test, idle: bool) -> None:
         start = time.monotonic()
         while True:
             advance_background()

@@ -1,0 +1,62 @@
+"""The processes that a rank forks. They inherit its MPI, which they must neither use nor finalize."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import sys
+
+from ...errors import LaunchError
+from . import lifecycle, mpi, progress
+from .context import open_contexts
+from .launchers import TAKEN
+
+
+@functools.cache
+def install() -> None:
+    os.register_at_fork(after_in_child=_leave_the_job)
+
+
+def _leave_the_job() -> None:
+    for context in open_contexts:
+        if context.size > 1:
+            context.refusal = _refusal
+    progress.background.clear()
+    progress.exit_detectors.clear()
+    _outlive_usr1()
+    atexit.unregister(mpi.finalize_after_python)
+    if mpi.finalizes and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)  # skips the MPI library's destructors, and keeps the status
+    elif any(context.size > 1 for context in open_contexts):
+        sys.exit = lifecycle.exit_noting_status
+        atexit.register(_exit_before_mpi4py_finalizes)
+
+
+def _refusal() -> LaunchError:
+    return LaunchError(
+        "This process was forked from a rank, and can't make calls on the rank's groups or tensors.\n"
+        "Give workers NumPy arrays, such as t.local, and communicate in the rank itself."
+    )
+
+
+def _exit_before_mpi4py_finalizes() -> None:
+    """It does that last of all, where nothing can stop it."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(1 if hasattr(sys, "last_value") else lifecycle.exit_status)
+
+
+def _outlive_usr1() -> None:
+    """A scheduler warns a rank's children too, and a Pool waits for ever for the task of a dead worker."""
+    if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # SIG_IGN would pass on to other programs
+
+
+# A worker that was spawned gets here as it imports the rank's script.
+if TAKEN in os.environ and any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+    with contextlib.suppress(ValueError):  # only the main thread may
+        _outlive_usr1()
