@@ -45,7 +45,8 @@ def test_the_advice_fits_the_vendor(monkeypatch, library, advice):
     [
         (8, {}, None),
         (9, {}, ":oversubscribe"),
-        (2, {}, "slot:PE=4"),
+        (2, {}, "none"),
+        (2, {"OMP_NUM_THREADS": "1"}, None),
         (20, {"SLURM_TASKS_PER_NODE": "8(x2),4"}, None),
         (16, {"SLURM_TASKS_PER_NODE": "16"}, ":oversubscribe"),
         (2, {"SLURM_TASKS_PER_NODE": "1"}, ":oversubscribe"),
@@ -55,7 +56,8 @@ def test_open_mpi_oversubscribes_only_where_it_must(monkeypatch, ranks, allocati
     monkeypatch.setattr(launch, "_is_open_mpi", lambda: True)
     monkeypatch.setattr(launch, "_physical_cores", lambda: 8)
     monkeypatch.setattr(os, "environ", allocation)
-    assert launch.launch_environment(ranks).get("PRTE_MCA_rmaps_default_mapping_policy") == policy
+    settings = launch.launch_environment(ranks)
+    assert [value for name, value in settings.items() if name.startswith("PRTE")] == [policy] * bool(policy)
 
 
 @pytest.mark.parametrize(

@@ -98,10 +98,10 @@ def _open_mpi_placement(ranks: int | None) -> dict[str, str]:
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         }
-    if cores < 2 * ranks:
+    if cores < 2 * ranks or os.environ.get("OMP_NUM_THREADS") == "1":
         return {}
-    policy = f"slot:PE={cores // ranks}"  # or all the threads of a rank would be bound to one core
-    return {"OMPI_MCA_rmaps_base_mapping_policy": policy, "PRTE_MCA_rmaps_default_mapping_policy": policy}
+    # Or all the threads of a rank would be bound to one core.
+    return {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
 
 
 def _slots(cores: int) -> int:
