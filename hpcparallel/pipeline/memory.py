@@ -16,7 +16,7 @@ def order_of(block: Any) -> list[list[int]] | None:
     if not isinstance(block, np.ndarray) or block.flags.c_contiguous:
         return None
     order, packed = [], block.itemsize
-    for axis in sorted(range(block.ndim)[::-1], key=lambda axis: abs(block.strides[axis])):
+    for axis in sorted(range(block.ndim), key=lambda axis: (abs(block.strides[axis]), -axis)):
         stride, extent = block.strides[axis], block.shape[axis]
         order.append([axis, -1 if stride < 0 else 1, int(extent > 1 and abs(stride) > packed)])
         packed = abs(stride) * extent if extent > 1 and stride else packed

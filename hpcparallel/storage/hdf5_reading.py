@@ -35,7 +35,15 @@ def _reading(path: str, what: str) -> Iterator[None]:
     with explaining("read", path):
         try:
             yield
-        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        except (
+            OSError,
+            LookupError,
+            RuntimeError,
+            ValueError,
+            TypeError,
+            OverflowError,
+            AttributeError,
+        ) as error:
             if isinstance(error, Error) or getattr(error, "errno", None):
                 raise
             raise CorruptionError(f"Can't read {what}, which seems damaged: {error}") from error
@@ -52,9 +60,9 @@ def open_file(path: str) -> Any:
 
 
 def _open(path: str) -> Any:
-    with _reading(path, path):
+    with _reading(path, path), contextlib.ExitStack() as on_failure:
         try:
-            file = open_file(path)
+            file = on_failure.enter_context(open_file(path))
         except OSError as error:
             if "signature not found" in str(error):
                 raise CorruptionError(
@@ -72,6 +80,7 @@ def _open(path: str) -> Any:
                 f"{path} has format {version}, but this release reads up to {ours.VERSION}.\n"
                 "Upgrade hpcparallel."
             )
+        on_failure.pop_all()
     return file
 
 

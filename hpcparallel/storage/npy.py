@@ -2,7 +2,6 @@
 
 import io
 import os
-from tokenize import TokenError
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -15,6 +14,8 @@ from .paths import explaining
 from .raw import Extent
 from .stored import RawTensor, TensorInfo
 
+_LARGEST_HEADER = 1 << 17
+
 
 def name_in(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
@@ -22,22 +23,26 @@ def name_in(path: str) -> str:
 
 def open_tensor(path: str) -> RawTensor:
     with explaining("read", path), open(path, "rb") as file:
+        start = io.BytesIO(
+            file.read(_LARGEST_HEADER)
+        )  # NumPy would first read whatever length a header claims
         try:
-            version = npy_format.read_magic(file)
+            version = npy_format.read_magic(start)
             if version == (1, 0):
-                shape, is_fortran, dtype = npy_format.read_array_header_1_0(file)
+                shape, is_fortran, dtype = npy_format.read_array_header_1_0(start)
             else:
-                shape, is_fortran, dtype = npy_format.read_array_header_2_0(file)
+                shape, is_fortran, dtype = npy_format.read_array_header_2_0(start)
             dtypes.movable(dtype)
-            offset = file.tell()
+            offset = start.tell()
             if version > (2, 0):  # NumPy reads a UTF-8 header only as part of opening the array
                 dtype = np.load(path, mmap_mode="r").dtype
-            if min(shape, default=0) < 0:
-                raise ValueError(f"its shape is {shape}")
+            np.broadcast_to(np.uint8(0), shape)  # raises unless an array can have that shape
         except Error as error:
             raise UnsupportedError(f"Can't load {path}: {error}") from None
-        except (ValueError, SyntaxError, TokenError) as error:
-            raise CorruptionError(f"{path} is not a .npy file, or is damaged: {error}") from error
+        except OSError:
+            raise
+        except Exception as error:  # a header is a Python literal, which can fail in any way
+            raise CorruptionError(f"{path} is not a .npy file, or is damaged: {error!r}") from error
     extent = Extent(offset, shape[::-1] if is_fortran else shape, dtype.itemsize)
     return RawTensor(path, extent, TensorInfo(name_in(path), shape, dtype), "F" if is_fortran else "C")
 

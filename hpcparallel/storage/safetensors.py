@@ -18,6 +18,7 @@ import xxhash
 from ..dtypes import DType
 from ..errors import CorruptionError, UnsupportedError
 from ..layout import Shape
+from .json_text import MOST_MARKS, parse_json
 from .packed import PackedExtent
 from .paths import explaining
 from .raw import Extent
@@ -29,6 +30,7 @@ LARGEST_HEADER = 100_000_000  # the format's own limit
 _LENGTH_BYTES = 8
 _MOST_DIMENSIONS = 64
 _MOST_ELEMENTS = 1 << 60  # NumPy counts even an empty array's bytes in 63 bits
+_MARKS_A_TENSOR = 16
 _METADATA = "__metadata__"
 
 # In the order in which the library stores tensors, which keeps each aligned.
@@ -112,7 +114,7 @@ def read_header(path: str) -> Header:
         text = file.read(length)
     try:
         header, end = _parsed(text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise CorruptionError(f"The header of {path} is damaged: {error}.") from error
     except UnsupportedError as error:
         raise UnsupportedError(f"Can't read {path}: {error}") from None
@@ -129,7 +131,8 @@ def _truncated(path: str, size: int, but: str) -> CorruptionError:
 
 @functools.lru_cache(maxsize=1)  # a model is loaded one tensor at a time
 def _parsed(text: bytes) -> tuple[Header, int]:
-    described = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+    most_marks = MOST_MARKS + _MARKS_A_TENSOR * text.count(b'"data_offsets"')
+    described = parse_json(text.decode(), most_marks, object_pairs_hook=_without_repeats)
     if not isinstance(described, dict):
         raise ValueError("it is not a JSON object")
     metadata = described.pop(_METADATA, None) or {}

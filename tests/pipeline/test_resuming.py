@@ -91,7 +91,12 @@ def random_pipeline(seed, folder, group, stops):
     """It stops after each step whose number, over all stages, is in `stops`."""
     rng, pipe, count = random.Random(seed), hp.Pipeline(folder, quiet=True, every_seconds=None), 0
     layouts, log = some_layouts(rng, group), []
-    pipe.stage(lambda _: {"log": log, "box": {"log": log, "tensors": []}, "array": noise(0)}, name="start")
+
+    @pipe.stage
+    def start(state):
+        tensors = dict.fromkeys(NAMES, hp.distribute(noise(1), layouts[seed % 3], group=group))
+        return {"log": log, "box": {"log": log, "tensors": []}, "array": noise(0), **tensors}
+
     for number in range(3):
 
         def run(state, first=count):
@@ -137,8 +142,8 @@ def test_random_pipelines_that_stop_after_each_step(world, shared_path):
 
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("is_moved", [False, True])
-@pytest.mark.parametrize("grows", [False, True])
-def test_on_other_ranks_two_names_part_just_where_they_would_have(world, shared_path, is_moved, grows):
+@pytest.mark.parametrize("idle", [(0, 0), (0, 1), (1, 0)], ids=["same ranks", "fewer", "more"])
+def test_two_names_part_just_where_they_would_have(world, shared_path, is_moved, idle):
     def run(group):
         pipe = hp.Pipeline(shared_path, quiet=True, group=group)
         rows, columns = hp.Layout(group.mesh("x"), "x"), hp.Layout(group.mesh("x"), None, "x")
@@ -154,10 +159,10 @@ def test_on_other_ranks_two_names_part_just_where_they_would_have(world, shared_
 
         return pipe.run()
 
-    for size in (world.size - 1, world.size) if grows else (world.size, world.size - 1):
-        if group := world.subgroup(range(size)):
+    for is_resumed, count in enumerate(idle):
+        if group := world.subgroup(range(world.size - count)):
             with group:
-                if size == world.size - grows:
+                if not is_resumed:
                     with pytest.raises(hp.Stopped):
                         run(group)
                 else:

@@ -40,3 +40,22 @@ def test_a_work_directory_that_was_stopped_after_3_steps(world, shared_path):
     assert state["table"].tolist() == [0, 1, 2, 3]
     expected = {"list": [None, True, 1.5, "é"], 2: (1j, b"\x01"), "numpy": [np.float32(0.1), np.arange(2)]}
     assert repr(state["notes"]) == repr(expected)
+
+
+def test_a_work_directory_with_the_optional_parts(world, shared_path):
+    """It was written on 2 ranks, and is never rewritten either."""
+    on_first(world, lambda: shutil.copytree(FOLDER.with_name("format1-parts") / "workdir", shared_path / "w"))
+    pipe = hp.Pipeline(shared_path / "w", quiet=True)
+    for name in ("start", "make"):
+        pipe.stage(lambda _: pytest.fail("this stage is done"), name=name)
+    state = pipe.run()
+    assert state["u"] is state["u0"]
+    assert state["log"] is state["same"]["log"]
+    for name, whole in {"u": U, "fortran": U, "stale": U + 100, "pending": 3 * U}.items():
+        np.testing.assert_array_equal(state[name].gather(), whole)
+    for array, whole in ((state["table"], U), (state["log"][0], U[:2, :3])):
+        assert (array.tolist(), array.flags.f_contiguous) == (whole.tolist(), True)
+    if world.size > 1 and world.rank == 1:
+        assert state["fortran"].local.flags.f_contiguous
+        np.testing.assert_array_equal(state["pending"].local, 2 * U)
+        np.testing.assert_array_equal(state["stale"].padded[0], np.pad(U[2], 1, "wrap"))

@@ -1,31 +1,28 @@
 """The JSON files that come with a checkpoint, and lists of names in messages."""
 
-import json
 from collections.abc import Collection
 from typing import Any
 
 from ...errors import ArgumentError
+from ..json_text import parse_json
 from ..paths import explaining
 
 _LARGEST_DOCUMENT = 100_000_000
 _MOST_LISTED = 20
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, limit: int = _LARGEST_DOCUMENT) -> bytes:
     with explaining("read", path), open(path, "rb") as file:
-        if file.seek(0, 2) > _LARGEST_DOCUMENT:
-            raise ArgumentError(
-                f"{path} has over {_LARGEST_DOCUMENT:,} bytes, so it can't be the file meant."
-            )
-        file.seek(0)
-        return file.read()
+        if len(data := file.read(limit + 1)) > limit:
+            raise ArgumentError(f"{path} has over {limit:,} bytes, so it can't be the file meant.")
+    return data
 
 
 def read_json(path: str) -> dict[str, Any]:
     data = read_bytes(path)
     try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        document = parse_json(data)
+    except ValueError as error:
         raise ArgumentError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise ArgumentError(f"{path} must hold a JSON object, not a {type(document).__name__}.")

@@ -14,6 +14,10 @@ from ...layout.text import parse_entries
 from .documents import read_bytes
 
 _SHIPPED = {path.stem: str(path) for path in sorted(Path(__file__).parent.glob("*.toml"))}
+_LARGEST_FILE = 1 << 20
+_MOST_NAMES, _USUAL_LETTERS = 10_000, 200
+# tomllib takes time and memory by the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){32}""")
 _LAYER = "{layer}"
 _STAGES = ("first", "last", "all")
 _FILE_KEYS = ("prefixes", "tensor_axis", "stage_axis", "other_axes", "config", "rule")
@@ -36,20 +40,24 @@ class Rule(NamedTuple):
 class Rules:
     def __init__(self, given: str) -> None:
         """`given` is the name of shipped rules, or a path."""
-        self.name = given
+        self.name, self._room = given, _MOST_NAMES
         if given not in _SHIPPED and not os.path.isfile(given) and re.fullmatch(r"[\w-]+", given):
             raise ArgumentError(
                 f"There are no rules {given!r}.\nName one of {list(_SHIPPED)}, or a TOML file."
             )
-        data = read_bytes(_SHIPPED.get(given, given))
+        data = read_bytes(_SHIPPED.get(given, given), _LARGEST_FILE)
         try:
-            self._read(tomllib.loads(data.decode("utf-8-sig")))
+            if _DEEP_KEY.search(text := data.decode("utf-8-sig")):
+                raise RecursionError
+            self._read(tomllib.loads(text))
+        except RecursionError:
+            raise ArgumentError(f"{given} is nested far deeper than rules are.") from None
         except UnicodeDecodeError as error:
             raise ArgumentError(f"{given} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
-        except tomllib.TOMLDecodeError as error:
-            raise ArgumentError(f"{given} is not valid TOML: {error}") from error
         except ArgumentError as error:
             raise ArgumentError(f"In {given}: {error}") from None
+        except ValueError as error:
+            raise ArgumentError(f"{given} is not valid TOML: {error}") from error
 
     def _read(self, document: dict[str, Any]) -> None:
         _check_keys(document, _FILE_KEYS, "The file")
@@ -101,9 +109,17 @@ class Rules:
     def _pattern(self, name: str) -> re.Pattern[str]:
         if re.search("[{}]", name.replace(_LAYER, "", 1)):
             raise ArgumentError(f"A name may have * and one {_LAYER}, but no other braces: {name!r}.")
-        wild = {"*": ".*?", _LAYER: "(?<![0-9])([0-9]{1,9})(?![0-9])"}
-        body = "".join(wild.get(part) or re.escape(part) for part in re.split(r"(\*|\{layer\})", name))
-        return re.compile(f"(?:{'|'.join(map(re.escape, self._prefixes))}){body}", re.DOTALL)
+        layer = "(?<![0-9])([0-9]{1,9})(?![0-9])"
+        first, *rest = (layer.join(map(re.escape, part.split(_LAYER))) for part in name.split("*"))
+        # The first place that fits is as good as any, and trying the others can take exponential time.
+        body = "".join(
+            [first, *(f"(?>.*?{part})" for part in rest[:-1]), *(f".*?{part}" for part in rest[-1:])]
+        )
+        source = f"(?:{'|'.join(map(re.escape, self._prefixes))}){body}"
+        self._room -= -(-len(source) // _USUAL_LETTERS)
+        if self._room < 0:
+            raise ArgumentError(f"Rules may have {_MOST_NAMES:,} names, or fewer if those are long. Use *.")
+        return re.compile(source, re.DOTALL)
 
     def match(self, name: str) -> tuple[Rule, int | None] | None:
         """The first rule for a tensor, and the tensor's layer if it has one."""
