@@ -23,6 +23,11 @@ class ArgumentError(Error, ValueError):
 class LayoutError(Error, ValueError):
     """A mesh or layout is malformed, or doesn't fit the shape or the group."""
 
+    def __str__(self) -> str:
+        # It quotes layouts, which may list a million ranks.
+        lines = super().__str__().split("\n")
+        return "\n".join(line if len(line) <= 1000 else f"{line[:500]} ... {line[-500:]}" for line in lines)
+
 
 class IndexingError(Error, IndexError, ValueError):
     """An index or axis is out of range."""

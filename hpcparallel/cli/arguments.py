@@ -21,7 +21,7 @@ def tensor_in_file(text: str) -> tuple[str, str | None]:
 def byte_count(text: str | None, option: str) -> int | None:
     if text is None:
         return None
-    match = re.fullmatch(r"\s*(\d+)\s*(B|[KMG]iB|)\s*", text)
+    match = re.fullmatch(r"\s*(\d{1,30})\s*(B|[KMG]iB|)\s*", text)
     if match is None:
         raise ArgumentError(f"{option} takes bytes, KiB, MiB or GiB, as in 16MiB, not {text!r}.")
     return int(match[1]) * _UNITS[match[2]]

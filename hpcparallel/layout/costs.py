@@ -1,5 +1,6 @@
 """What a plan costs over the whole job."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -7,17 +8,20 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..errors import ArgumentError
+from .limits import TooMuchWork, counted, limited, spend
 from .mapping import Identity
+from .mesh import Mesh, same_members
 from .moves import DEFAULT_MAX_BUFFER, Move, Summation
 from .placement import Grid, Placement
-from .runs import Runs
+from .runs import Runs, shared_size, size_of
 from .shapes import whole_number
 
-# Totals visit ranks until this much work is done, then scale up. Looking at a rank counts as 2.
-_WORK_LIMIT = 250_000
+# Totals visit ranks for this many steps, then scale up.
+_WORK_LIMIT = 1_700_000
+_LARGEST_SAMPLE = 10_000
 
-_Measure: TypeAlias = Callable[[int], tuple[list[int], int]]
-"""Gives a rank's figures, and the work that they took."""
+_Figures: TypeAlias = tuple[int, int, bool]
+"""Elements, messages, and whether both are exact."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ def costs_of(steps: Sequence[Move], result: Placement, itemsize: int, max_buffer
     traffic = messages = 0
     calls, exact = [], True
     for step in steps:
-        elements, transfers, counted = _count(step)
-        traffic, messages, exact = traffic + elements, messages + transfers, exact and counted
+        elements, transfers, is_counted = _count(step)
+        traffic, messages, exact = traffic + elements, messages + transfers, exact and is_counted
         if (call := step.call(itemsize, max_buffer)) and step.collective:
             calls.append(f"{call.name} among {step.collective.lines.length} ranks (as {call.value})")
         elif transfers:
@@ -59,16 +63,28 @@ def costs_of(steps: Sequence[Move], result: Placement, itemsize: int, max_buffer
     shards = source.largest() + result.largest()
     between = sum(step.target.largest() for step in steps[:-1])
     buffer = min(max_buffer, shards * itemsize) if traffic else 0
-    held, _ = _total(result.mesh.ranks, lambda rank: ([math.prod(source.local_shape(rank))], 8))
+    held = _held_already(steps[0], result.mesh)
     return Costs(
         traffic=traffic * itemsize,
         messages=messages,
         peak_memory=(shards + between) * itemsize + buffer,
         calls=tuple(calls),
-        gathered_traffic=(size * result.mesh.size * _addends(steps[0]) - held[0]) * itemsize,
+        gathered_traffic=(size * result.mesh.size * _addends(steps[0]) - held) * itemsize,
         gathered_peak_memory=(shards + size) * itemsize,
         exact=exact,
     )
+
+
+def _held_already(step: Move, mesh: Mesh) -> int:
+    """The elements of the source that the ranks of `mesh` have."""
+    if isinstance(step.source, Grid) and same_members(step.source.mesh, mesh):
+        return math.prod(step.source.shape) * step.source.copies(())
+
+    def measure(rank: int) -> _Figures:
+        return 0 if mesh.position(rank) is None else math.prod(step.source.local_shape(rank)), 0, True
+
+    filled = min(step.source.filled_ranks(), (mesh.size, mesh.ranks.__getitem__), key=lambda each: each[0])
+    return _total(*filled, measure, step.steps_a_peer // 2, _WORK_LIMIT // 6)[0]
 
 
 def _addends(step: Move) -> int:
@@ -76,48 +92,61 @@ def _addends(step: Move) -> int:
 
 
 def _count(step: Move) -> tuple[int, int, bool]:
-    def by_transfers(rank: int) -> tuple[list[int], int]:
+    def by_transfers(rank: int) -> _Figures:
         sizes = [transfer.size for transfer in step.receives(rank)]
-        return [sum(sizes), len(sizes)], 2 + 3 * len(sizes)
+        return sum(sizes), len(sizes), True
 
-    measure: _Measure = by_transfers
+    ranks, each = step.target.filled_ranks(), step.steps_a_peer
+    if isinstance(step, Summation):
+        elements, transfers, exact = _total(
+            *ranks, lambda rank: (*step.traffic_of_line(rank), True), each // 2, _WORK_LIMIT // 4
+        )
+        return elements // _addends(step), transfers // _addends(step), exact
+    measure: Callable[[int], _Figures] = by_transfers
     if type(step) is Move and isinstance(step.source, Grid) and isinstance(step.mapping, Identity):
         measure = _by_dimensions(step.source, step.target)
-    (elements, transfers), exact = _total(step.target.mesh.ranks, measure)
+    elements, transfers, exact = _total(*ranks, measure, each, _WORK_LIMIT)
+    if isinstance(step.target, Grid):  # a sample may overshoot all that the ranks hold
+        elements = min(elements, math.prod(step.target.shape) * step.target.copies(()))
     return elements, transfers, exact
 
 
-def _by_dimensions(source: Grid, target: Placement) -> _Measure:
+def _by_dimensions(source: Grid, target: Placement) -> Callable[[int], _Figures]:
     """A rank's senders are a product of pieces, so they can be counted without being listed."""
-    known: dict[tuple[int, Runs], dict[int, int]] = {}
+    count_sharing = functools.cache(source.count_sharing)
 
-    def measure(rank: int) -> tuple[list[int], int]:
-        dims, effort = [], 2
-        for dim, runs in enumerate(target.region_of(rank) or ()):
-            if (dim, runs) not in known:
-                known[dim, runs] = source.shares(dim, runs)
-                effort += len(known[dim, runs]) // 2
-            dims.append(known[dim, runs])
-        own = source.cell(rank)
-        kept = (
-            0 if own is None else math.prod(dim.get(piece, 0) for dim, piece in zip(dims, own, strict=True))
-        )
-        wanted = math.prod(target.local_shape(rank))
-        return [wanted - kept, math.prod(map(len, dims)) - (kept > 0)], effort
+    @functools.cache
+    def count_held(dim: int, piece: int, runs: Runs) -> int:
+        spend(4)
+        return shared_size(source.pieces[dim].runs(piece), runs)
+
+    def measure(rank: int) -> _Figures:
+        region, own = target.region_of(rank) or (), source.cell(rank)
+        senders, wanted, kept, exact = 1, 1, int(own is not None), True
+        for dim, runs in enumerate(region):
+            count, is_counted = count_sharing(dim, runs)
+            senders, wanted, exact = senders * count, wanted * size_of(runs), exact and is_counted
+            if own and kept:
+                kept *= count_held(dim, own[dim], runs)
+        return wanted - kept, senders - (kept > 0), exact
 
     return measure
 
 
-def _total(ranks: Sequence[int], measure: _Measure) -> tuple[list[int], bool]:
-    """Add up figures over ranks, or over a sample of them if that is too much work."""
-    rows, work = [], 0
-    for rank in random.Random(0).sample(ranks, min(len(ranks), _WORK_LIMIT // 2)):
-        figures, effort = measure(rank)
-        rows.append(figures)
-        if (work := work + effort) > _WORK_LIMIT:
-            break
-    totals = [sum(column) * len(ranks) // len(rows) for column in zip(*rows, strict=True)]
-    return totals, len(rows) == len(ranks)
+def _total(
+    count: int, rank_at: Callable[[int], int], measure: Callable[[int], _Figures], each: int, steps: int
+) -> _Figures:
+    """Add up figures over `count` ranks, or over as many as `steps` allow. A rank takes at least `each`."""
+    rows, visits = [], count if count * each <= steps else min(count, _LARGEST_SAMPLE)
+    try:
+        with limited(steps):
+            for place in counted(random.Random(0).sample(range(count), visits), each):
+                rows.append(measure(rank_at(place)))
+    except TooMuchWork:
+        if not rows:
+            raise
+    elements, transfers = (sum(row[at] for row in rows) * count // max(1, len(rows)) for at in (0, 1))
+    return elements, transfers, len(rows) == count and all(row[2] for row in rows)
 
 
 def check_max_buffer(max_buffer: int | None, itemsize: int) -> int:

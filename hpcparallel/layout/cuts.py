@@ -6,13 +6,13 @@ import json
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import LayoutError
+from .limits import LARGEST, spend
 from .mesh import Value, plain_names
 from .runs import Run, Runs, interval, size_of, strided
 from .shapes import Shape, digits_of, is_list, whole_number
@@ -35,6 +35,14 @@ class Pieces(ABC):
 
     def largest(self) -> int:
         return size_of(self.runs(0))
+
+    def count_meeting(self, start: int, stop: int) -> int | None:
+        """How many pieces have indices in an interval, where arithmetic can tell."""
+        return None
+
+    def filled(self) -> tuple[int, Callable[[int], int]]:
+        """How many pieces may have indices, and a function that gives the n-th of them."""
+        return self.count, int
 
 
 class Cut(Value, ABC):
@@ -171,9 +179,11 @@ def _sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     if not is_list(sizes):
         raise LayoutError(f"sizes must be a list of integers, not {sizes!r}.")
     listed = tuple(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
-    if set(map(type, listed)) == {int} and min(listed) >= 0:  # there may be one for each of many ranks
-        return listed
-    return tuple(whole_number(size, "Each of the sizes") for size in listed)
+    if set(map(type, listed)) != {int} or min(listed) < 0:  # there may be one for each of many ranks
+        listed = tuple(whole_number(size, "Each of the sizes") for size in listed)
+    if max(listed, default=0) > LARGEST:
+        raise LayoutError(f"Each of the sizes must be below 2**63, not {max(listed)}.")
+    return listed
 
 
 def _weights(weights: Iterable[Any]) -> tuple[float, ...]:
@@ -186,10 +196,13 @@ def _weights(weights: Iterable[Any]) -> tuple[float, ...]:
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:
     """Largest remainders, earlier first: equal weights then give the blocks of `array_split`."""
-    unit = total / sum(map(Fraction, weights), Fraction())
-    shares = [Fraction(weight) * unit for weight in weights]
-    counts = [math.floor(share) for share in shares]
-    by_remainder = sorted(range(len(shares)), key=lambda piece: counts[piece] - shares[piece])
+    ratios = [weight.as_integer_ratio() for weight in weights]
+    common = max(below for _, below in ratios)  # they are powers of 2
+    scaled = [above * (common // below) for above, below in ratios]
+    whole = sum(scaled)
+    shares = [divmod(total * weight, whole) for weight in scaled]
+    counts = [count for count, _ in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda piece: -shares[piece][1])
     for piece in by_remainder[: total - sum(counts)]:
         counts[piece] += 1
     return counts
@@ -239,6 +252,15 @@ class _Even(_Contiguous):
             piece = piece * part + digit
         return piece
 
+    def count_meeting(self, start: int, stop: int) -> int:
+        # Either no piece is empty, or none has more than one unit.
+        return min(len(self.between(start, stop)), (stop - 1) // self.align - start // self.align + 1)
+
+    def filled(self) -> tuple[int, Callable[[int], int]]:
+        if self.units >= self.count:
+            return super().filled()
+        return self.units, lambda unit: self.owner(unit * self.align)
+
 
 class _Listed(_Contiguous):
     def __init__(self, extent: int, sizes: Sequence[int]) -> None:
@@ -276,6 +298,12 @@ class _Dealt(Pieces):
             yield range(first, min(stop, self.count))
             yield range(max(0, stop - self.count))
 
+    def count_meeting(self, start: int, stop: int) -> int:
+        return min(self.count, (stop - 1) // self.block - start // self.block + 1)
+
+    def filled(self) -> tuple[int, Callable[[int], int]]:
+        return min(self.count, -(-self.extent // self.block)), int
+
 
 class _Segmented(Pieces):
     def __init__(self, sizes: Sequence[int], parts: tuple[int, ...], align: int) -> None:
@@ -283,9 +311,10 @@ class _Segmented(Pieces):
         self.segments = [
             (start, _Even(size, parts, align)) for start, size in zip(starts, sizes, strict=False)
         ]
-        self.count = math.prod(parts)
+        self.count, self._parts = math.prod(parts), parts
 
     def runs(self, piece: int) -> Runs:
+        spend(len(self.segments) * (3 + len(self._parts)))
         return tuple(
             run._replace(start=start + run.start)
             for start, pieces in self.segments
@@ -295,3 +324,9 @@ class _Segmented(Pieces):
     def touching(self, run: Run) -> Iterator[range]:
         for start, pieces in self.segments:
             yield from pieces.touching(run._replace(start=run.start - start))
+
+    def filled(self) -> tuple[int, Callable[[int], int]]:
+        # The pieces that a shorter segment reaches, the longest reaches too.
+        return max(
+            (pieces.filled() for _, pieces in self.segments), key=lambda each: each[0], default=(0, int)
+        )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +11,8 @@ import numpy as np
 
 from ..errors import LayoutError
 from .cuts import Axes, Blocks, Cut, Cyclic, Segments, axis_names, whole_dimension
-from .mesh import Mesh, Value, line_of
+from .limits import check_shape
+from .mesh import Mesh, Value, distinct_ranks, line_of
 from .placement import Grid, Placement
 from .runs import indices_of, slice_of
 from .shapes import Shape, ShapeLike, as_shape, whole_number
@@ -126,12 +128,23 @@ def to_json(layout: Layout) -> dict[str, Any]:
 
 
 def from_json(description: Mapping[str, Any]) -> Layout:
-    """The inverse of `to_json`."""
+    """The inverse of `to_json`. A file may hold anything, so whatever else it is given is a LayoutError."""
+    try:
+        return _from_json(description)
+    except LayoutError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise LayoutError(
+            f"{reprlib.repr(description)} doesn't describe a layout ({type(error).__name__}: {error})."
+        ) from error
+
+
+def _from_json(description: Mapping[str, Any]) -> Layout:
     listed = description["ranks"]
     ranks = range(*listed["range"]) if isinstance(listed, dict) else listed
     if "boxes" in description:
-        boxes = zip(ranks, description["boxes"], strict=True)
-        return Layout.from_boxes({rank: [slice(*ends) for ends in box] for rank, box in boxes})
+        boxes = zip(distinct_ranks(ranks), description["boxes"], strict=True)
+        return Layout.from_boxes({rank: [slice(low, high) for low, high in box] for rank, box in boxes})
 
     def read_cut(kind: str, axes: list[str], **options: Any) -> Any:
         return _CUTS[kind](axes, **options)
@@ -154,6 +167,7 @@ def slabs(ranks: Sequence[int], ndim: int) -> Layout:
 @functools.lru_cache(maxsize=256)
 def _place(layout: Layout, shape: Shape) -> Placement:
     mesh = layout.mesh
+    check_shape(shape)
     if (entries := max(map(len, layout.boxes or [layout.cuts]))) > len(shape):
         raise LayoutError(
             f"{layout!r} describes {entries} dimensions, but shape {shape} has {len(shape)}.\n"

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .limits import counted, spend
 from .runs import Region, Run, Runs, interval, overlap, shared_size, strided
 from .shapes import Shape
 from .transfer import CountedSpans, Product, Span, Spans, Walk
@@ -119,6 +120,7 @@ def _tracks(runs: Runs) -> list[_Track]:
 
 
 def _in_both(source: Runs, target: Runs) -> Spans:
+    spend(4 + 2 * (len(source) + len(target)))
     if all(any(run.repeats > 1 for run in runs) for runs in (source, target)):
         return CountedSpans(shared_size(source, target), _common_spans, source, target)
     return tuple(_common_spans(source, target))
@@ -136,7 +138,7 @@ def _spans(sources: list[_Track], targets: list[_Track]) -> Iterator[Span]:
             target = targets[position]
             if target.run.start >= source.run.stop:
                 break
-            for part in overlap(source.run, target.run):
+            for part in counted(overlap(source.run, target.run), 4):
                 yield Span(part.repeats, part.length, source.follow(part), target.follow(part))
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import LayoutError, unchangeable
+from .limits import LARGEST, MOST_DIMENSIONS
 from .shapes import digits_of, flat_index, is_list, whole_number
 
 
@@ -52,6 +53,10 @@ class Mesh(Value):
         if not isinstance(axes, Mapping) or not all(isinstance(name, str) and name for name in axes):
             raise LayoutError(f'A mesh maps axis names to sizes, as in {{"x": 2, "y": 4}}, not {axes!r}.')
         shape = tuple(whole_number(size, f'The size of mesh axis "{name}"', 1) for name, size in axes.items())
+        if len(shape) > MOST_DIMENSIONS or max(shape, default=0) > LARGEST or math.prod(shape) > LARGEST:
+            raise LayoutError(
+                f"A mesh has at most {MOST_DIMENSIONS} axes and fewer than 2**63 ranks, unlike {dict(axes)}."
+            )
         size = math.prod(shape)
         members = range(size) if ranks is None else distinct_ranks(ranks)
         if len(members) != size:
@@ -104,11 +109,11 @@ class Mesh(Value):
 
 def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
     """Check a list of ranks. Evenly spaced ones become a range, which costs nothing at any size."""
-    if isinstance(ranks, range) and len(ranks) > 1 and min(ranks[0], ranks[-1]) >= 0:
-        return range(ranks[0], ranks[-1] + ranks.step, ranks.step)
+    if isinstance(ranks, range) and ranks[1:]:
+        return range(_rank(ranks[0]), _rank(ranks[-1]) + ranks.step, ranks.step)
     if not is_list(ranks):
         raise LayoutError(f"Give ranks as a list, such as [0, 2], not {ranks!r}.")
-    listed = tuple(whole_number(rank, "A rank") for rank in ranks)
+    listed = tuple(map(_rank, ranks))
     if repeated := sorted(rank for rank, times in Counter(listed).items() if times > 1):
         raise LayoutError(f"Ranks {repeated} are repeated in {list(listed)}. List each rank once.")
     if not listed:
@@ -116,6 +121,12 @@ def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
     step = listed[1] - listed[0] if len(listed) > 1 else 1
     spaced = range(listed[0], listed[0] + step * len(listed), step)
     return spaced if tuple(spaced) == listed else listed
+
+
+def _rank(value: Any) -> int:
+    if (rank := whole_number(value, "A rank")) >= LARGEST:
+        raise LayoutError(f"A rank must be below 2**63 - 1, not {rank}.")
+    return rank
 
 
 def plain_names(names: Iterable[str]) -> tuple[str, ...]:

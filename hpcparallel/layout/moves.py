@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .limits import counted, spend
 from .mapping import Identity, Mapping
 from .mesh import Mesh
 from .pairing import pair
@@ -111,7 +112,7 @@ class Move:
         if wanted is None or not all(wanted):
             return
         own = self.source.cell(rank)
-        for cell in self.source.cells_touching(self.mapping.sources_of(wanted)):
+        for cell in counted(self.source.cells_touching(self.mapping.sources_of(wanted)), self.steps_a_peer):
             if cell != own and all(product := self.mapping.match(self.source.region(cell), wanted)):
                 yield transfer_of(self._pairing.sender(cell, rank), product)
 
@@ -119,9 +120,14 @@ class Move:
         cell = self.source.cell(rank)
         if cell is None or not all(held := self.source.region(cell)):
             return
-        for wanted, receiver in self._pairing.receivers(rank, cell):
+        for wanted, receiver in counted(self._pairing.receivers(rank, cell), self.steps_a_peer):
             if all(product := self.mapping.match(held, self.target.region(wanted))):
                 yield transfer_of(receiver, product)
+
+    @functools.cached_property
+    def steps_a_peer(self) -> int:
+        """The work of finding a rank's regions, as `limits` counts it."""
+        return sum(len(end.shape) + len(end.mesh.shape) for end in (self.source, self.target)) + 6
 
     @functools.cached_property
     def largest(self) -> int:
@@ -153,6 +159,8 @@ class Summation(Move):
         return (Transfer(peer, own + small + (position < larger)) for position, peer in enumerate(line))
 
     def _with_line(self, rank: int, incoming: bool) -> Iterator[Transfer]:
+        if self.source.cell(rank) is not None:
+            spend(self.collective.lines.length * self.steps_a_peer)
         line = self.collective.lines.through(rank)
         if line and self.collective.call is Call.Allreduce:
             transfers = self._even_shares(rank, line)
@@ -161,6 +169,14 @@ class Summation(Move):
         else:
             transfers = (self.between(rank, peer, peer) for peer in line)
         return (transfer for transfer in transfers if transfer.peer != rank and transfer.size)
+
+    def traffic_of_line(self, rank: int) -> tuple[int, int]:
+        """The elements and messages of a line whose ranks all get a shard like that of `rank`."""
+        size, length = math.prod(self.target.local_shape(rank)), self.collective.lines.length
+        if self.collective.call is not Call.Allreduce:
+            return length * (length - 1) * size, length * (length - 1) * bool(size)
+        idle = max(0, length - size)  # two ranks that both have no part exchange nothing
+        return 2 * (length - 1) * size, length * (length - 1) - idle * (idle - 1)
 
     def receives(self, rank: int) -> Iterator[Transfer]:
         return self._with_line(rank, incoming=True)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from .limits import counted
 from .mapping import Identity, Mapping
 from .placement import Cell, Grid, Placement
 from .runs import Region
@@ -111,7 +112,8 @@ class _Nearest(Pairing):
         pinned = {axis: mine[axis] for axis in grid.spare_axes if axis not in self.rotating}
         free, replicas = self._count(self.cut_in_source), self._count(self.rotating)
         origin = grid.index_on(self.cut_in_source, mine)
-        for wanted in self.target.cells_touching(self.mapping.targets_of(grid.region(cell)), pinned):
+        needy = self.target.cells_touching(self.mapping.targets_of(grid.region(cell)), pinned)
+        for wanted in counted(needy, 10 + len(mine) + len(cell)):
             theirs = list(mine)
             self.target.move_to_cell(wanted, theirs)
             base = self._ahead(self.cut_in_both, mine, theirs) * free

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from .cuts import Pieces
+from .limits import counted, spend
 from .mesh import Mesh, line_of
 from .runs import Region, Runs, interval, shared_size, size_of
 from .shapes import Shape, digits_of, flat_index
@@ -18,6 +20,8 @@ Cell: TypeAlias = tuple[int, ...]
 
 Box: TypeAlias = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
+
+_MOST_PIECES_TRIED = 4096
 
 
 class Placement(ABC):
@@ -62,6 +66,10 @@ class Placement(ABC):
         """Every `step`-th rank of that queue from `first` on, after its cell."""
         queue = ((cell, copy) for cell in self.cells_touching(region) for copy in range(self.copies(cell)))
         return ((cell, self.holder(cell, copy)) for cell, copy in itertools.islice(queue, first, None, step))
+
+    def filled_ranks(self) -> tuple[int, Callable[[int], int]]:
+        """How many ranks may have elements, and a function that gives the n-th of them."""
+        return self.mesh.size, self.mesh.ranks.__getitem__
 
     def region_of(self, rank: int) -> Region | None:
         cell = self.cell(rank)
@@ -116,14 +124,39 @@ class Grid(Placement):
         choices = []
         for cut, axes, runs in zip(self.pieces, self.dim_axes, region, strict=True):
             digits = [(self.mesh.shape[axis], (pinned or {}).get(axis)) for axis in axes]
-            choices.append([piece for span in _touched(cut, runs) for piece in _matching(span, digits)])
+            pieces = (piece for span in _touched(cut, runs) for piece in _matching(span, digits))
+            choices.append(list(counted(pieces, 1)))
+        spend(2 * math.prod(map(len, choices)))  # so that far too many are refused at once
         return itertools.product(*choices)
 
-    def shares(self, dim: int, runs: Runs) -> dict[int, int]:
-        """How many of `runs` each piece of dimension `dim` has, for the pieces that have any."""
+    def count_sharing(self, dim: int, runs: Runs) -> tuple[int, bool]:
+        """How many pieces of dimension `dim` have some of `runs`, and whether that is exact or sampled."""
         cut = self.pieces[dim]
-        sizes = {piece: shared_size(cut.runs(piece), runs) for span in _touched(cut, runs) for piece in span}
-        return {piece: size for piece, size in sizes.items() if size}
+        if len(runs) == 1 == runs[0].repeats and (count := cut.count_meeting(runs[0].start, runs[0].stop)):
+            return count, True
+        spans = _touched(cut, runs)
+        pieces: Iterable[int] = itertools.chain(*spans)
+        if (total := sum(map(len, spans))) > _MOST_PIECES_TRIED:
+            spend(len(spans) * _MOST_PIECES_TRIED // 16)
+            pieces = (
+                _piece_at(spans, at) for at in random.Random(0).sample(range(total), _MOST_PIECES_TRIED)
+            )
+        found = [
+            shared_size(cut.runs(piece), runs) > 0 for piece in counted(pieces, 3 + len(self.dim_axes[dim]))
+        ]
+        return max(sum(found) * total // max(1, len(found)), bool(runs)), len(found) == total
+
+    def filled_ranks(self) -> tuple[int, Callable[[int], int]]:
+        counts, pieces = zip(*(cut.filled() for cut in self.pieces), (self.copies(()), int), strict=True)
+        if (count := math.prod(counts)) == self.mesh.size:
+            return super().filled_ranks()
+
+        def rank_at(place: int) -> int:
+            spend(len(counts) + len(self.mesh.shape))
+            *cell, copy = (piece(at) for piece, at in zip(pieces, digits_of(place, counts), strict=True))
+            return self.holder(tuple(cell), copy)
+
+        return count, rank_at
 
     def copies(self, cell: Cell) -> int:
         return self.mesh.size // self.cell_count
@@ -147,6 +180,7 @@ class Grid(Placement):
 
     def in_turn(self, region: Region, first: int, step: int) -> Iterator[tuple[Cell, int]]:
         touched, counts = self._queue(region)
+        spend(2 * math.prod(counts) // step)
         for turn in range(first, math.prod(counts), step):
             *places, copy = digits_of(turn, counts)
             cell = tuple(map(_piece_at, touched, places))
@@ -188,7 +222,9 @@ class Boxes(Placement):
         starts = [min(run.start for run in runs) for runs in region]
         stops = [max(run.stop for run in runs) for runs in region]
         meets = np.maximum(self._bounds[..., 0], starts) < np.minimum(self._bounds[..., 1], stops)
-        return [(int(cell),) for cell in np.flatnonzero(meets.all(axis=1))]
+        cells = np.flatnonzero(meets.all(axis=1)).tolist()
+        spend(15 + self._bounds.size // 100 + len(cells))
+        return [(cell,) for cell in cells]
 
     def copies(self, cell: Cell) -> int:
         return len(self.holders[cell[0]])
@@ -206,7 +242,8 @@ class Boxes(Placement):
 def _touched(cut: Pieces, runs: Runs) -> list[range]:
     """The pieces that may touch `runs`, as ascending ranges without repeats."""
     merged: list[range] = []
-    for span in sorted((span for run in runs for span in cut.touching(run) if span), key=lambda s: s.start):
+    spans = counted((span for run in runs for span in cut.touching(run)), 4)
+    for span in sorted(filter(None, spans), key=lambda span: span.start):
         if merged and span.start <= merged[-1].stop:
             merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
         else:
@@ -231,7 +268,7 @@ def _matching(span: range, digits: Sequence[tuple[int, int | None]]) -> Iterator
     leading = range(span.start // inner, (span.stop - 1) // inner + 1)
     if (value := digits[0][1]) is not None:
         leading = range(value, value + (value in leading))
-    for digit in leading:
+    for digit in counted(leading, 2):
         base = digit * inner
         rest = range(max(span.start - base, 0), min(span.stop - base, inner))
         yield from (base + number for number in _matching(rest, digits[1:]))

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from ..dtypes import movable
 from .costs import Costs, check_max_buffer, costs_of
 from .layout import Layout, as_layout
+from .limits import MOST_STEPS, limited
 from .mesh import Value
 from .moves import Move
 from .shapes import Shape, ShapeLike, as_shape, reshaped, whole_number
@@ -32,12 +33,14 @@ class Plan(Value):
     def receives(self, rank: int) -> list[Transfer]:
         """What `rank` gets from other ranks: transfers, each with `.peer` and `.size` in elements."""
         rank = whole_number(rank, "A rank")
-        return [transfer for step in self.steps for transfer in _by_peer(step.receives(rank))]
+        with limited(MOST_STEPS):
+            return [transfer for step in self.steps for transfer in _by_peer(step.receives(rank))]
 
     def sends(self, rank: int) -> list[Transfer]:
         """What `rank` gives to other ranks: transfers, each with `.peer` and `.size` in elements."""
         rank = whole_number(rank, "A rank")
-        return [transfer for step in self.steps for transfer in _by_peer(step.sends(rank))]
+        with limited(MOST_STEPS):
+            return [transfer for step in self.steps for transfer in _by_peer(step.sends(rank))]
 
     def costs(self, dtype: DTypeLike, *, max_buffer: int | None = None) -> Costs:
         """The figures behind `explain`."""

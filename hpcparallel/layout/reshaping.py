@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from .layout import Layout, slabs
+from .limits import counted, spend
 from .mapping import Identity, Mapping
 from .runs import Region, Run, Runs, interval, size_of, strided
 from .shapes import Shape
@@ -94,13 +95,14 @@ def _flat_runs(region: Region, shape: Shape) -> Runs:
         return ()
     flat, inner = interval(0, 1), 1
     for runs, extent in zip(reversed(region), reversed(shape), strict=True):
-        flat = tuple(part for run in runs for part in _repeat(flat, inner, run))
+        flat = tuple(part for run in runs for part in counted(_repeat(flat, inner, run), 3))
         inner *= extent
     return flat
 
 
 def _repeat(row: Runs, width: int, rows: Run) -> Iterator[Run]:
     """`row`, once in each of `rows` of a matrix that is `width` wide."""
+    spend(1 + len(row) // 4)
     first = row[0]
     if size_of(row) == width:
         yield Run(rows.start * width, rows.length * width, rows.stride * width, rows.repeats)
@@ -121,6 +123,7 @@ def _digit_cover(run: Run, shape: Shape, dim: int) -> Runs:
     inner, extent = math.prod(shape[dim + 1 :]), shape[dim]
 
     def cover(start: int, stop: int) -> Runs:
+        spend(3)
         first = start // inner % extent
         end = first + min(extent, (stop - 1) // inner - start // inner + 1)
         return interval(first, min(end, extent)) + interval(0, end - extent)

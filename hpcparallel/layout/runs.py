@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..dtypes import Array
+from .limits import counted, spend
 
 
 class Run(NamedTuple):
@@ -126,12 +127,12 @@ def _overlap_within(coarse: Run, fine: Run) -> Iterator[Run]:
     periods = coarse.repeats // per_period
     starts = coarse.starts()
     if periods > 1 + coarse.length // fine.stride:
-        for start in starts[:per_period]:
+        for start in counted(starts[:per_period], 3):
             for part in clip(fine, start, start + coarse.length):
                 for at in part.starts():
                     yield Run(at, part.length, period, periods)
         starts = starts[periods * per_period :]
-    for start in starts:
+    for start in counted(starts, 3):
         yield from clip(fine, start, start + coarse.length)
 
 
@@ -139,8 +140,12 @@ def shared_size(a: Runs, b: Runs) -> int:
     """How many indices are in both, in time that doesn't grow with the length of their common pattern."""
     total = i = j = 0
     while i < len(a) and j < len(b):
+        spend(2)
         for part in clip(a[i], b[j].start, b[j].stop):
-            total += _count_below(b[j], part, part.length) - _count_below(b[j], part, 0)
+            if b[j].repeats == 1:
+                total += part.size
+            else:
+                total += _count_below(b[j], part, part.length) - _count_below(b[j], part, 0)
         i, j = (i + 1, j) if a[i].stop <= b[j].stop else (i, j + 1)
     return total
 
@@ -159,6 +164,7 @@ def _count_below(run: Run, points: Run, shift: int) -> int:
 
 def _floor_sums(a: int, b: int, m: int, n: int) -> tuple[int, int, int]:
     """The sums of q, i * q and q * q, with q = (a * i + b) // m for each i below n, in Euclid's steps."""
+    spend(3)
     (slope, a), (level, b) = divmod(a, m), divmod(b, m)
     plain = weighted = squared = 0
     if top := (a * (n - 1) + b) // m:  # count the same lattice points by rows instead of columns

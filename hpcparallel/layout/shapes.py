@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 
 from ..errors import IndexingError, LayoutError
+from .limits import check_shape
 
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -44,6 +45,8 @@ def as_shape(shape: ShapeLike, least: int = 0) -> Shape:
 def reshaped(shape: Shape, new_shape: ShapeLike) -> Shape:
     """Return `new_shape` with its -1 worked out, if it has as many elements as `shape`."""
     asked = as_shape(new_shape, least=-1)
+    check_shape(shape)
+    check_shape(asked)
     size, known = math.prod(shape), math.prod(extent for extent in asked if extent != -1)
     if asked.count(-1) > 1 or (-1 in asked and known == 0):
         raise LayoutError(f"The -1 in shape {asked} is ambiguous. Give the extents in full.")

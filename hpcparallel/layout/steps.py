@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from .cuts import Blocks
 from .layout import Entry, Layout
+from .limits import check_listing
 from .mesh import Mesh, line_of, same_members
 from .moves import Call, Collective, Lines, Move, Summation
 from .pairing import share_mesh
@@ -63,8 +64,10 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
         return None
     if target.cell_count == 1 and src.mesh.size == 1:
         root = src.mesh.ranks[0]
-        outside = dst.mesh.position(root) is None
-        return Collective(Call.Bcast, Lines(line_of([root, *dst.mesh.ranks]), (0,)) if outside else everyone)
+        if dst.mesh.position(root) is not None:
+            return Collective(Call.Bcast, everyone)
+        check_listing(dst.mesh.size, "A broadcast from outside the target mesh")
+        return Collective(Call.Bcast, Lines(line_of([root, *dst.mesh.ranks]), (0,)))
     if not same_members(src.mesh, dst.mesh):
         return None
     if target.cell_count == 1:
@@ -123,6 +126,7 @@ def _first_line(mesh: Mesh, axes: tuple[int, ...]) -> Sequence[int]:
     if axes and axes[-1] - axes[0] == len(axes) - 1:
         step = math.prod(mesh.shape[axes[-1] + 1 :])
         return mesh.ranks[: lines.length * step : step]
+    check_listing(lines.length, "A target whose pending axis lies between two others")
     return lines.through(mesh.ranks[0])
 
 

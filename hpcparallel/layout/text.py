@@ -7,8 +7,11 @@ from typing import Any
 from ..errors import LayoutError
 from .cuts import Blocks, Cut, Cyclic, Segments
 from .layout import Layout
+from .limits import check_listing
 from .mesh import Mesh
 from .shapes import Shape
+
+_LONGEST = 1 << 17  # as long as Linux lets an argument be
 
 _OPTIONS = {
     "cyclic": "cyclic=64",
@@ -25,7 +28,7 @@ def parse_layout(text: str) -> Layout:
         kind, *boxes = _items(text, "/")
         return _read_boxes(boxes) if kind == "boxes" else _read_grid(text)
     except LayoutError as error:
-        raise LayoutError(f"In the layout {text!r}: {error}") from None
+        raise LayoutError(f"In the layout {text[:200]!r}{'...' * (len(text) > 200)}: {error}") from None
 
 
 def parse_shape(text: str) -> Shape:
@@ -67,12 +70,15 @@ def _read_mesh(text: str) -> Mesh:
 
 
 def _read_ranks(text: str) -> Sequence[int]:
-    spans = []
+    spans, what = [], f"Each rank in {text!r}, as in @0,2,4-7,"
     for item in _items(text, ","):
-        ends = [_integer(end, f"Each rank in {text!r}, as in @0,2,4-7,") for end in item.split("-", 1)]
+        ends = [_integer(end, what) for end in item.split("-", 1)]
         step = 1 if ends[0] <= ends[-1] else -1
         spans.append(range(ends[0], ends[-1] + step, step))
-    return spans[0] if len(spans) == 1 else [rank for span in spans for rank in span]
+    if len(spans) == 1:
+        return spans[0]
+    check_listing(sum(abs(span.stop - span.start) for span in spans), "A mesh on several ranges")
+    return [rank for span in spans for rank in span]
 
 
 def _read_entry(text: str) -> Cut | None:
@@ -117,6 +123,8 @@ def _read_slice(text: str) -> slice:
 
 
 def _items(text: str, separator: str) -> list[str]:
+    if len(text) > _LONGEST:
+        raise LayoutError(f"The text of a layout has at most {_LONGEST:,} characters, not {len(text):,}.")
     return [item.strip() for item in text.split(separator)]
 
 

@@ -1,14 +1,17 @@
 """The boxes of `Layout.from_boxes`: reading them, and checking that they tile a shape."""
 
-import itertools
-import math
+import functools
 from collections import Counter
 from typing import Any, TypeAlias
+
+import xxhash
 
 from ..errors import LayoutError
 from .placement import Box, Boxes
 from .runs import interval
 from .shapes import Shape, whole_number
+
+_PRIME = 2**127 - 1
 
 OpenBox: TypeAlias = tuple[tuple[int | None, int | None], ...]
 """A box as the user wrote it: an end may be left open, or count from the back."""
@@ -41,18 +44,41 @@ def show_box(box: OpenBox) -> str:
 def tile(shape: Shape, boxes: dict[int, OpenBox]) -> Boxes:
     """Place boxes on a shape. They must cover it once, except that equal boxes are replicas."""
     placed = Boxes(shape, {rank: _close(rank, box, shape) for rank, box in boxes.items()})
-    # Boxes tile a shape exactly when their signed corners cancel the shape's own.
-    balance: Counter[tuple[int, ...]] = Counter()
-    for box, weight in [*((box, 1) for box in placed.boxes), (tuple((0, n) for n in shape), -1)]:
-        varying = [
-            ((start, 1),) if stop == n > start else ((start, 1), (stop, -1))
-            for (start, stop), n in zip(box, shape, strict=True)
-        ]
-        for corner in itertools.product(*varying):
-            balance[tuple(at for at, _ in corner)] += weight * math.prod(sign for _, sign in corner)
-    if faults := [corner for corner, count in balance.items() if count]:
-        raise _fault_at(min(faults), placed)
+    if (index := _first_fault(placed.boxes, shape)) is not None:
+        raise _fault_at(index, placed)
     return placed
+
+
+def _first_fault(boxes: list[Box], shape: Shape) -> tuple[int, ...] | None:
+    """Boxes tile a shape exactly when their signed corners cancel the shape's own.
+
+    A box has 2**ndim corners, too many to list. So each border stands for a hash, and a box for the
+    product of their differences, which has a term for each corner.
+    """
+    boxes = [*boxes, tuple((0, extent) for extent in shape)]
+    signs = [1] * (len(boxes) - 1) + [-1]
+    number = functools.cache(lambda dim, at: xxhash.xxh3_128_intdigest(b"%d %d" % (dim, at)))
+
+    def inner(box: Box, dim: int) -> int:
+        sides = (
+            number(later, low) - number(later, high) for later, (low, high) in enumerate(box) if later > dim
+        )
+        return functools.reduce(lambda product, side: product * side % _PRIME, sides, 1)
+
+    index = []
+    for dim in range(len(shape)):
+        balance: Counter[int] = Counter()
+        for box, sign in zip(boxes, signs, strict=True):
+            term = sign and sign * inner(box, dim)
+            balance[box[dim][0]] += term
+            balance[box[dim][1]] -= term
+        if not (faults := [at for at, total in balance.items() if total % _PRIME]):
+            return None
+        index.append(at := min(faults))
+        signs = [
+            sign * ((box[dim][0] == at) - (box[dim][1] == at)) for box, sign in zip(boxes, signs, strict=True)
+        ]
+    return tuple(index) or None
 
 
 def _close(rank: int, box: OpenBox, shape: Shape) -> Box:

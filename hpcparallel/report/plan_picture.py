@@ -11,6 +11,7 @@ import numpy as np
 from ..dtypes import Array, DType
 from ..layout import Cyclic, Layout, Plan, Shape
 from ..layout.costs import show_bytes
+from ..layout.limits import MOST_STEPS, check_listing, limited
 from ..layout.placement import Placement
 from ..layout.runs import interval
 from .pictures import new_figure, save_figure
@@ -37,12 +38,14 @@ class _Side(NamedTuple):
 
 def draw_plan(plan: Plan, dtype: DType, path: str | os.PathLike[str]) -> None:
     """Write a picture of both layouts and of the bytes that pass between ranks. Needs no MPI."""
+    check_listing(max(plan.src.mesh.size, plan.dst.mesh.size), "A picture of a plan")
     figure = new_figure(13, 4.4)
     source, target, traffic = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
     cut = _cut_dims(plan.src) + _cut_dims(plan.dst) if plan.shape == plan.new_shape else []
-    draw_layout(source, plan.src, plan.shape, "Ranks before", prefer=cut)
-    draw_layout(target, plan.dst, plan.new_shape, "Ranks after", prefer=cut)
-    _draw_traffic(traffic, plan, dtype.itemsize)
+    with limited(5 * MOST_STEPS):
+        draw_layout(source, plan.src, plan.shape, "Ranks before", prefer=cut)
+        draw_layout(target, plan.dst, plan.new_shape, "Ranks after", prefer=cut)
+        _draw_traffic(traffic, plan, dtype.itemsize)
     save_figure(figure, path)
 
 

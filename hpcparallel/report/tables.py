@@ -23,5 +23,5 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, tit
     for name, *cells in rows:
         table.add_row(one_line(name), *map(escaped, cells))
     if title:
-        console.print(one_line(title), soft_wrap=True)
+        console.print(escaped(title), soft_wrap=True)
     console.print(table)

@@ -1,5 +1,6 @@
 """An ONNX model as sorted nodes, apart from its weights."""
 
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from .weights import Source, Weights
 
 # Shape inference reads constants such as pads and scales, so these must be inside a model.
 LARGEST_INLINE = 1024
+
+MOST_NODES = 100_000
 
 
 class Node:
@@ -63,6 +66,9 @@ class Graph:
         proto = source.parse()
         if not proto.graph.output or not proto.opset_import:
             raise source.damaged("it has no graph with outputs, or no operator set.")
+        with source.decoding():
+            if proto.functions and _count_nodes(proto) > MOST_NODES:
+                raise ValueError(f"it has more than {MOST_NODES:,} nodes, with its functions written out.")
         self.weights = Weights(source, proto)
         with source.decoding():
             if proto.functions:
@@ -198,6 +204,27 @@ def _port(info: onnx.ValueInfoProto) -> Port:
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _count_nodes(model: onnx.ModelProto) -> int:
+    """A few functions that each call the next one twice stand for billions of nodes."""
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+
+    @functools.cache
+    def of_call(name: tuple[str, str, str]) -> int:
+        return 1 + of_nodes(bodies.get(name, ()))
+
+    def of_nodes(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum(
+            of_call((node.domain, node.op_type, node.overload))
+            + sum(of_nodes(graph.node) for graph in _subgraphs(node))
+            for node in nodes
+        )
+
+    try:
+        return of_nodes(model.graph.node)
+    except RecursionError:
+        raise ValueError("its functions call each other without end.") from None
 
 
 def _captured(node: onnx.NodeProto) -> Iterator[str]:

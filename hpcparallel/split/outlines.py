@@ -3,12 +3,21 @@
 protobuf can only parse all of a message, so this finds the fields, and hands it those that are small.
 """
 
+import functools
 import math
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper
+
+from ..layout.limits import MOST_DIMENSIONS
+
+# A message of 2 bytes takes some 200 once it is parsed.
+MOST_PARTS = 1_000_000
+_COUNTS_AS = {"GraphProto": 10, "NodeProto": 10, "TensorProto": 10, "FunctionProto": 10, "AttributeProto": 3}
+_DEEPEST = 100  # as in protobuf
 
 _SMALLEST_LEFT = 1 << 16
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -22,6 +31,22 @@ class _Field(NamedTuple):
     start: int
     content: int
     stop: int
+
+
+def check_parts(data: memoryview) -> None:
+    """Raise ValueError unless the bytes are fields within fields, and few enough to be parsed."""
+    count, pending = 0, [(_Field(0, 0, 0, len(data)), onnx.ModelProto.DESCRIPTOR, 0)]
+    while pending:
+        within, kind, depth = pending.pop()
+        if depth > _DEEPEST:
+            raise ValueError(f"its parts are nested more than {_DEEPEST} deep.")
+        inner = _inner_kinds(kind)
+        for field in _parts(data, within, kind):
+            count += _COUNTS_AS.get(inner[field.number].name, 1) if field.number in inner else 1
+            if count > MOST_PARTS:
+                raise ValueError(f"it has more than {MOST_PARTS:,} parts, such as nodes and attributes.")
+            if field.number in inner and field.content < field.stop:
+                pending.append((field, inner[field.number], depth + 1))
 
 
 def parse_outline(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
@@ -39,7 +64,7 @@ def parse_outline(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
 
 
 def _is_large_array(tensor: onnx.TensorProto, field: _Field) -> bool:
-    if (size := field.stop - field.content) < _SMALLEST_LEFT:
+    if (size := field.stop - field.content) < _SMALLEST_LEFT or len(tensor.dims) > MOST_DIMENSIONS:
         return False
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return dtype.kind in "biufc" and size == math.prod(tensor.dims) * dtype.itemsize
@@ -53,32 +78,62 @@ def _fields_numbered(
 ) -> Iterator[_Field]:
     """Yields the fields with these numbers, and parses all others into `message`."""
     start = within.content
-    while start < within.stop:
+    for field in _parts(data, within, message.DESCRIPTOR):
+        if field.number in numbers:
+            message.MergeFromString(bytes(data[start : field.start]))
+            yield field
+            start = field.stop
+    message.MergeFromString(bytes(data[start : within.stop]))
+
+
+def _parts(data: memoryview, within: _Field, kind: Any) -> Iterator[_Field]:
+    """The fields of a message, less most of its numbers and short strings, which may be millions."""
+    start, skip = within.content, _plain_fields(kind).match
+    while (skipped := skip(data, start, within.stop)) and (start := skipped.end()) < within.stop:
         field = _field_at(data, start)
         if field.stop > within.stop:
             raise ValueError(f"the field at byte {start:,} ends at {field.stop:,}, past {within.stop:,}.")
-        if field.number in numbers:
-            yield field
-        else:
-            message.MergeFromString(bytes(data[start : field.stop]))
+        yield field
         start = field.stop
+
+
+@functools.cache
+def _inner_kinds(kind: Any) -> dict[int, Any]:
+    return {field.number: field.message_type for field in kind.fields if field.message_type}
+
+
+@functools.cache
+def _plain_fields(kind: Any) -> re.Pattern[bytes]:
+    """Matches a run of the fields with keys of one byte that are neither messages nor a weight's data."""
+    wanted = {*_inner_kinds(kind), *(_BYTES_FIELDS if kind.name == "TensorProto" else ())}
+    short = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(128))
+    values = {_VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]", _SIZED: short}
+    values |= {wire: b".{%d}" % size for wire, size in _FIXED_SIZES.items()}
+    fields = []
+    for wire, value in values.items():
+        keys = bytes(8 * number + wire for number in range(1, 16) if wire != _SIZED or number not in wanted)
+        fields.append(b"[%s](?:%s)" % (re.escape(keys), value))
+    longest = 4096 if kind.name in ("TensorProto", "AttributeProto") else 4  # only these hold data
+    return re.compile(b"(?:%s){0,%d}" % (b"|".join(fields), longest), re.DOTALL)
 
 
 def _field_at(data: memoryview, start: int) -> _Field:
     key, content = _varint_at(data, start)
     number, kind = divmod(key, 8)
+    if not number or kind not in (_VARINT, _SIZED, *_FIXED_SIZES):
+        raise ValueError(f"no field starts at byte {start:,}.")
     if kind == _SIZED:
         size, content = _varint_at(data, content)
         return _Field(number, start, content, content + size)
     if kind == _VARINT:
         return _Field(0, start, content, _varint_at(data, content)[1])
-    if kind not in _FIXED_SIZES:
-        raise ValueError(f"no field starts at byte {start:,}.")
     return _Field(0, start, content, content + _FIXED_SIZES[kind])
 
 
 def _varint_at(data: memoryview, start: int) -> tuple[int, int]:
     """Its value, and where it ends."""
+    if start < len(data) and data[start] < 128:
+        return data[start], start + 1
     value = 0
     for place, byte in enumerate(data[start : start + 10]):
         value |= (byte & 127) << 7 * place

@@ -14,9 +14,12 @@ from onnx import helper, numpy_helper
 
 from ..dtypes import Array
 from ..errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
+from ..layout.limits import MOST_DIMENSIONS
 from ..layout.placement import Box
-from .outlines import parse_outline
+from .outlines import check_parts, parse_outline
 from .spans import Value, contains, part_of
+
+_MOST_SPARSE_BYTES = 256 << 20
 
 
 class _Stored(NamedTuple):
@@ -68,9 +71,11 @@ class Source:
     def parse(self) -> onnx.ModelProto:
         if isinstance(self._data, bytes):
             with self.decoding():
+                check_parts(memoryview(self._data))
                 return onnx.load_model_from_string(self._data)
         data = _Stored(self._data, 0, self._stamp).mapped(Value(self._stamp[:1], np.dtype(np.uint8)))
         with self.decoding():
+            check_parts(data.data)
             model, offsets = parse_outline(data.data)
         self.left = {name: _Stored(self._data, offset, self._stamp) for name, offset in offsets.items()}
         return model
@@ -137,6 +142,8 @@ class Weights:
     def _take_in(self, model: onnx.ModelProto) -> None:
         with self._source.decoding():
             for name, tensor in _constants_of(model.graph):
+                if len(tensor.dims) > MOST_DIMENSIONS:
+                    raise self._source.damaged(f"weight {name!r} has {len(tensor.dims):,} dimensions.")
                 value = Value(tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)))
                 self.values[name] = value
                 if min(value.shape, default=0) < 0:
@@ -172,8 +179,12 @@ def _constants_of(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProt
     for node in graph.node:
         if node.op_type == "Constant" and not node.domain and node.attribute[0].name == "value":
             yield node.output[0], node.attribute[0].t
+    room = _MOST_SPARSE_BYTES
     for sparse in graph.sparse_initializer:
         values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        room -= abs(math.prod(sparse.dims[:MOST_DIMENSIONS])) * values.itemsize
+        if room < 0:
+            raise ValueError(f"its sparse weights take more than {_MOST_SPARSE_BYTES >> 20} MiB when dense.")
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = values
         yield sparse.values.name, numpy_helper.from_array(dense)

@@ -1,0 +1,84 @@
+"""How large a layout may be, and how much work a question about a plan may take."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..errors import LayoutError
+
+T = TypeVar("T")
+
+LARGEST = 2**63 - 1
+"""Of extents and ranks, as a range or an array can't count further."""
+MOST_DIMENSIONS = 64
+MOST_LISTED_RANKS = 2**20
+
+MOST_STEPS = 2_700_000
+"""A step takes about a microsecond. Steps are counted, not timed, so all machines give one answer."""
+
+
+class TooMuchWork(LayoutError):
+    def __init__(self) -> None:
+        super().__init__(
+            "This plan is too intricate to list: one rank has more than about 50,000 peers, or as many "
+            "separate runs of indices to match.\nAsk about fewer ranks or a smaller shape, and scale up."
+        )
+
+
+@dataclass
+class _Budget:
+    steps: int
+
+
+_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+
+
+@contextlib.contextmanager
+def limited(steps: int) -> Iterator[None]:
+    """Within it, the planner raises TooMuchWork after that many steps. A move that runs has no limit."""
+    token = _budget.set(_Budget(steps))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def spend(steps: int) -> None:
+    if budget := _budget.get():
+        budget.steps -= steps
+        if budget.steps < 0:
+            raise TooMuchWork
+
+
+def counted(items: Iterable[T], steps: int) -> Iterable[T]:
+    """The same items, spending `steps` on each."""
+
+    def spending() -> Iterator[T]:
+        for item in items:
+            spend(steps)
+            yield item
+
+    return spending() if _budget.get() else items
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if (
+        len(shape) > MOST_DIMENSIONS
+        or max(shape, default=0) > LARGEST
+        or abs(math.prod(filter(None, shape))) >= 2**128
+    ):
+        raise LayoutError(
+            f"A shape has at most {MOST_DIMENSIONS} dimensions, extents below 2**63 and fewer than 2**128 "
+            f"elements, unlike {shape}."
+        )
+
+
+def check_listing(count: int, what: str) -> None:
+    if count > MOST_LISTED_RANKS:
+        raise LayoutError(
+            f"{what} needs a list of its ranks, and has more than the limit of {MOST_LISTED_RANKS:,}.\n"
+            "Use fewer ranks."
+        )
