@@ -1,6 +1,6 @@
 """How planning scales with ranks and with elements, and what typical plans cost at cluster scale.
 
-python scripts/bench/planning.py [--only ranks|elements|collectives|costs]
+python scripts/bench/planning.py [--only ranks|elements|collectives|files|costs]
 """
 
 import argparse
@@ -10,12 +10,19 @@ import time
 import tracemalloc
 from functools import partial
 
+import numpy as np
 from null_mpi import collectives, imagined_group
 
 import hpcparallel as hp
+from hpcparallel.comm import prepare
 from hpcparallel.layout import layout, plans
 from hpcparallel.layout.costs import show_bytes
 from hpcparallel.report.tables import print_table
+from hpcparallel.storage.batches import BATCH_BYTES, Batches, whole_box
+from hpcparallel.storage.checksums import block_shape
+from hpcparallel.storage.raw import array_in
+from hpcparallel.storage.regions import select
+from hpcparallel.storage.rounds import Rounds
 
 REPEATS = 41
 
@@ -164,6 +171,23 @@ def collectives_at_scale():
     print_table(columns, rows, title="\nA root's CPU time, less MPI's (target: repeated, under 5 ms)")
 
 
+def files_at_scale():
+    rows = []
+    for ranks in (1000, 10_000):
+        context, mesh, shape = imagined_group(ranks).context, hp.Mesh({"x": ranks}), (1 << 22, 10 * ranks)
+        columns, window = hp.Layout(mesh, None, "x"), whole_box(shape)
+        shard, scratch = np.empty(columns.local_shape(shape, 0)), np.empty(BATCH_BYTES, np.uint8)
+        batches = Batches(shape, block_shape(shape, shard.dtype), window, window, BATCH_BYTES // 8, mesh)
+        start = time.thread_time()
+        rounds = list(Rounds(batches, select(shape, None), columns, 0).to_file())
+        for move, _, part in rounds:
+            prepare(context, move, shard[part], array_in(scratch, move.target.local_shape(0), shard.dtype))
+        seconds = time.thread_time() - start
+        rows.append([f"{ranks:,}", len(rounds), f"{seconds:.2f} s", f"{seconds / len(rounds) * 1e3:.1f} ms"])
+    title = "\nA rank's planning for a save of columns, with 320 MiB a rank"
+    print_table(["ranks", "rounds", "in all", "for each round"], rows, title=title)
+
+
 def typical_plans(ranks):
     side = math.isqrt(ranks)
     square, rows_of_8 = hp.Mesh({"x": side, "y": side}), hp.Mesh({"x": ranks // 8, "y": 8})
@@ -199,6 +223,7 @@ if __name__ == "__main__":
         "ranks": scaling_with_ranks,
         "elements": scaling_with_elements,
         "collectives": collectives_at_scale,
+        "files": files_at_scale,
         "costs": costs_at_scale,
     }
     parser = argparse.ArgumentParser(description=__doc__)

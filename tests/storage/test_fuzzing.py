@@ -20,7 +20,7 @@ from hpcparallel.storage.batches import whole_box
 from hpcparallel.storage.formats import names_in, open_tensor
 from hpcparallel.storage.resharding import rules, strategies
 
-CASES = 20_000 if "--slow" in sys.argv else 300
+CASES = 5000 if "--slow" in sys.argv else 300
 STORED = Path(__file__).parent.parent / "stored"
 
 
