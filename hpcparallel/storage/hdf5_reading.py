@@ -262,4 +262,8 @@ def _damage(path: str, name: str, box: Box) -> str:
 
 
 def _users_attributes(holder: Any) -> dict[str, Any]:
+    # Listing attributes reads them all, and so does asking for the checksums. They come with the block.
+    own = sum(name in holder.attrs for name in (ours.DTYPE, ours.LAYOUT)) + 2 * (ours.BLOCK in holder.attrs)
+    if len(holder.attrs) == own:
+        return {}
     return {name: holder.attrs[name] for name in holder.attrs if not str(name).startswith(ours.PREFIX)}

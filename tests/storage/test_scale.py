@@ -26,6 +26,7 @@ def test_only_one_rank_reads_the_checksums_of_a_large_file(world, shared_path):
     for _ in range(2):  # the first time imports
         before = bytes_read()
         element = hp.load(path, "u", rows, region=np.s_[5:6, 5])
+        assert hp.info(path, "u").attrs == {}
     assert world.rank == 0 or bytes_read() - before < 1 << 20
     assert_holds(element, np.ones(1, "f4"))
     on_first(world, path.unlink)
