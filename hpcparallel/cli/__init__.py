@@ -5,6 +5,8 @@ Each module of `commands` has a docstring, `configure(parser)` and `run(argument
 """
 
 import argparse
+import atexit
+import contextlib
 import importlib
 import io
 import pkgutil
@@ -24,7 +26,10 @@ from . import commands, launching
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
-    with escaping_output():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(escaping_output())
+        if argv is None:  # the process is ours, and a traceback may quote names too
+            atexit.register(stack.pop_all().close)
         return _main(argv)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..errors import ArgumentError
-from .limits import TooMuchWork, counted, limited, spend
+from ..errors import ArgumentError, LayoutError
+from .limits import counted, limited, spend
 from .mapping import Identity
 from .mesh import Mesh, same_members
 from .moves import DEFAULT_MAX_BUFFER, Move, Summation
@@ -142,7 +142,7 @@ def _total(
         with limited(steps):
             for place in counted(random.Random(0).sample(range(count), visits), each):
                 rows.append(measure(rank_at(place)))
-    except TooMuchWork:
+    except LayoutError:  # the steps have run out
         if not rows:
             raise
     elements, transfers = (sum(row[at] for row in rows) * count // max(1, len(rows)) for at in (0, 1))

@@ -20,14 +20,6 @@ MOST_STEPS = 2_700_000
 """A step takes about a microsecond. Steps are counted, not timed, so all machines give one answer."""
 
 
-class TooMuchWork(LayoutError):
-    def __init__(self) -> None:
-        super().__init__(
-            "This plan is too intricate to list: one rank has more than about 50,000 peers, or as many "
-            "separate runs of indices to match.\nAsk about fewer ranks or a smaller shape, and scale up."
-        )
-
-
 @dataclass
 class _Budget:
     steps: int
@@ -38,7 +30,7 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 @contextlib.contextmanager
 def limited(steps: int) -> Iterator[None]:
-    """Within it, the planner raises TooMuchWork after that many steps. A move that runs has no limit."""
+    """Within it, the planner raises LayoutError after that many steps. A move that runs has no limit."""
     token = _budget.set(_Budget(steps))
     try:
         yield
@@ -50,7 +42,10 @@ def spend(steps: int) -> None:
     if budget := _budget.get():
         budget.steps -= steps
         if budget.steps < 0:
-            raise TooMuchWork
+            raise LayoutError(
+                "This plan is too intricate to list: a rank has tens of thousands of peers, or of separate "
+                "runs of indices to match.\nAsk about fewer ranks or a smaller shape, and scale up."
+            )
 
 
 def counted(items: Iterable[T], steps: int) -> Iterable[T]:

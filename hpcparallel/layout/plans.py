@@ -27,7 +27,9 @@ class Plan(Value):
 
     def __init__(self, shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> None:
         self._freeze(shape=shape, src=src, dst=dst, new_shape=new_shape)
-        src.place(shape), dst.place(new_shape)  # an error then quotes these, and no layout in between
+        # First, so that an error quotes these, and no layout in between.
+        src.place(shape)
+        dst.place(new_shape)
         self.__dict__["steps"] = steps_between(shape, src, dst, new_shape)
 
     def receives(self, rank: int) -> list[Transfer]:

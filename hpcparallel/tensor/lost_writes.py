@@ -58,7 +58,8 @@ def note_write(t: ShardedTensor) -> None:
     if (watch := t._watch) is None:
         return
     # With the originals gone, as after `t = t[1:]`, a view would do no more than the copy does.
-    if all(each() is None for each in watch.originals) or not (watch.is_armed or t.is_member):
+    is_alone = watch.originals[0]() is None and all(each() is None for each in watch.originals)
+    if is_alone or not (watch.is_armed or t.is_member):
         stop_watching(t)
         return
     if not watch.is_armed:

@@ -1,6 +1,8 @@
+import sys
+
 import h5py
 import pytest
-from jobs import cli
+from jobs import cli, finish, start
 
 from hpcparallel.cli import main
 from hpcparallel.report import Progress, escaping_output, log, print_table
@@ -35,6 +37,14 @@ def test_errors_are_escaped(capsys):
     with pytest.raises(SystemExit):
         main(["inspect", "a", NASTY])
     assert SHOWN in capsys.readouterr().err
+
+
+def test_a_traceback_is_escaped():
+    program = (
+        "from hpcparallel.cli import main\nfrom hpcparallel.cli.commands import inspect\n"
+        "def run(arguments): raise RuntimeError(arguments.path)\ninspect.run = run\nmain()"
+    )
+    assert f"RuntimeError: {SHOWN}" in finish(start([sys.executable, "-c", program, "inspect", NASTY])).stderr
 
 
 def test_a_terminal_gets_our_control_characters_but_not_a_name_s(capsys, monkeypatch):

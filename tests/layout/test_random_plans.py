@@ -69,7 +69,8 @@ def test_pending_sums_keep_their_value(rng, ranks, partial):
     shards = {rank: np.array(addends[src.partial_coords(rank)][src.index(rank)]) for rank in src.ranks}
     plan = hp.plan(shape, src.layout, dst.layout, new_shape=new_shape)
     results = execute(plan, shards, range(ranks))
-    moved = traffic(plan, ranks)
+    moved, costs = traffic(plan, ranks), plan.costs("u1")
+    assert (costs.traffic, costs.messages) == (moved.sum(), sum(map(len, map(plan.receives, range(ranks)))))
     if (src.layout, shape) == (dst.layout, new_shape):
         assert all(np.array_equal(results[rank], shards[rank]) for rank in shards)
         assert not moved.any()

@@ -57,7 +57,6 @@ def test_no_index_is_spelled_out(world, name, cut):
     call(t.copy(), whole, wide)  # it may import
     result, peak = peak_of(lambda: call(t, whole, wide))
     assert peak < (shards + 0.2) * SHARD
-    whole = whole.copy()
     expected = call(whole, whole, wide)
     if isinstance(result, np.ndarray):
         np.testing.assert_array_equal(result, expected)
