@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ...errors import LaunchError
 from . import threads
-from .launchers import launched_by, take_place, without_place
+from .launchers import launched_by, taking_place, without_place
 from .mpi import MPI, library_version, load
 
 _SRUN = {
@@ -29,16 +29,16 @@ def start_mpi() -> None:
     launcher, size = launched_by() or ("", 1)
     if MPI.Is_finalized():
         raise LaunchError("MPI has been finalized, and can't be started twice in one process.")
-    if not MPI.Is_initialized():
-        if "OMPI_COMM_WORLD_SIZE" in os.environ and MPI.get_vendor()[0] == "MPICH":
-            raise _mismatch(f"{launcher} started this process")
-        MPI.Init_thread(threads.wanted_level())
+    with taking_place():
+        if not MPI.Is_initialized():
+            if "OMPI_COMM_WORLD_SIZE" in os.environ and MPI.get_vendor()[0] == "MPICH":
+                raise _mismatch(f"{launcher} started this process")
+            MPI.Init_thread(threads.wanted_level())
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGUSR1) is not None:
         # MPICH installs a handler that swallows it, so a job without a Pipeline would never stop.
         signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
     if size > 1 and MPI.COMM_WORLD.size == 1:
         raise _mismatch(f"{launcher} started {size} tasks, but each is alone in an MPI world of size 1")
-    take_place()
 
 
 def _mismatch(symptom: str) -> LaunchError:

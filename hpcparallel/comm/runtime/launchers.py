@@ -4,9 +4,13 @@ A process also inherits them from a rank that starts it, and from the shell of `
 hang or crash, as it tried to take a place that is filled, or to meet ranks that never come.
 """
 
+import contextlib
+import ctypes
 import functools
+import itertools
 import os
 import re
+from collections.abc import Iterator
 
 LAUNCHED = "HPCPARALLEL_LAUNCHED_RANKS"
 TAKEN = "HPCPARALLEL_TAKEN_PLACE"
@@ -20,10 +24,13 @@ _SIZES = {
 }
 _SET_BY_MPIEXEC = {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", LAUNCHED}
 # By these MPI reaches its launcher. They serve once.
-_CONTACTS = re.compile(r"PMI_(FD|PORT|ID)|PMIX_(NAMESPACE|SERVER_URI\d*)")
+_CONTACTS = re.compile(
+    r"PMI_(FD|PORT|ID)|PMIX_(NAMESPACE|SERVER_URI\d*|ID)"
+    r"|OMPI_MCA_(ess.*|pmix|orte_(launch|ess_.*|.*_uri|.*_session_dir))|ORTE_SCHIZO_DETECTION"  # Open MPI 4
+)
 _PLACE = re.compile(
-    rf"{_CONTACTS.pattern}|{'|'.join(_SIZES)}|PMIX?_RANK|PMI_(JOBID|CONTROL_(FD|PORT))|HYDI_CONTROL_FD"
-    r"|OMPI_(COMM_WORLD_RANK|MCA_(ess|orte)(_.*)?|MCA_pmix)|PRTE_LAUNCHED|MPI_LOCALNRANKS"
+    rf"{_CONTACTS.pattern}|{'|'.join(_SIZES)}|(PMIX?|OMPI_COMM_WORLD)_RANK|PMI_(JOBID|CONTROL_(FD|PORT))"
+    r"|HYDI_CONTROL_FD|MPI_LOCALNRANKS|PRTE_LAUNCHED|OMPI_UNIVERSE_SIZE"
 )
 
 
@@ -41,8 +48,16 @@ def launched_by() -> tuple[str, int] | None:
     return None
 
 
-def take_place() -> None:
-    """Once MPI has started, make each program that this rank starts a job of its own."""
+@contextlib.contextmanager
+def taking_place() -> Iterator[None]:
+    """Around the start of MPI. From then on, each program that this rank starts is a job of its own."""
+    # Open MPI 4 takes any process in a step for one of its tasks.
+    step = None if launched_by() else os.environ.pop("SLURM_STEP_ID", None)
+    try:
+        yield
+    finally:
+        if step is not None:
+            os.environ["SLURM_STEP_ID"] = step
     _remove(_CONTACTS)
     os.environ[TAKEN] = _place()
 
@@ -58,13 +73,17 @@ def is_task_of_srun() -> bool:
 
 def _place() -> str:
     """Any new launcher changes this: mpiexec adds contacts, and srun has another step."""
-    names = [*sorted(filter(_PLACE.fullmatch, os.environ)), "SLURM_JOB_ID", "SLURM_STEP_ID"]
+    names = [*sorted(filter(_CONTACTS.fullmatch, os.environ)), *_SIZES, "SLURM_JOB_ID", "SLURM_STEP_ID"]
     return ",".join(os.environ.get(name, "") for name in names)
 
 
 def _remove(pattern: re.Pattern[str]) -> None:
-    for name in list(filter(pattern.fullmatch, os.environ)):
-        del os.environ[name]
+    """Programs also inherit what MPI has set in C, which os.environ doesn't show."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    names = [os.fsdecode(entry).partition("=")[0] for entry in itertools.takewhile(bool, entries)]
+    for name in filter(pattern.fullmatch, [*os.environ, *names]):
+        os.environ.pop(name, None)
+        os.unsetenv(name)
 
 
 def _has_mpiexec() -> bool:
@@ -76,7 +95,7 @@ def _is_in_interactive_step() -> bool:
     get = os.environ.get
     if not get("SLURM_PTY_PORT") or get("SLURM_PROCID", "0") != "0" or _has_mpiexec():
         return False
-    if "SLURM_TASK_PID" in os.environ and any(map(_CONTACTS.fullmatch, os.environ)):
+    if "SLURM_TASK_PID" in os.environ and any(name.startswith("PMI") for name in os.environ):
         return _was_typed()  # other ranks may be waiting, if a script stands between srun and this one
     return get("SLURM_TASK_PID") != str(os.getpid())
 
