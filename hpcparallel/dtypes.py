@@ -1,6 +1,8 @@
 """Which dtypes can be moved, and how they are written in headers and files."""
 
 import importlib
+import re
+import reprlib
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +12,9 @@ from .errors import UnsupportedError
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
+
+# What `to_json` writes. NumPy parses more, but is slow on some of it, and crashes on "M8[s/0]".
+_PLAIN = re.compile(r"[<>|][biufcmMOSUV]\d*(\[([1-9]\d*)?[A-Za-z]+\])?|(b?float|u?int|b?complex)\w+")
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -78,7 +83,11 @@ def canonical(dtype: DType) -> DType:
 def _specification(description: Any) -> Any:
     if isinstance(description, list):
         return (_specification(description[0]), tuple(description[1]))
-    if isinstance(description, dict):
+    if isinstance(description, dict) and all(
+        isinstance(t, str | None) for t in description.get("titles", ())
+    ):
         # Each field is made on its own, or it would take on the alignment of the whole.
         return {**description, "formats": [as_dtype(_specification(each)) for each in description["formats"]]}
+    if not isinstance(description, str) or not _PLAIN.fullmatch(description):
+        raise UnsupportedError(f"{reprlib.repr(description)} does not describe a dtype.")
     return description

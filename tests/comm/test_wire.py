@@ -1,6 +1,8 @@
 """The decoder, on good envelopes and on damaged ones."""
 
 import json
+import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -99,8 +101,9 @@ def test_any_header_gives_a_proper_value_or_our_error(tree, tensors):
         json.dumps([["array"], [["array", "O", [0], 0, "cpu"]]]),
         "[" + '["list",' * 33 + "null" + "]" * 33 + ",[]]",
         "[" * 100_000,
+        json.dumps([["array"], [["array", "b," * 100_000, [0], 0, "cpu"]]]),
     ],
-    ids=["huge", "impossible", "objects", "too deep", "far too deep"],
+    ids=["huge", "impossible", "objects", "too deep", "far too deep", "many fields"],
 )
 def test_a_header_past_a_limit_allocates_nothing_large(header):
     tracemalloc.start()
@@ -110,6 +113,46 @@ def test_a_header_past_a_limit_allocates_nothing_large(header):
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("tree", "tensor"),
+    [
+        (["array"], ["array", "<M8[s/0]", [2]]),
+        (["array"], ["array", "<M8[0s]", [2]]),
+        (["array"], ["array", "<a8", [2]]),
+        (["array"], ["array", "<c16", [0, 2**62]]),
+        (["array"], ["array", {"names": ["a"], "formats": ["<f8"], "titles": [[]]}, [2]]),
+        (["array"], ["bytes", "|u1", [16]]),
+        (["scalar"], ["scalar", "<f8", [2]]),
+        (["scalar"], ["scalar", "<U4", []]),
+        (["dict", ["array"], None], ["array", "<f8", [2]]),
+        (["dict", ["tuple", ["scalar"]], None], ["scalar", "|V16", []]),
+    ],
+)
+def test_what_no_sender_writes_is_refused(tree, tensor):
+    body = b"" if 0 in tensor[2] else b"\xff" * 16
+    with pytest.raises(hp.MessageError, match="makes no sense"):
+        decode(sealed_with(json.dumps([tree, [[*tensor, 0, "cpu"]]]), body))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_header_with_words_swapped_gives_a_value_or_our_error():
+    rng, outcomes = random.Random(0), set()
+    fields = [("a", "f4", (2,)), (("title", "b"), [("c", "M8[3s]")])]
+    packet = wire.pack([SAMPLE, {(np.int8(1), 2.5): [None, True, 1j, b"ab"]}, np.zeros((0, 3), fields)])
+    words = re.findall(r'\["\w+"\]|"[^"]*"|\w+|\S', packet.header.decode())
+    others = [word for word in words if word not in "[]{},:"] + ["[]", "{}", "-1", "1e999", str(2**62)]
+    for _ in range(3000):
+        changed = [rng.choice(others) if word in others and rng.random() < 0.02 else word for word in words]
+        try:
+            value = decode(sealed_with("".join(changed), b"\xff" * packet.nbytes))
+        except hp.MessageError:
+            outcomes.add("refused")
+        else:
+            assert exactly(decode(wire.seal(wire.pack(value)))) == exactly(value)
+            outcomes.add("taken")
+    assert outcomes == {"refused", "taken"}
 
 
 def test_nesting_is_allowed_up_to_the_limit():

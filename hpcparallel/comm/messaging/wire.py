@@ -5,10 +5,11 @@ value's structure and each tensor's dtype, shape, offset and kind of device. A c
 """
 
 import functools
+import gc
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,6 +30,7 @@ LARGEST_INLINE = 32 << 10
 
 _MAGIC = b"hpcpara"
 _ALIGNMENT = 16
+_MOST_DIMENSIONS = 64  # NumPy's limit
 _PADDING = [bytes(-rest % _ALIGNMENT) for rest in range(_ALIGNMENT)]
 _SEAL = struct.Struct("<7sBQ")  # magic, version, checksum of the rest of the prefix and the header
 _LABEL = struct.Struct("<qqiI8x")  # tag, ticket, MPI tag of the tensors (0 if they are inline), header length
@@ -236,37 +238,62 @@ _known_headers: dict[Tree, tuple[bytes, int]] = {}
 
 
 def _parse(text: bytes) -> Header:
+    # A long header is millions of lists, which the collector would visit again and again.
+    if pauses := len(text) > 1 << 20 and gc.isenabled():
+        gc.disable()
     try:
         tree, listed = json.loads(text)
         tensors, nbytes = [], 0
         for kind, dtype, shape, offset, device in listed:
-            if offset != nbytes or not all(type(extent) is int and extent >= 0 for extent in shape):
-                raise ValueError(f"a tensor of shape {shape} at offset {offset}")
-            tensor = Tensor(str(kind), dtypes.from_json(dtype), tuple(shape), nbytes, str(device))
-            np.broadcast_to(np.False_, tensor.shape)  # refuses shapes that no array can have
+            tensors.append(tensor := Tensor(kind, dtypes.from_json(dtype), tuple(shape), nbytes, device))
+            if offset != nbytes or not _is_possible(tensor):
+                raise ValueError(f"a tensor of shape {shape[:8]} at offset {offset}")
             nbytes += _padded(math.prod(shape) * tensor.dtype.itemsize)
-            tensors.append(tensor)
-        _check_tree(tree, tensors)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration) as error:
+        _check_tree(tree, remaining := iter(tensors), 0, False)
+        if next(remaining, None):
+            raise ValueError("it lists tensors that it doesn't use")
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise _damaged(f"its header makes no sense ({str(error)[:200]})") from error
+    finally:
+        if pauses:
+            gc.enable()
     return Header(tree, tuple(tensors), nbytes, any(tensor.device != "cpu" for tensor in tensors))
 
 
 _parse_cached = functools.lru_cache(maxsize=256)(_parse)
 
 
-def _check_tree(tree: Tree, tensors: Sequence[Tensor]) -> None:
-    level = [tree]
-    for _ in range(DEEPEST_NESTING + 1):
-        level = [
-            item for node in level if isinstance(node, list) and node[0] not in _SCALARS for item in node[1:]
-        ]
-    if level:
+def _is_possible(tensor: Tensor) -> bool:
+    kind, dtype, shape, _, device = tensor
+    if kind == "scalar" and (shape or dtype.kind in "SU"):  # strings are sent as such
+        return False
+    if len(shape) > _MOST_DIMENSIONS or not all(
+        type(extent) is int and 0 <= extent < 2**63 for extent in shape
+    ):
+        return False
+    return type(device) is str and math.prod(filter(None, shape)) * dtype.itemsize < 2**63
+
+
+def _check_tree(tree: Tree, tensors: Iterator[Tensor], depth: int, is_key: bool) -> None:
+    """Raise unless `assemble` can make a value of it."""
+    if tree is None or type(tree) is str:
+        return
+    kind = tree[0]
+    if kind in _SCALARS:
+        _SCALARS[kind](tree[1])
+    elif kind in _TENSORS:
+        tensor = next(tensors, None)
+        if tensor is None or tensor.kind != kind:
+            raise ValueError("it uses a tensor that it doesn't list")
+        if is_key and (kind == "array" or tensor.dtype.type is np.void):
+            raise ValueError("a dict has an array for a key")
+    elif depth == DEEPEST_NESTING:
         raise ValueError(f"it is nested more than {DEEPEST_NESTING} deep")
-    remaining = iter(tensors)
-    assemble(tree, remaining, convert=False)
-    if next(remaining, None):
-        raise ValueError("it lists tensors that it doesn't use")
+    elif kind == "tuple" or (not is_key and (kind == "list" or (kind == "dict" and len(tree) % 2))):
+        for place in range(1, len(tree)):
+            _check_tree(tree[place], tensors, depth + 1, is_key or (kind == "dict" and place % 2 == 1))
+    else:
+        raise ValueError(f"a {kind!r} is malformed, or can't be where it is")
 
 
 def _padded(nbytes: int) -> int:
