@@ -1,6 +1,6 @@
 # Sourced by the scripts that set themselves up. `enter FOLDER EXTRAS` makes the virtual environment FOLDER,
 # installs this checkout there with those extras, unless that is done, and puts it on the PATH.
-# The caller sets `root` to the checkout. PYTHON picks the interpreter.
+# Further arguments go to pip. The caller sets `root` to the checkout. PYTHON picks the interpreter.
 
 find_python() {
     for candidate in ${PYTHON:+"$PYTHON"} python3 python python3.{14,13,12,11}; do
@@ -24,7 +24,7 @@ enter() {
             python=$(find_python)
             "$python" -m venv "$folder" >&2
         fi
-        (cd "$root" && "$folder/bin/python" -m pip install -q --disable-pip-version-check -e ".[$extras]" >&2)
+        (cd "$root" && "$folder/bin/python" -m pip install -q --disable-pip-version-check -e ".[$extras]" "${@:3}" >&2)
         echo "$wanted" >"$stamp"
     fi
     export PATH="$folder/bin:$PATH"
