@@ -45,7 +45,9 @@ def finalize_after_python() -> None:
     """Until Python has ended, other libraries' exit handlers and destructors may need MPI."""
     module = sys.modules.get("mpi4py.MPI")
     if finalizes and module and module.Is_initialized() and not module.Is_finalized():
-        ctypes.CDLL(None)["__cxa_atexit"](ctypes.CDLL(module.__file__).MPI_Finalize, None, None)
+        process = ctypes.CDLL(None)  # it comes first, as a profiler may have preloaded its own MPI_Finalize
+        library = process if hasattr(process, "MPI_Finalize") else ctypes.CDLL(module.__file__)
+        process["__cxa_atexit"](library.MPI_Finalize, None, None)
 
 
 def library_version() -> str:
