@@ -49,10 +49,10 @@ def apart(world, monkeypatch):
     """A group that shares no memory, as on a cluster, and that gathers as a large one does."""
     monkeypatch.setenv("HPCPARALLEL_SHARED_MEMORY", "0")
     monkeypatch.setattr(steps, "FEWEST_RANKS_TO_GATHER", 2)
-    plans._cached_plan.cache_clear()
+    plans.checked_plan.cache_clear()
     with hp.Group(world.comm) as group:
         yield group
-    plans._cached_plan.cache_clear()
+    plans.checked_plan.cache_clear()
 
 
 @pytest.mark.parametrize(
