@@ -11,6 +11,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 LAUNCHED = "HPCPARALLEL_LAUNCHED_RANKS"
 TAKEN = "HPCPARALLEL_TAKEN_PLACE"
@@ -79,8 +80,8 @@ def _place() -> str:
 
 def _remove(pattern: re.Pattern[str]) -> None:
     """Programs also inherit what MPI has set in C, which os.environ doesn't show."""
-    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
-    names = [os.fsdecode(entry).partition("=")[0] for entry in itertools.takewhile(bool, entries)]
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    names = [name.partition("=")[0] for name in map(os.fsdecode, itertools.takewhile(bool, entries))]
     for name in filter(pattern.fullmatch, [*os.environ, *names]):
         os.environ.pop(name, None)
         os.unsetenv(name)
