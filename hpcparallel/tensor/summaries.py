@@ -35,8 +35,9 @@ def norm(x: ShardedTensor, ord: Any = None, axis: Any = None, keepdims: bool = F
         dims = as_dimensions(axis, x.ndim)
         _check_order(ord, dims, flattens=axis is None)
         agreement.update(ord=ord if ord is None or isinstance(ord, str) else float(ord), axes=dims)
-    values: Any = x if widened(x.dtype).kind in "fc" else x.astype(np.float64)
-    if ord in (None, "fro", "f", 2):
+    is_euclidean = ord in (None, "fro", "f", 2)
+    values: Any = x if widened(x.dtype).kind in ("biufc" if is_euclidean else "fc") else x.astype(np.float64)
+    if is_euclidean:
         return _euclidean(values, dims, keepdims)
     magnitudes = abs(values)
     if len(dims) == 2:
@@ -68,7 +69,7 @@ def _check_order(order: Any, dims: tuple[int, ...], flattens: bool) -> None:
 
 
 def _euclidean(t: ShardedTensor, dims: tuple[int, ...], keepdims: bool) -> Any:
-    job = Reducer("sum", t, dims, keepdims)
+    job = Reducer("sum", t, dims, keepdims, np.float64 if t.dtype.kind in "biu" else None)
     working = widened(job.dtype)
     squares = job.reduce("sum", np.finfo(working).dtype, lambda: squared_magnitude(job.block.astype(working)))
     return job.result(job.xp.sqrt(squares), np.empty(0, job.dtype).real.dtype)

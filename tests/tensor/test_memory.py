@@ -29,6 +29,7 @@ CALLS = {
     "argmax": (0, lambda t, a, wide: t.argmax()),
     "argmin along": (0, lambda t, a, wide: t.argmin(0, keepdims=True)),
     "bincount": (1, lambda t, a, wide: np.bincount(t)),
+    "norm": (8, lambda t, a, wide: np.linalg.norm(t)),
     "add": (2, lambda t, a, wide: t + a),
     "vdot": (1, lambda t, a, wide: np.vdot(t, a)),
     "assign": (0, lambda t, a, wide: assigned(t, a[::-1])),
