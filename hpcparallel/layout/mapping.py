@@ -1,6 +1,7 @@
 """Which source index each target index takes its value from."""
 
 import bisect
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -142,6 +143,7 @@ def _spans(sources: list[_Track], targets: list[_Track]) -> Iterator[Span]:
                 yield Span(part.repeats, part.length, source.follow(part), target.follow(part))
 
 
+@functools.lru_cache(maxsize=16)  # from one peer to the next, most dimensions stay the same
 def _along(runs: Runs, start: int, step: int, length: int) -> list[_Track]:
     """The values of t below `length` for which index `start + t * step` is in `runs`."""
     if length <= 0:
