@@ -21,7 +21,8 @@ def in_pool(method):
 
 
 def in_subprocess():
-    subprocess.run(["sh", "-c", f"touch ready{hp.world().rank}; exec sleep 100"], check=True)
+    source = f"import time; open('ready{hp.world().rank}', 'w'); time.sleep(100)"
+    subprocess.run([sys.executable, "-c", source], check=True)
 
 
 def count(state):

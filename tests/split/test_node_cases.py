@@ -1,6 +1,6 @@
 """The onnx package's test cases for single operators. Their attributes and inputs are not ours."""
 
-import importlib
+import importlib.util
 import warnings
 from unittest import mock
 
@@ -19,6 +19,7 @@ MODULES = """
     conv convtranspose maxpool averagepool pad resize batch_normalization concat
     add mul relu leakyrelu prelu sigmoid clip
 """
+OLDER_NAMES = {"batch_normalization": "batchnorm"}
 OPERATORS = set(MODULES.replace("_", "").split())
 
 
@@ -34,7 +35,8 @@ def operator_of(case):
 def listed_cases():
     """Making the cases of all operators takes seconds, so only those that are needed are imported."""
     for module in MODULES.split():
-        importlib.import_module(f"{node.__name__}.{module}")
+        is_there = importlib.util.find_spec(f"{node.__name__}.{module}")
+        importlib.import_module(f"{node.__name__}.{module if is_there else OLDER_NAMES[module]}")
     with mock.patch.object(node, "import_recursive"):
         return [case for case in collected() if operator_of(case) in OPERATORS]
 
