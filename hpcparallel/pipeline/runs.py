@@ -112,6 +112,7 @@ class Run:
         if allreduce_ints(context, np.array([int(self._is_stopping())]))[0]:
             message = f"stopped after step {report.steps:,} of {stage.steps:,} of {stage.name}; saved {path}"
             self._log(message)
+            write_off_undelivered(context)  # the next run puts again what was put before the pipeline
             raise Stopped(message)
 
     def _log(self, message: str) -> None:

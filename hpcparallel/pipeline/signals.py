@@ -13,6 +13,7 @@ import numpy as np
 from ..comm import CommContext, allreduce_ints
 from ..comm.messaging.channel import write_off_undelivered
 from ..comm.runtime import lifecycle
+from ..comm.runtime.context import abandoned
 from ..comm.runtime.failures import is_shared
 from ..errors import Stopped
 from ..report import log
@@ -65,7 +66,8 @@ def stopping_on_failure(context: CommContext, what: str, speaks: bool) -> Iterat
         message = f"stopped in {what}, which the next run repeats, as it failed after a signal: {error}"
         if speaks or not is_in_step:
             log(message)
-        lifecycle.exit_status = Stopped.STATUS
+        if abandoned:  # the job can't end as usual, and must know its status
+            lifecycle.exit_status = Stopped.STATUS
         raise Stopped(message) from error
 
 

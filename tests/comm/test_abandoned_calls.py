@@ -86,14 +86,15 @@ def test_without_checks_a_rank_that_has_no_room_still_tells_the_others():
 
 
 @pytest.mark.parametrize(
-    ("call", "frozen", "named"),
+    ("call", "frozen", "named", "level"),
     [
-        ("t.gather()", "_Run.__init__", "the data of gather"),
-        ("world.allreduce(whole)", "_Run.packed", "the data of allreduce"),
-        ("world.subgroup([1, 0])", "watchdog.ending_job_after", "make a communicator"),
+        ("t.gather()", "_Run.__init__", "the data of gather", "multiple"),
+        ("world.allreduce(whole)", "_Run.packed", "the data of allreduce", "multiple"),
+        ("world.subgroup([1, 0])", "watchdog.ending_job_after", "make a communicator", "multiple"),
+        ("world.subgroup([1, 0])", "watchdog.ending_job_after", "make a communicator", "funneled"),
     ],
 )
-def test_a_rank_that_freezes_inside_a_call_ends_the_job(call, frozen, named):
+def test_a_rank_that_freezes_inside_a_call_ends_the_job(call, frozen, named, level):
     source = f"""
         from hpcparallel.comm.exchange.native import _Run
         from hpcparallel.comm.runtime import watchdog
@@ -101,7 +102,7 @@ def test_a_rank_that_freezes_inside_a_call_ends_the_job(call, frozen, named):
             {frozen} = lambda *given: time.sleep(100)
         {call}
     """
-    job = job_of(source, HPCPARALLEL_TIMEOUT=2)
+    job = job_of(source, HPCPARALLEL_TIMEOUT=2, MPI4PY_RC_THREAD_LEVEL=level)
     assert job.returncode
     assert "rank 0 timed out after 2 s" in job.stderr
     assert named in job.stderr

@@ -93,6 +93,14 @@ def test_values_left_in_a_channel_fail_the_job():
     assert re.search(rf"hpcparallel: {19 - int(job.stdout.split()[0])} values? .* never taken", job.stderr)
 
 
+def test_a_stop_keeps_its_status_with_values_in_a_channel(tmp_path):
+    source = f"""channel, pipe = world.channel([0], [1]), hp.Pipeline({str(tmp_path)!r})
+world.rank or channel.put("for after the pipeline")
+pipe.stage(lambda state: pipe.stop(), name="stop", steps=2)
+pipe.run()"""
+    assert failure_of(source, 2).returncode == 75
+
+
 @pytest.mark.skipif("MPICH" not in library_version(), reason="Open MPI has room for too many to try")
 @pytest.mark.parametrize("others", range(3))
 def test_one_subgroup_too_many_is_refused_on_all_ranks(others):

@@ -25,7 +25,7 @@ OPERATORS = set(MODULES.replace("_", "").split())
 
 def collected():
     with warnings.catch_warnings(action="ignore"):
-        return [case for case in node.collect_testcases() if len(case.model.graph.node) == 1]
+        return [case for case in node.collect_testcases(None) if len(case.model.graph.node) == 1]
 
 
 def operator_of(case):

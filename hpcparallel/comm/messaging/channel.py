@@ -191,7 +191,7 @@ def undelivered_within(context: CommContext) -> int:
 
 
 def write_off_undelivered(context: CommContext) -> None:
-    """For an error that all of a group's ranks raise: the job need not fail again for what it cut off."""
+    """For an error or a stop that all of a group's ranks raise: the job needn't fail for what it cut off."""
     for other in _holding_values_within(context):
         other.undelivered = 0
 

@@ -91,7 +91,7 @@ def launch_environment(ranks: int | None = None) -> dict[str, str]:
 
 
 def _open_mpi_placement(ranks: int | None) -> dict[str, str]:
-    """For versions 4 and 5. Leave to start more ranks than slots also turns off their binding to cores."""
+    """For versions 4 and 5. Allowing it more ranks than slots also turns off their binding to cores."""
     cores = _physical_cores()
     if ranks is None or ranks > _slots(cores):
         return {
