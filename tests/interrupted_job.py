@@ -48,6 +48,7 @@ def interrupt(name, victim, number):
     group, folder = hp.Group(world.comm), Path(sys.argv[1], f"{name}-{victim}-{number}")
     folder.mkdir(exist_ok=True)
     call, expected = CALLS[name](group, folder, whole)
+    world.comm.Barrier()  # or a slow rank hears of the interrupt while it is still setting up
     interrupter.countdown, interrupter.has_struck = number if world.rank == victim else None, False
     has_raised = is_refused(call, expected)
     interrupter.countdown = None
