@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..comm import Group, broadcast_json, propagate_errors
+from ..comm import Group, allgather_ints, broadcast_json, propagate_errors
 from ..errors import CorruptionError, PipelineError
 from ..storage import save
 from . import workdir
@@ -91,12 +91,14 @@ class Checkpoints:
                     f"{context.rank}, but a checkpoint holds one copy.\n"
                     "Make it equal on all ranks, with allreduce or broadcast, or make it a ShardedTensor.",
                 )
-            if context.rank == 0 and not self._has_warned_of_overlap and (places := encoded.overlap()):
-                self._has_warned_of_overlap = True
-                self._warn(
-                    f"In the state, {places[0]} and {places[1]} share memory, but a resumed job gets them "
-                    "apart: a change in place would then reach only one. Keep a .copy() of one of them."
-                )
+            places = None if self._has_warned_of_overlap else encoded.overlap()
+        if (found := allgather_ints(context, bool(places))).any():
+            self._has_warned_of_overlap = True
+            a, b = broadcast_json(context, places, int(found.argmax()))
+            self._warn(
+                f"In the state, {a} and {b} share memory, but a resumed job gets them apart: "
+                "a change in place would then reach only one. Keep a .copy() of one of them."
+            )
         return encoded
 
     def write(self, state: Mapping[str, Any], reports: list[StageReport]) -> str:
@@ -119,5 +121,6 @@ class Checkpoints:
         return path
 
     def _warn(self, message: str) -> None:
-        if self._context.rank == 0:
-            warnings.warn(message, stacklevel=1)
+        with propagate_errors(self._context, "a warning"):  # which a filter may make an error
+            if self._context.rank == 0:
+                warnings.warn(message, stacklevel=1)

@@ -53,7 +53,8 @@ class Outline:
             case {"tuple": list(items)}:
                 return tuple(self._new(items, place))
             case {"dict": list(pairs)}:
-                keyed = ((self._decode(key, f"{place}/#"), item) for key, item in pairs)
+                # No key is quoted as ##, so no value has that place.
+                keyed = ((self._decode(key, f"{place}/##"), item) for key, item in pairs)
                 return {key: self._decode(item, f"{place}/{quoted(key)}") for key, item in keyed}
             case {"complex": [real, imag]}:
                 return complex(real, imag)

@@ -1,6 +1,7 @@
 """How arrays lie in memory. NumPy adds in the order of memory, so the last bits of a sum depend on that."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from ..dtypes import Array
 
-_MOST_WORK = 1000
+# The columns of one matrix all overlap, and a state may have thousands.
+_MOST_PAIRS, _MOST_WORK = 100_000, 1000
 
 
 def order_of(block: Any) -> list[list[int]] | None:
@@ -43,12 +45,17 @@ def in_order(array: Array, order: list[list[int]] | None) -> Array:
 def sharing_memory(blocks: Mapping[str, Any]) -> tuple[str, str] | None:
     """The names of two host arrays of which a write to one would change the other, if it finds any."""
     arrays = {name: block for name, block in blocks.items() if isinstance(block, np.ndarray) and block.size}
-    reach, widest = 0, ""
+    pairs = itertools.islice(_overlapping(arrays), _MOST_PAIRS)
+    return next(((a, b) for a, b in pairs if _share(arrays[a], arrays[b])), None)
+
+
+def _overlapping(arrays: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
+    """Those whose ranges of addresses meet."""
+    reaching: list[tuple[int, str]] = []
     for (start, stop), name in sorted((byte_bounds(array), name) for name, array in arrays.items()):
-        if start < reach and _share(arrays[widest], arrays[name]):
-            return widest, name
-        reach, widest = max((reach, widest), (stop, name))
-    return None
+        reaching = [(end, other) for end, other in reaching if end > start]
+        yield from ((other, name) for _, other in reaching)
+        reaching.append((stop, name))
 
 
 def _share(a: Array, b: Array) -> bool:

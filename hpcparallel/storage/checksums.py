@@ -130,7 +130,7 @@ class Tally:
         self._sums, self._states = np.zeros(kept, np.uint64), np.full(kept, _UNWRITTEN, np.uint8)
 
     def expect(self, name: str, window: Box) -> None:
-        """Note that `window` is about to be written. What was written before must have been collected."""
+        """Note that `window` is about to be written. Earlier writes to it must have been collected."""
         if self._context.rank == 0:
             touched = blocks_touching(window, self._blocks[name].block)
             self._part(self._states, name)[tuple(itertools.starmap(slice, touched))] = _CHANGED

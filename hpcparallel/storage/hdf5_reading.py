@@ -1,5 +1,6 @@
 """Reading datasets from any writer's HDF5 file, and checking those that hpcparallel wrote."""
 
+import bisect
 import contextlib
 import json
 import os
@@ -193,8 +194,14 @@ class Hdf5Tensor(Stored):
         self.checker = Checker(grid, sums, context, partial(_damage, self.path, self.name))
 
     def require_sources(self, box: Box) -> None:
+        selected = self.selected or [range(extent) for extent in self.shape]
+        ascending = (each if each.step > 0 else each[::-1] for each in selected[: len(self._extents)])
+        indices = [
+            each[bisect.bisect_left(each, start) : bisect.bisect_left(each, stop)]
+            for each, (start, stop) in zip(ascending, box, strict=False)
+        ]
         with _reading(self.path, self._what):
-            self._sources.require(box[: len(self._extents)])
+            self._sources.require(indices)
 
     @cached_property
     def _sources(self) -> SourceCheck:

@@ -1,8 +1,8 @@
 """The other files that hold a dataset's values. Where one is missing or short, HDF5 silently fills in."""
 
-import math
+import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -10,13 +10,15 @@ import numpy as np
 
 from ..errors import StorageError
 from ..layout.placement import Box
+from .batches import shape_of
+from .raw import Extent
 
 _DEEPEST = 16
 _NO_END = 1 << 62
 
 
 class SourceCheck:
-    """Checks the sources of a virtual or external dataset, each once, and only when its values are wanted."""
+    """Checks the sources of a virtual or external dataset, each only when its values are wanted."""
 
     def __init__(self, dataset: Any, what: str, open_file: Callable[[str], Any], depth: int = 0) -> None:
         self._dataset, self._what, self._open_file, self._depth = dataset, what, open_file, depth
@@ -27,17 +29,21 @@ class SourceCheck:
         self._boxes = np.array([boxes[n] for n in self._numbers]).reshape(len(self._numbers), dataset.ndim, 2)
         self._external = dataset.external or []
 
-    def require(self, box: Box) -> None:
-        """Raise unless all that is mapped to `box` is there."""
+    def require(self, indices: Sequence[range]) -> None:
+        """Raise unless all that is mapped to these indices, which ascend, is there."""
+        if not all(indices):
+            return
         if self._external:
-            self._require_external()
+            self._require_external(indices)
         if len(self._numbers):
-            wanted = np.array(box).reshape(-1, 2)
+            wanted = np.array([(each[0], each[-1] + 1) for each in indices]).reshape(-1, 2)
             starts, stops = np.maximum(self._boxes, wanted)[..., 0], np.minimum(self._boxes, wanted)[..., 1]
-            meets = (starts < stops).all(axis=1)
-            for number in self._numbers[meets].tolist():
-                self._require_virtual(number)
-            self._numbers, self._boxes = self._numbers[~meets], self._boxes[~meets]
+            is_left = np.ones(len(self._numbers), bool)
+            for at in np.flatnonzero((starts < stops).all(axis=1)):
+                if _meets(self._settings.get_virtual_vspace(number := self._numbers[at]), indices):
+                    self._require_virtual(number)
+                    is_left[at] = False
+            self._numbers, self._boxes = self._numbers[is_left], self._boxes[is_left]
 
     def _require_virtual(self, number: int) -> None:
         settings = self._settings
@@ -53,14 +59,19 @@ class SourceCheck:
             shape, selected = source.shape or (), settings.get_virtual_srcspace(number)
             box = tuple((0, extent) for extent in shape)
             if selected.get_select_type() == h5py.h5s.SEL_ALL:
-                is_short = source.size != settings.get_virtual_vspace(number).get_select_npoints()
+                # One that has grown by rows still starts with the same values.
+                mapped = settings.get_virtual_vspace(number)
+                spare, room = source.size - mapped.get_select_npoints(), shape_of(_bounds(mapped) or ())
+                is_short = spare < 0 or (spare > 0 and shape[1:] != room[len(room) - len(shape) + 1 :])
             else:
                 box = _bounds(selected) or box
                 ends = zip(box, shape, strict=False)
                 is_short = len(box) != len(shape) or any(end < stop < _NO_END for (_, stop), end in ends)
             if is_short:
                 raise self._error(f"{name} of {file.filename}", f"has shape {shape}, which doesn't fit")
-            SourceCheck(source, self._what, self._open_file, self._depth + 1).require(box)
+            SourceCheck(source, self._what, self._open_file, self._depth + 1).require(
+                list(itertools.starmap(range, box))
+            )
 
     def _find(self, path: str) -> Any:
         problem = "is missing"
@@ -84,23 +95,33 @@ class SourceCheck:
         folders = [*filter(None, prefixes), os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))]
         yield from (os.path.join(folder, path) for folder in folders)
 
-    def _require_external(self) -> None:
+    def _require_external(self, indices: Sequence[range]) -> None:
         prefix = os.fsdecode(self._dataset.id.get_access_plist().get_efile_prefix())
-        left = math.prod(self._dataset.shape) * self._dataset.id.get_type().get_size()
+        extent = Extent(0, self._dataset.shape, self._dataset.id.get_type().get_size())
+        span, start = extent.span(tuple((each[0], each[-1] + 1) for each in indices)), 0
         for name, offset, size in self._external:
-            path, needed = os.path.join(prefix, name), min(size, left)
-            if needed and not os.path.exists(path):
-                raise self._error(path, "is missing")
-            if needed and os.path.getsize(path) < offset + needed:
-                raise self._error(path, f"has fewer than the {offset + needed:,} bytes that it should")
-            left -= needed
-        self._external = []
+            if span.start < start + size and start < span.stop:
+                path, needed = os.path.join(prefix, name), offset + min(size, span.stop - start)
+                if not os.path.exists(path):
+                    raise self._error(path, "is missing")
+                if os.path.getsize(path) < needed:
+                    raise self._error(path, f"has fewer than the {needed:,} bytes that it should")
+            start += size
 
     def _error(self, source: str, problem: str) -> StorageError:
         return StorageError(
             f"Can't read {self._what}: its source {source} {problem}.\n"
-            "Put that file back, or load a region= that doesn't need it."
+            "Put that file back. Meanwhile, a region= that has nothing of it may still load."
         )
+
+
+def _meets(space: Any, indices: Sequence[range]) -> bool:
+    """Whether a selection, which this spoils, has any of the indices. Sources may be interleaved."""
+    if not indices:
+        return True
+    start, count, step = zip(*((each[0], len(each), each.step) for each in indices), strict=True)
+    space.select_hyperslab(start, count, step, op=h5py.h5s.SELECT_AND)
+    return bool(space.get_select_npoints())
 
 
 def _bounds(space: Any) -> Box | None:

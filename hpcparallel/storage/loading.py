@@ -59,6 +59,7 @@ def load(
             path = as_path(path)
             stored = stack.enter_context(open_tensor(path, name, verify, context))  # type: ignore[arg-type]
             selection = select(stored.shape, region)
+            stored.selected = selection.indices
             shape, dtype = selection.shape, _conversion(stored, dtype)
             layout = context.check_layout(
                 first_that_fits([stored.layout], shape, group) if layout is None else layout

@@ -194,7 +194,6 @@ class TensorFile:
         try:
             with guard_collective(self._writer.context, "write"):
                 _write(self._writer, self._name, tensor, offset, max_buffer)
-                self._writer.settle()
         except BaseException:
             self._discard()  # half a write must never be committed
             raise

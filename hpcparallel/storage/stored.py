@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -48,6 +49,8 @@ class Stored(ABC):
     order = "C"
     needs_whole_blocks = False
     checker: Checker | None = None
+    selected: Sequence[range] | None = None
+    """If set, the only indices whose values will be used."""
     identity = ""  # tells apart two versions of a file
 
     @abstractmethod

@@ -41,7 +41,7 @@ class Writer:
         self._draft: Draft | None = None
         self._skeleton: Skeleton | None = None
         self._pid, self._rounds = os.getpid(), 0
-        self._unflushed: dict[str, range] = {}
+        self._written: dict[str, range] = {}
         self._closing = contextlib.ExitStack()
 
     @property
@@ -122,19 +122,24 @@ class Writer:
             yield None if box is None else (box, batch)
 
     def expect(self, name: str, window: Box) -> None:
-        """Collective. Say what the next calls of `store` will fill. Earlier ones must be settled."""
+        """Collective. Say what the next calls of `store` will fill."""
+        if not self.compresses(name):
+            span = self._extent(name).span(window)
+            before = self._written.get(name, range(span.start, span.start))
+            if span.start < before.stop and before.start < span.stop:
+                self._fence()
+                before = span
+            self._written[name] = range(min(span.start, before.start), max(span.stop, before.stop))
         if not self._is_npy:
             self._tally.expect(name, window)
-        # The ranks of one node share their cache, so one may write a page after another.
-        if self.compresses(name) or len(self.context.node.ranks) == self.context.size:
-            return
-        span = self._extent(name).span(window)
-        before = self._unflushed.get(name, range(span.start, span.start))
-        if span.start < before.stop and before.start < span.stop:
+
+    def _fence(self) -> None:
+        """Finish all writes so far, so that their pages may get other writers."""
+        self._settle()
+        self._written.clear()
+        if len(self.context.node.ranks) < self.context.size:  # the ranks of one node share their cache
             with self.together():
                 self.file.flush(forgets=True)
-            self._unflushed, before = {}, span
-        self._unflushed[name] = range(min(span.start, before.start), max(span.stop, before.stop))
 
     def store(self, name: str, batch: Batch | None) -> list[Chunk]:
         """Write a batch, or compress it into chunks for `place`. It makes no MPI call."""
@@ -160,7 +165,7 @@ class Writer:
         # A round leaves fragments of two pages, and the many small tensors of a file may all be on one rank.
         self._rounds += 1
         if self._rounds % _ROUNDS_BETWEEN_SETTLING == 0:
-            self.settle()
+            self._settle()
 
     def _write_chunks(self, name: str, chunks: list[Chunk]) -> None:
         """Rank 0 enters each rank's chunks in the file's index, and their owners write them."""
@@ -189,7 +194,7 @@ class Writer:
                 placed[rank].append((offset, rooms[-1]))
         return {rank: np.array([(at, *room) for at, room in own]).tobytes() for rank, own in placed.items()}
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Collective. Pass on what `store` holds back: fragments of pages, and checksums."""
         pages.settle(self.context, [self.file])
         self._tally.collect()
@@ -204,7 +209,7 @@ class Writer:
 
     def seal(self) -> Draft | None:
         """Collective. Finish the file, and give rank 0 its draft to put in place."""
-        self.settle()
+        self._settle()
         with self.together():
             self.file.flush()
         if not self._is_npy:

@@ -1,5 +1,6 @@
 """The value beyond a constant edge, which ghost cells must hold in the tensor's own dtype."""
 
+import datetime
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ def held_as(cval: Any, dtype: DType) -> Array:
     """`cval` as a 0-d array. SciPy never casts it, so a cast may round a float, and change nothing else."""
     try:
         given = np.asarray(cval)
+        if isinstance(cval, datetime.date | datetime.timedelta) and dtype.kind in "Mm":
+            given = given.astype(dtype.kind + "8")
         is_narrowed = given.dtype.kind == "c" and dtype.kind != "c"  # of which NumPy would only warn
         with np.errstate(all="ignore"):
             held = np.full((), given.real if is_narrowed else cval, dtype)
@@ -45,5 +48,7 @@ def _is_kept(given: Array, held: Array) -> bool:
     if dtype.kind == "b" or "int" in dtype.name:
         return bool(np.all(held.astype(object) == given.astype(object)))
     # Even the narrowest float rounds by less than this, so a larger error is an overflow.
-    found, wanted = held.astype(np.clongdouble), given.astype(np.clongdouble)
+    found, wanted = (
+        np.array([z.real, z.imag]) for z in (each.astype(np.clongdouble) for each in (held, given))
+    )
     return bool(np.isclose(found, wanted, rtol=0.34, atol=0.25, equal_nan=True).all())

@@ -14,6 +14,7 @@ from ..comm import (
     broadcast_json,
     check_collective,
     guard_collective,
+    propagate_errors,
     run_move,
 )
 from ..comm.messaging.wire import as_plain_block
@@ -178,7 +179,10 @@ def full(
     if dtype is None:
         with check_collective(as_group(group).context, "full"), NumpyErrors("full"):
             dtype = np.asarray(fill_value).dtype
-    return _new("full", shape, layout, dtype, group, device, fill)
+    if type(fill_value) is not np.ndarray:
+        return _new("full", shape, layout, dtype, group, device, fill)
+    # A rank converts only its own part, so that can fail on it alone.
+    return _new("full", shape, layout, dtype, group, device, fill, propagate_errors)
 
 
 def fromfunction(
@@ -221,9 +225,10 @@ def _new(
     group: Group | None,
     device: str,
     prepare: Callable[[ShardedTensor], None],
+    together: Callable[..., Any] = check_collective,
 ) -> ShardedTensor:
     group = as_group(group)
-    with check_collective(group.context, call) as agreement:
+    with together(group.context, call) as agreement:
         shape, dtype = as_shape(shape), dtypes.movable(dtype)
         block = blocks.empty(
             group.context.check_layout(layout).local_shape(shape, group.rank), dtype, blocks.resolve(device)

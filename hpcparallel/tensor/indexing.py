@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..comm import check_collective, guard_collective, run_move
+from ..comm import check_collective, guard_collective, propagate_errors, run_move
 from ..device import blocks
 from ..errors import ArgumentError, IndexingError, UnsupportedError, also_a
 from ..layout import Layout, Shape
@@ -94,7 +94,9 @@ def put(t: ShardedTensor, picks: Picks, value: Operand) -> None:
     if isinstance(value, ShardedTensor):
         copy_pattern(t, value, pattern)
         return
-    with check_collective(t.group.context, "assignment") as agreement, NumpyErrors("an assignment"):
+    # A rank converts only its own part, so that can fail on it alone.
+    together = check_collective if value.dtype == t.dtype else propagate_errors
+    with together(t.group.context, "assignment") as agreement, NumpyErrors("an assignment"):
         own = _from_array(value.shape, t.layout, t.shape, pattern, t.group.rank)
         agreement.then(copier(t.local, value, own))
 

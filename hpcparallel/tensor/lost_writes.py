@@ -6,6 +6,7 @@ counts as a read. Other tensors pay nothing for this.
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 import weakref
@@ -21,15 +22,16 @@ if TYPE_CHECKING:
 class Watch:
     """What is known of one copy. It outlives the copy, to report on it."""
 
-    __slots__ = ("is_armed", "originals", "unread", "what")
+    __slots__ = ("is_armed", "originals", "process", "unread", "what")
 
     def __init__(self, what: str, originals: list[weakref.ref[Any]]) -> None:
         self.what, self.originals, self.is_armed = what, originals, False
+        self.process = 0
         self.unread: tuple[str, int, dict[str, Any]] | None = None
         """The file, line and globals of the last write, until something reads it."""
 
     def report(self) -> None:
-        if self.unread:
+        if self.unread and self.process == os.getpid():  # not a forked child, whose parent may yet read it
             path, line, names = self.unread
             warnings.warn_explicit(
                 f"This write is lost: it went to {self.what} a ShardedTensor, which is a copy where NumPy "
@@ -59,11 +61,11 @@ def note_write(t: ShardedTensor) -> None:
         return
     # With the originals gone, as after `t = t[1:]`, a view would do no more than the copy does.
     is_alone = watch.originals[0]() is None and all(each() is None for each in watch.originals)
-    if is_alone or not (watch.is_armed or t.is_member):
+    if is_alone or not (watch.is_armed or (t.is_member and t.size)):
         stop_watching(t)
         return
     if not watch.is_armed:
-        watch.is_armed = True
+        watch.is_armed, watch.process = True, os.getpid()
         weakref.finalize(t, watch.report)
     frame = sys._getframe(1)
     while frame.f_back and not is_users(frame):

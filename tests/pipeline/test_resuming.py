@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def act(rng, state, group, layouts):
     elif action == 12:
         return {"log": copy.copy(state["log"]), "array": in_any_order(rng, noise(seed, (20, 9)))}
     elif action == 13:
-        return {"box": {"tensors": [], "log": state["log"], 2: state["array"]}}
+        return {"box": {"tensors": [], "": state["log"], (2, "#"): state["array"]}}
     else:
         state["array"] += 1
     return None
@@ -191,6 +192,15 @@ def test_views_of_one_array_give_a_warning(world, shared_path, recwarn):
         pipe.run()
         return [str(warning.message).partition(" share")[0] for warning in recwarn]
 
+    warnings.simplefilter("always")
     points = noise(0)
     assert run("apart", {"x": points[:, 0], "y": points[:, 1], "same": [points[:, 2]] * 2}) == []
-    assert run("views", {"all": points, "x": points[1:]}) == ["In the state, all and x"] * (world.rank == 0)
+    last = hp.zeros(3, hp.Layout(hp.Mesh({"x": 1}, ranks=[world.size - 1])))
+    cases = [
+        {"a": points, "b": points[1:]},
+        {"other": points[:, 0], "a": points[:-1, 1], "b": points[1:5, 1]},
+        {"a": last, "b": hp.from_local(last.local, last.layout)},
+    ]
+    for number, values in enumerate(cases):
+        recwarn.clear()
+        assert run(str(number), values) == ["In the state, a and b"] * (world.rank == 0)

@@ -104,16 +104,24 @@ def test_create_in_frames(world, shared_path, recorder, name):
 def test_on_several_nodes_all_sync_before_a_page_changes_its_writer(
     world, shared_path, recorder, monkeypatch
 ):
-    whole, fsync, unsynced = numbered((300, 200)), os.fsync, []
+    whole, fsync, before_sync = numbered((300, 200)), os.fsync, []
+
+    def sync(fd):
+        fsync(fd)
+        before_sync.append(recorder.pages)
+        recorder.pages = set()
+
     monkeypatch.setattr(world.context.node, "ranks", (world.rank,))
-    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), unsynced.append(set(recorder.pages)))[0])
+    monkeypatch.setattr(os, "fsync", sync)
     with hp.create(shared_path / "a.h5", "u", whole.shape, whole.dtype) as file:
         for start, ranks in ((0, range(world.size)), (100, range(world.size)[::-1])):
             rows = hp.Layout(hp.Mesh({"x": world.size}, ranks=ranks), "x")
-            earlier = set(recorder.pages)
             file.write(hp.distribute(whole[:, start : start + 100], rows), at=(0, start))
-        # Each rank synced between the two writes, with all of the first behind it and none of the second.
-        assert unsynced == [earlier]
+    first, second = before_sync[:2]
+    for recorder.pages in (first, second):
+        recorder.assert_one_writer_each()
+    recorder.pages = first | second
+    assert max(map(len, recorder.writers().values())) == 2
     assert_holds(hp.load(shared_path / "a.h5", "u"), whole)
 
 

@@ -117,6 +117,12 @@ def test_sources_that_grow(world, shared_path):
     on_first(world, (shared_path / "0.h5").unlink)
     with pytest.raises(hp.StorageError, match=r"0\.h5 is missing"):
         hp.load(shared_path / "all.h5")
+    assert_holds(hp.load(shared_path / "all.h5", region=np.s_[::-2]), WHOLE[::-2])
+
+
+def test_a_source_that_has_gained_rows(world, joined):
+    on_first(world, lambda: replace(joined.with_name("c.h5"), np.concatenate([WHOLE[8:], WHOLE])))
+    assert_holds(hp.load(joined, "u", region=np.s_[7:, :4]), WHOLE[7:, :4])
 
 
 def test_raw_data_in_a_file_that_is_cut_short(world, shared_path):
@@ -130,3 +136,4 @@ def test_raw_data_in_a_file_that_is_cut_short(world, shared_path):
     on_first(world, lambda: os.truncate(raw, 247))
     with pytest.raises(hp.StorageError, match=r"a\.raw has fewer than the 248 bytes"):
         hp.load(shared_path / "a.h5")
+    assert_holds(hp.load(shared_path / "a.h5", region=np.s_[:11]), WHOLE[:11])

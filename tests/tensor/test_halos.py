@@ -1,3 +1,4 @@
+import datetime
 import gc
 import math
 import random
@@ -296,7 +297,11 @@ def test_a_cval_that_the_dtype_would_change_is_refused(world, dtype, cval):
         ("bfloat16", 0.1),
         ("complex64", 0.1j),
         ("<U2", "ab"),
+        ("complex64", complex(np.inf, 0.1)),
         ("datetime64[s]", "2020-01-01"),
+        ("datetime64[s]", datetime.date(2020, 1, 1)),
+        ("datetime64[ns]", datetime.datetime(2020, 1, 1, 12)),
+        ("timedelta64[ns]", datetime.timedelta(days=1)),
         ("datetime64[s]", np.datetime64("NaT")),
     ],
 )

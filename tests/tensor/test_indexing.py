@@ -159,3 +159,14 @@ def test_bad_input_raises_on_every_rank(world):
     with pytest.raises(hp.ArgumentError, match="read-only"):
         t[-1] = 0
     assert_matches(t, whole)
+
+
+def test_a_value_that_one_rank_cannot_convert_fails_on_all_even_without_checks(world, monkeypatch):
+    rows, texts = hp.Layout(world.mesh("x"), "x"), np.array([*"1234567", "oops"])
+    t = hp.zeros(8, rows)
+    monkeypatch.setattr(world.context, "checks", False)
+    with pytest.raises(ValueError, match="oops"):
+        t[...] = texts
+    with pytest.raises(ValueError, match="oops"):
+        hp.full(8, texts, rows, float)
+    assert not t.local.any()

@@ -48,6 +48,7 @@ KEPT = [
     "v = t[:]; move = hp.Redistribution(v, t.layout); v += 1; move.run()",
     "hp.fft.irfftn(hp.fft.rfftn(t.real.reshape(-1)[:41]), s=41)",
     "u = np.roll(t, 1); u += 1",
+    "v = t[0:0]; v += 1",
 ]
 READS = [
     "v.local",
@@ -101,6 +102,17 @@ def test_a_lost_write_warns_at_the_users_line(world, program):
 @pytest.mark.parametrize("program", KEPT + [f"v = t[:]; v += 1; {read}" for read in READS])
 def test_a_correct_program_is_quiet(world, program, shared_path):
     assert warnings_of(program, world, folder=shared_path) == []
+
+
+def test_a_forked_child_does_not_report_what_its_parent_goes_on_to_read():
+    program = """
+        t = hp.zeros(4, hp.Layout(hp.world().mesh("x"), "x"))
+        v = t[1:]
+        v += 1
+        os.waitpid(os.fork() or sys.exit(), 0)
+        assert v.sum() == 3
+    """
+    assert "LostWriteWarning" not in succeeded(script_on(2, program)).stderr
 
 
 def test_a_copy_that_lives_until_the_end_is_reported_then():
