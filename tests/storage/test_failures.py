@@ -10,7 +10,6 @@ import h5py
 import numpy as np
 import pytest
 from files import on_first, without_privileges
-from owner_map import numbered
 
 import hpcparallel as hp
 from hpcparallel.comm import propagate_errors
@@ -33,7 +32,9 @@ def path(world, shared_path, monkeypatch):
 
 @pytest.fixture
 def tensor(world):
-    return hp.distribute(numbered((84, 128)), hp.Layout(world.mesh("x"), None, "x"))
+    """It doesn't compress, so that every rank has pages of its own to write."""
+    whole = np.random.default_rng(0).random((84, 512))
+    return hp.distribute(whole, hp.Layout(world.mesh("x"), None, "x"))
 
 
 def failing(code):
