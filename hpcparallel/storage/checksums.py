@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.lib.recfunctions import repack_fields
 
-from ..comm import CommContext, deliver, propagate_errors
+from ..comm import CommContext, allreduce_ints, deliver, propagate_errors
 from ..dtypes import Array, DType
 from ..errors import CorruptionError
 from ..layout import Shape
@@ -142,6 +142,10 @@ class Tally:
         """Collective."""
         for records in _gathered(self._context, self._records):
             self._sums[records["number"]], self._states[records["number"]] = records["sum"], _KNOWN
+
+    def has_pieces(self) -> bool:
+        """Collective."""
+        return bool(allreduce_ints(self._context, np.array([np.count_nonzero(self._states == _CHANGED)]))[0])
 
     def written_in_pieces(self) -> list[tuple[str, Box]]:
         """This rank's share of the blocks that no rank saw whole, and that must be read back. Collective."""

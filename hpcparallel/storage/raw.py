@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -62,7 +63,9 @@ def write_run(fd: int, offset: int, run: Array) -> None:
         piece = run[start : start + BATCH_BYTES]
         write_at(fd, offset + start, piece.data)
         if len(piece) >= _SHORTEST_WRITEBACK:
-            _start_writeback(fd, offset + start, len(piece))
+            # With the page before, which was held back, or the disk would get a gap to fill later.
+            before = min(offset + start, mmap.PAGESIZE)
+            _start_writeback(fd, offset + start - before, before + len(piece))
 
 
 def write_at(fd: int, offset: int, data: memoryview) -> None:

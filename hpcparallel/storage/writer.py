@@ -212,7 +212,7 @@ class Writer:
         self._settle()
         with self.together():
             self.file.flush()
-        if not self._is_npy:
+        if self._tally.has_pieces():
             self._read_back()
         with self.together():
             if self._skeleton:
