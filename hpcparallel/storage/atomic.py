@@ -9,9 +9,12 @@ import stat
 
 import xxhash
 
-from . import locks
+from . import locks, mounts
 
 _SUFFIX = ".partial"
+# Elsewhere, reserving blocks may mean writing them.
+_QUICK_TO_RESERVE = ("ext4", "xfs")
+_SMALLEST_RESERVED = 8 << 20
 
 # Where the file system has no locks, this still keeps a process from clearing its own drafts.
 _open_drafts: set[str] = set()
@@ -41,6 +44,12 @@ class Draft:
         self.fd = locks.open_to_lock(self.path, os.O_CREAT | os.O_EXCL, private)
         _open_drafts.add(self.path)
         locks.try_lock(self.fd)
+
+    def reserve(self) -> None:
+        """Allocate a file that will be filled, or the ranks' batches would lie on the disk in turns."""
+        size = os.fstat(self.fd).st_size
+        if size >= _SMALLEST_RESERVED and mounts.mount_of(self.path)[0] in _QUICK_TO_RESERVE:
+            os.posix_fallocate(self.fd, 0, size)
 
     def commit(self) -> None:
         if self._mode is not None:

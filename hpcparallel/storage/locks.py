@@ -3,11 +3,11 @@
 import errno
 import fcntl
 import os
-import re
 import struct
 from collections.abc import Callable
 
 from ..comm import CommContext, broadcast_json, propagate_errors
+from . import mounts
 
 # Cray DVS passes on the kernel's own ENOTSUPP, 524, which has no name outside it.
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
@@ -18,7 +18,6 @@ _F_OFD_SETLK = 37
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _LOCAL_OPTIONS = {"localflock", "nolock", "local_lock=all"}
 _IS_LOCAL = "keeps its locks within a node, so a second job could enter a work directory there"
-_MOUNTS = "/proc/self/mounts"
 
 _descriptors: set[int] = set()
 
@@ -71,7 +70,7 @@ def doubt_about(path: str, is_ours: bool | None, context: CommContext) -> str | 
             tester = next((rank for rank in reversed(range(context.size)) if rank not in near), None)
             if is_ours is None:
                 doubt = "has no locks, so a second job could enter a work directory there"
-            elif options := _LOCAL_OPTIONS.intersection(mount_of(path)[1]):
+            elif options := _LOCAL_OPTIONS.intersection(mounts.mount_of(path)[1]):
                 doubt = f"is mounted with {min(options)}, and {_IS_LOCAL}"
     if doubt := broadcast_json(context, doubt):
         return str(doubt)
@@ -80,18 +79,6 @@ def doubt_about(path: str, is_ours: bool | None, context: CommContext) -> str | 
     with propagate_errors(context, "a lock"):
         is_ignored = context.rank == tester and is_free(path) is not False
     return _IS_LOCAL if broadcast_json(context, is_ignored, tester) else None
-
-
-def mount_of(path: str) -> tuple[str, list[str]]:
-    """The kind of file system that holds `path`, and its mount options, as far as Linux tells."""
-    inside, depth, found = os.path.join(os.path.realpath(path), ""), 0, ("", list[str]())
-    if os.path.exists(_MOUNTS):
-        with open(_MOUNTS, errors="surrogateescape") as mounts:
-            for _, escaped, kind, options, *_ in (line.split(" ") for line in mounts):
-                point = os.path.join(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped), "")
-                if inside.startswith(point) and len(point) >= depth:  # a later mount hides an earlier
-                    depth, found = len(point), (kind, options.split(","))
-    return found
 
 
 def _attempt(lock: Callable[[], object]) -> bool | None:

@@ -14,7 +14,7 @@ from ..errors import Error, StorageError
 from ..layout import Layout
 from ..layout.mesh import line_of
 from ..tensor import ShardedTensor, fromfunction
-from . import locks
+from . import locks, mounts
 from .loading import load
 from .paths import explaining
 from .saving import create, save
@@ -74,7 +74,7 @@ class _Trials:
         with propagate_errors(self._context, "doctor"):
             if not os.path.isdir(self._folder):
                 raise StorageError("A folder that rank 0 has just made is not there.")
-        kind = broadcast_json(self._context, self._group.rank == 0 and locks.mount_of(self._folder)[0])
+        kind = broadcast_json(self._context, self._group.rank == 0 and mounts.mount_of(self._folder)[0])
         return f"is a {kind}, so its files end with the node's memory" if kind in _IN_MEMORY else None
 
     def _values(self, layout: Layout, version: int) -> ShardedTensor:

@@ -33,7 +33,7 @@ class Rounds:
     def __init__(self, batches: Batches, selection: Selection, layout: Layout, rank: int) -> None:
         self._selection, self._layout, self._rank = selection, layout, rank
         is_large = layout.mesh.size > FEW_RANKS
-        self._sections = batches.sections(selection.whole_dims(layout) if is_large else ())
+        self._sections = batches.sections(selection.whole_dims(layout)) if is_large else [batches]
 
     def largest_shape(self) -> Shape:
         return tuple(map(max, zip(*(batches.largest_shape() for batches in self._sections), strict=True)))
@@ -46,20 +46,19 @@ class Rounds:
         return sum(batches.share_of(self._rank) for batches in self._sections)
 
     def to_file(self) -> Iterator[Round]:
-        return self._rounds(lambda turn, shards, part: Move(shards, turn, part.transposed()))
+        return self._rounds(lambda turn, shards, picks: Move(shards, turn, picks.transposed()))
 
     def from_file(self) -> Iterator[Round]:
         """It may leave the other copies of a shard to `replication`."""
-        return self._rounds(lambda turn, shards, part: Move(turn, first_copies(shards), part))
+        return self._rounds(lambda turn, shards, picks: Move(turn, first_copies(shards), picks))
 
     def _rounds(self, make: Callable[[Placement, Placement, Selection], Move]) -> Iterator[Round]:
         known: dict[object, Move] = {}
         for batches in self._sections:
-            part, index = self._selection.within(batches.window)
-            shards = part.placement(self._layout)
+            selection, part = self._selection.within(batches.window)
+            shards, form = selection.placement(self._layout), batches.form
             for number, turn in enumerate(batches.turns()):
-                if not (move := known.get(key := (batches.form, number))):
-                    move = make(turn, shards, part)
-                    if len(self._sections) > 1:
-                        known[key] = move
-                yield Round(move, turn.box_of(self._rank), index)
+                move = known.get((form, number)) or make(turn, shards, selection)
+                if len(self._sections) > 1:
+                    known[form, number] = move
+                yield Round(move, turn.box_of(self._rank), part)

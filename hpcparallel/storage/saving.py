@@ -71,7 +71,7 @@ def save(
         writer = Writer(group, path, entries, packing)
     try:
         with guard_collective(group.context, "save"):
-            writer.start(attrs)
+            writer.start(attrs, reserves=wait)  # a snapshot has few batches, and no time to spare
             if not wait:
                 return PendingSave(writer, sharded, max_buffer)
             for name, tensor in sharded.items():
@@ -273,7 +273,7 @@ def create_several(
         writer = Writer(group, path, entries, None)
         files = [TensorFile(writer, entry, group) for entry in entries]
     try:
-        writer.start({})
+        writer.start({}, reserves=False)
     except BaseException:
         writer.discard()
         raise

@@ -55,8 +55,8 @@ class Writer:
         with propagate_errors(self.context, "save"), explaining("write", self.path):
             yield
 
-    def start(self, attrs: Mapping[str, Any]) -> None:
-        """Collective."""
+    def start(self, attrs: Mapping[str, Any], reserves: bool = True) -> None:
+        """Collective. A file that may keep holes must not have its room reserved."""
         made = None
         with self.together():
             summed = () if self._is_npy else self._entries.values()
@@ -65,6 +65,8 @@ class Writer:
                 self._draft = Draft(self.path)
                 self._closing.callback(self._draft.discard)
                 made = [self._draft.path, self._make_room(self._draft.fd, attrs)]
+                if reserves:
+                    self._draft.reserve()
         draft, self._offsets = broadcast_json(self.context, made)
         self.file = pages.PagedFile(self.path, draft, self.context, pages.page_size(self.context))
         self._closing.callback(self.file.close)

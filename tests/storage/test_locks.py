@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from jobs import script_on, succeeded
 
-from hpcparallel.storage import atomic, locks
+from hpcparallel.storage import atomic, locks, mounts
 
 # HDF5 takes its locks in C, where Python's mocks don't reach.
 NO_LOCKS_IN_C = "#include <errno.h>\nint flock(int fd, int how) { errno = 524; return -1; }\n"
@@ -45,12 +45,12 @@ def test_jobs_of_the_first_release_and_of_this_one_keep_each_other_out(tmp_path)
 
 
 def test_a_path_is_on_the_deepest_mount_above_it(tmp_path, monkeypatch):
-    (mounts := tmp_path / "mounts").write_text(
+    (table := tmp_path / "mounts").write_text(
         "/dev/sda / ext4 rw 0 0\nmds:/fs /my\\040scratch lustre rw,localflock 0 0\nnas:/ /my nfs nolock 0 0\n"
     )
-    monkeypatch.setattr(locks, "_MOUNTS", str(mounts))
-    assert locks.mount_of("/my scratch/run") == ("lustre", ["rw", "localflock"])
-    assert locks.mount_of("/mystery") == ("ext4", ["rw"])
+    monkeypatch.setattr(mounts, "_MOUNTS", str(table))
+    assert mounts.mount_of("/my scratch/run") == ("lustre", ["rw", "localflock"])
+    assert mounts.mount_of("/mystery") == ("ext4", ["rw"])
 
 
 def test_a_forked_child_keeps_no_lock_and_discards_no_file(tmp_path):

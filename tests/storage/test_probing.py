@@ -7,7 +7,7 @@ import pytest
 from files import on_first
 
 from hpcparallel.cli import main
-from hpcparallel.storage import locks, pages
+from hpcparallel.storage import mounts, pages
 
 pytestmark = pytest.mark.mpi
 
@@ -19,7 +19,7 @@ def doctor(world, shared_path, capsys, monkeypatch):
 
     def run(mount="ext4 rw", path=shared_path):
         kind, options = mount.split()
-        monkeypatch.setattr(locks, "mount_of", lambda _: (kind, options.split(",")))
+        monkeypatch.setattr(mounts, "mount_of", lambda _: (kind, options.split(",")))
         status = main(["doctor", "--path", str(path)])
         assert on_first(world, lambda: os.listdir(shared_path)) == []
         return status, world.comm.bcast("".join(capsys.readouterr()))

@@ -1,4 +1,5 @@
 import gc
+import os
 
 import h5py
 import ml_dtypes
@@ -9,7 +10,7 @@ from owner_map import numbered, random_layout, random_shape
 from random_tensors import seeded, spread
 
 import hpcparallel as hp
-from hpcparallel.storage import checksums
+from hpcparallel.storage import checksums, mounts
 from hpcparallel.storage.writer import Writer
 
 pytestmark = pytest.mark.mpi
@@ -187,6 +188,17 @@ def test_create_takes_pieces_in_any_order_and_leaves_zeros(world, shared_path, n
         if name == "a.h5":
             with h5py.File(shared_path / name) as file:
                 assert_same_bits(file["u"][...], whole)
+
+
+@pytest.mark.parametrize("kind", ["ext4", "nfs"])
+def test_room_is_reserved_only_for_a_whole_file_on_a_local_disk(world, shared_path, monkeypatch, kind):
+    monkeypatch.undo()
+    sizes = []
+    monkeypatch.setattr(mounts, "mount_of", lambda _: (kind, []))
+    monkeypatch.setattr(os, "posix_fallocate", lambda fd, start, size: sizes.append(size >> 20))
+    hp.save(shared_path / "a.h5", {"u": hp.zeros(9 << 20, rows(world), "u1")})
+    hp.create(shared_path / "b.h5", "u", 10 << 20, "u1").close()
+    assert sizes == [9] * (kind == "ext4" and world.rank == 0)
 
 
 def test_a_file_larger_than_memory(world, shared_path, monkeypatch):

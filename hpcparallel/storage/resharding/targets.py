@@ -68,6 +68,7 @@ class Targets:
             if self._context.rank == number % self._context.size:
                 self._drafts[number] = Draft(file.path)
                 os.ftruncate(self._drafts[number].fd, size)
+                self._drafts[number].reserve()
         for name, shape, dtype in shards:
             own = self._shards.get(name) or self._shards.setdefault(name, Shards(dtype))
             own.add(file.position, number, offsets.get(name, 0), shape)
