@@ -88,16 +88,24 @@ class Group:
             if self.rank in members:
                 require_room_for_group()
             agreement.update(ranks=members, name=name)
-            agreement.then(lambda: split(self.context, members))
+            agreement.then(lambda: self._split(members))
+        made: Group | MPI.Exception | None = agreement.result
         with propagate_errors(self.context, "opening a subgroup"), explaining_no_room():
-            made = self._adopt(agreement.result) if agreement.result else None
+            if isinstance(made, MPI.Exception):
+                raise made
         if name is not None:
             _named[name] = made
         return made
 
-    def _adopt(self, comm: MPI.Intracomm) -> Group:
+    def _split(self, members: Sequence[int]) -> Group | MPI.Exception | None:
+        """Returns MPI's lack of room, which members meet together. Other errors may leave some waiting."""
+        if not (comm := split(self.context, members)):
+            return None
         made = Group.__new__(Group)
-        made._open(comm, self.context)
+        try:
+            made._open(comm, self.context)
+        except MPI.Exception as error:
+            return error
         made.is_guest = self.is_guest
         return made
 
