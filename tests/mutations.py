@@ -1,4 +1,4 @@
-"""Seeded damage to good input: the text and the JSON of layouts, and bytes."""
+"""Seeded damage to good input: the text of layouts, JSON, headers, and bytes."""
 
 import copy
 import re
@@ -35,6 +35,9 @@ _VALUES = [
     True,
     0.5,
     float("inf"),
+    float("nan"),
+    "\0",
+    [-1],
     "",
     "x",
     "cyclic",
@@ -44,6 +47,16 @@ _VALUES = [
     ["x", "x"],
     {"range": [-1, 10**18]},
 ]
+_TOKENS = (
+    *b"[]{}(),:'\"*.-=#\\\n\0\xff09",
+    b"()",
+    b"[]",
+    b"None",
+    b"True",
+    b"9" * 30,
+    b"9" * 5000,
+    b"[" * 5000,
+)
 
 
 def mutated_text(rng, text):
@@ -60,15 +73,32 @@ def mutated_text(rng, text):
 
 
 def mutated_json(rng, value):
-    if not isinstance(value, list | dict) or not value or rng.random() < 0.1:
-        return rng.choice(NUMBERS if type(value) is int and rng.random() < 0.7 else NUMBERS + _VALUES)
-    value = copy.copy(value)
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if rng.random() < 0.1:
-        del value[key]
+    """With one of its values removed, or replaced by an odd one or by another of its own."""
+    places, root = [], copy.deepcopy([value])
+
+    def visit(node):
+        for key in range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ():
+            places.append((node, key))
+            visit(node[key])
+
+    visit(root)
+    (node, key), (other, other_key) = rng.choice(places), rng.choice(places)
+    odd = rng.choice(NUMBERS if rng.random() < (0.6 if type(node[key]) is int else 0.3) else _VALUES)
+    if node is not root and rng.random() < 0.2:
+        del node[key]
     else:
-        value[key] = mutated_json(rng, value[key])
-    return value
+        node[key] = copy.deepcopy(other[other_key] if rng.random() < 0.2 else odd)
+    return root[0]
+
+
+def mutated_source(rng, data):
+    """The bytes of JSON, TOML or a Python literal, with tokens spliced in."""
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        at, other, odd = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.choice(_TOKENS)
+        odd = bytes([odd]) if isinstance(odd, int) else odd
+        data[at : at + rng.choice((0, 1, 1, 4, 20))] = rng.choice((b"", odd, odd, data[other : other + 9]))
+    return bytes(data)
 
 
 def mutated_bytes(rng, data):

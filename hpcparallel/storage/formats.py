@@ -3,7 +3,6 @@
 from ..comm import CommContext
 from ..errors import UnsupportedError
 from . import hdf5_reading, npy
-from .batches import whole_box
 from .paths import PathLike, as_path, suffix_of
 from .stored import Stored, TensorInfo
 
@@ -41,12 +40,6 @@ def open_tensor(
             raise hdf5_reading.unknown_name(path, f"has no tensor {name!r}", sorted(header.slots))
         return safetensors.open_tensor(path, name, header)
     return hdf5_reading.Hdf5Tensor(path, name, verify, context)
-
-
-def require_sources(path: str, name: str) -> None:
-    """Raise if a tensor's values should be in other files, and aren't."""
-    with open_tensor(path, name, verify=False) as stored:
-        stored.require_sources(whole_box(stored.shape))
 
 
 def info(path: PathLike, name: str | None = None) -> TensorInfo:

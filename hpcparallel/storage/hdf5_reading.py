@@ -172,7 +172,9 @@ class Hdf5Tensor(Stored):
         self.dtype, item_shape = dtype.subdtype or (dtype, ())
         self._extents = (0,) if dataset.shape is None else dataset.shape  # a null dataspace
         self.shape = self._extents + item_shape
-        is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
+        settings = dataset.id.get_create_plist()
+        is_filtered = settings.get_nfilters() > 0
+        self._has_sources = settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count() > 0
         self.block = (dataset.chunks if is_filtered else (1,) * len(self._extents)) + item_shape
         self.needs_whole_blocks = bool(item_shape)
 
@@ -194,6 +196,8 @@ class Hdf5Tensor(Stored):
         self.checker = Checker(grid, sums, context, partial(_damage, self.path, self.name))
 
     def require_sources(self, box: Box) -> None:
+        if not self._has_sources:
+            return
         selected = self.selected or [range(extent) for extent in self.shape]
         ascending = (each if each.step > 0 else each[::-1] for each in selected[: len(self._extents)])
         indices = [

@@ -19,7 +19,6 @@ from ..layout.layout import slabs
 from ..layout.mesh import line_of
 from ..layout.placement import Box
 from ..layout.replicas import replication
-from ..layout.steps import at_origin
 from ..tensor import ShardedTensor
 from .batches import BATCH_BYTES, Batches, whole_box
 from .checksums import BLOCK_BYTES
@@ -74,12 +73,12 @@ def load(
             agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
             # A converted batch, and one on a device, lie beside the batch as it was read.
             most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
-            copying, readers = replication(at_origin(layout).place(shape)), layout.mesh
+            (first, copying), readers = replication(layout, shape), layout.mesh
             if copying:  # or a small tensor would come to its first holders in a piece from every rank
-                wanted = max(copying.source.cell_count, math.prod(shape) * dtype.itemsize // BLOCK_BYTES)
+                wanted = max(first.mesh.size, math.prod(shape) * dtype.itemsize // BLOCK_BYTES)
                 readers = line_of(readers.ranks[:: max(1, readers.size // wanted)])
             batches = batches_of(stored, selection.window, most, readers)
-            rounds = Rounds(batches, selection, layout, context.rank)
+            rounds = Rounds(batches, selection, first, context.rank)
             scratch = np.empty(rounds.largest() * stored.dtype.itemsize, np.uint8)
         for_exchange = max(max_buffer // 2, dtype.itemsize)
         for move, box, index in rounds.from_file():

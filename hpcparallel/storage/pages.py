@@ -50,9 +50,12 @@ class PagedFile:
 
     def write_box(self, extent: Extent, box: Box, data: Array) -> None:
         """Write a box of an array, when no other rank writes between the box's first element and its last."""
-        self.write(extent.runs(box, data), extent.span(box), range(extent.offset, extent.end))
+        self._write(extent.runs(box, data), extent.span(box), range(extent.offset, extent.end))
 
-    def write(self, runs: Iterable[tuple[int, Array]], span: range, room: range) -> None:
+    def write_bytes(self, offset: int, run: Array, room: range) -> None:
+        self._write([(offset, run)], range(offset, offset + len(run)), room)
+
+    def _write(self, runs: Iterable[tuple[int, Array]], span: range, room: range) -> None:
         """Write runs of bytes, each at its offset. Some may be held back until `settle`.
 
         They lie in `span`, where no other rank writes. That lies in `room`, which holds no header.

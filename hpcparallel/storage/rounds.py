@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ..layout import Layout, Shape
 from ..layout.moves import Move
 from ..layout.placement import Box, Placement
-from ..layout.replicas import first_copies
 from .batches import Batches
 from .regions import Selection
 
@@ -32,7 +31,7 @@ class Rounds:
 
     def __init__(self, batches: Batches, selection: Selection, layout: Layout, rank: int) -> None:
         self._selection, self._layout, self._rank = selection, layout, rank
-        is_large = layout.mesh.size > FEW_RANKS
+        is_large = batches.mesh.size > FEW_RANKS
         self._sections = batches.sections(selection.whole_dims(layout)) if is_large else [batches]
 
     def largest_shape(self) -> Shape:
@@ -49,8 +48,7 @@ class Rounds:
         return self._rounds(lambda turn, shards, picks: Move(shards, turn, picks.transposed()))
 
     def from_file(self) -> Iterator[Round]:
-        """It may leave the other copies of a shard to `replication`."""
-        return self._rounds(lambda turn, shards, picks: Move(turn, first_copies(shards), picks))
+        return self._rounds(lambda turn, shards, picks: Move(turn, shards, picks))
 
     def _rounds(self, make: Callable[[Placement, Placement, Selection], Move]) -> Iterator[Round]:
         known: dict[object, Move] = {}

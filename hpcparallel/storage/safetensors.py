@@ -18,6 +18,7 @@ import xxhash
 from ..dtypes import DType
 from ..errors import CorruptionError, UnsupportedError
 from ..layout import Shape
+from ..layout.limits import MOST_DIMENSIONS
 from .json_text import MOST_MARKS, parse_json
 from .packed import PackedExtent
 from .paths import explaining
@@ -28,7 +29,6 @@ SUFFIX = ".safetensors"
 LARGEST_HEADER = 100_000_000  # the format's own limit
 
 _LENGTH_BYTES = 8
-_MOST_DIMENSIONS = 64
 _MOST_ELEMENTS = 1 << 60  # NumPy counts even an empty array's bytes in 63 bits
 _MARKS_A_TENSOR = 16
 _METADATA = "__metadata__"
@@ -159,7 +159,7 @@ def _read_slot(name: str, entry: Any, start: int) -> Slot:
             numbers = (*shape, low, high)
         case _:
             raise ValueError(f"{name!r} needs a dtype, a shape and two data_offsets")
-    are_counts = len(shape) <= _MOST_DIMENSIONS and all(type(n) is int and n >= 0 for n in numbers)
+    are_counts = len(shape) <= MOST_DIMENSIONS and all(type(n) is int and n >= 0 for n in numbers)
     if not are_counts or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
         raise ValueError(f"the shape or the data_offsets of {name!r} are out of range")
     if code not in _DTYPES:

@@ -179,8 +179,7 @@ class Writer:
         answer = np.frombuffer(deliver(self.context, places).get(0, b""), np.int64).reshape(-1, 3)
         with self.together():
             for chunk, (offset, *room) in zip(chunks, answer.tolist(), strict=True):
-                run = np.frombuffer(chunk.data, np.uint8)
-                self.file.write([(offset, run)], range(offset, offset + len(run)), range(*room))
+                self.file.write_bytes(offset, np.frombuffer(chunk.data, np.uint8), range(*room))
 
     def _places(self, skeleton: Skeleton, name: str, told: Mapping[int, memoryview]) -> dict[int, bytes]:
         """For each rank's chunks: the offset, and the ends of the chunks around it that no record parts."""

@@ -1,11 +1,11 @@
 """Plans with known answers: the calls they are, who sends, and what they cost at scale."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
 from layout.executor import calls, execute, traffic
+from memory_use import peak_bytes
 from owner_map import numbered
 
 import hpcparallel as hp
@@ -142,14 +142,6 @@ def test_a_reshape_that_keeps_cuts_with_their_data_moves_nothing():
     for new_shape in [(2, 4, 6, 5), (8, 30), (8, 3, 2, 5), (1, 8, 6, 5, 1)]:
         dst = layout_after_reshape(src, (8, 6, 5), new_shape)
         assert not traffic(hp.plan((8, 6, 5), src, dst, new_shape=new_shape), 6).any()
-
-
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("before", "after"), [(64, 5), (1, 1), (499, 500), (3, 10007)])

@@ -9,8 +9,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from memory_use import within_a_gibibyte
+from mutations import mutated_json, mutated_source
 from random_tensors import quietly, seeded
-from spoiling import spoilt_bytes, spoilt_tree, within_a_gibibyte
 
 import hpcparallel as hp
 from hpcparallel.cli import main
@@ -59,15 +60,15 @@ def test_npy_headers(tmp_path):
     for rng in seeded(CASES):
         descr = rng.choice(("<f4", "|S3", [["a", "<i2", [2]], ["b", "<M8[s]"]]))
         fields = {"descr": descr, "fortran_order": rng.random() < 0.5, "shape": [3, 4]}
-        fields = spoilt_tree(rng, fields) if (is_whole := rng.random() < 0.5) else fields
+        fields = mutated_json(rng, fields) if (is_whole := rng.random() < 0.5) else fields
         text = (
             repr(fields)
             .translate(str.maketrans("[]", "()"))
             .replace("(('a", "[('a")
             .replace("s)'))", "s]')]")
         )
-        data = npy(text.encode() if is_whole else spoilt_bytes(rng, text.encode()), rng.randint(1, 3))
-        path.write_bytes(data if rng.random() < 0.9 else spoilt_bytes(rng, data[:12]) + data[12:])
+        data = npy(text.encode() if is_whole else mutated_source(rng, text.encode()), rng.randint(1, 3))
+        path.write_bytes(data if rng.random() < 0.9 else mutated_source(rng, data[:12]) + data[12:])
         with counting(refusals):
             read_all(path)
     assert CASES / 2 < len(refusals) < CASES
@@ -82,7 +83,10 @@ def test_safetensors_headers(tmp_path):
     header["a"] = {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}
     header["b"] = {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [24, 27]}
     for rng in seeded(CASES):
-        texts = json.dumps(spoilt_tree(rng, header)).encode(), spoilt_bytes(rng, json.dumps(header).encode())
+        texts = (
+            json.dumps(mutated_json(rng, header)).encode(),
+            mutated_source(rng, json.dumps(header).encode()),
+        )
         text = rng.choice(texts)
         path.write_bytes(struct.pack("<Q", len(text)) + text + bytes(27))
         with counting(refusals):
@@ -98,7 +102,7 @@ def test_our_attributes(tmp_path):
             attrs = rng.choice([file.attrs, *[file["fields/u"].attrs] * 5])
             name = rng.choice([name for name in attrs if name.startswith("hpcparallel_")])
             if isinstance(attrs[name], bytes) and rng.random() < 0.8:
-                attrs[name] = np.bytes_(json.dumps(spoilt_tree(rng, json.loads(attrs[name]))))
+                attrs[name] = np.bytes_(json.dumps(mutated_json(rng, json.loads(attrs[name]))))
             else:
                 attrs[name] = rng.choice(
                     (0, -1, "x", [1.5], [-2, 3], [[5, 7]], [2**62] * 2, h5py.Empty("f4"))
@@ -118,7 +122,10 @@ def test_manifests(tmp_path):
     samples = [Manifest.read(str(each)).to_json() for each in sorted(STORED.glob("*/workdir/*2.h5"))]
     for rng in seeded(CASES):
         fields = rng.choice(samples)
-        texts = json.dumps(spoilt_tree(rng, fields)).encode(), spoilt_bytes(rng, json.dumps(fields).encode())
+        texts = (
+            json.dumps(mutated_json(rng, fields)).encode(),
+            mutated_source(rng, json.dumps(fields).encode()),
+        )
         write_manifest(path, texts[rng.random() < 0.2])
         with counting(refusals):
             check_values(manifest := Manifest.read(str(path)), str(path))
@@ -129,7 +136,7 @@ def test_manifests(tmp_path):
 def test_rules(tmp_path):
     path, refusals = tmp_path / "rules.toml", []
     for rng in seeded(CASES):
-        path.write_bytes(spoilt_bytes(rng, Path(rng.choice(list(rules._SHIPPED.values()))).read_bytes()))
+        path.write_bytes(mutated_source(rng, Path(rng.choice(list(rules._SHIPPED.values()))).read_bytes()))
         with counting(refusals):
             rules.Rules(str(path)).match("model.layers.3.mlp.up_proj.weight")
     assert CASES / 4 < len(refusals) < CASES
@@ -145,7 +152,7 @@ def test_strategies(tmp_path):
     }
     uneven = {"dev_matrix": [2], "tensor_map": [[0], -1], "param_split_shape": [4, 5], "field": 0}
     for rng in seeded(CASES):
-        path.write_text(json.dumps(spoilt_tree(rng, {"parallel_layout_item": {"0-w": item, "1-b": uneven}})))
+        path.write_text(json.dumps(mutated_json(rng, {"parallel_layout_item": {"0-w": item, "1-b": uneven}})))
         with counting(refusals):
             strategies.Strategy(str(path))
     assert CASES / 2 < len(refusals) < CASES

@@ -1,9 +1,8 @@
 """A rank holds a few of its shards, and nothing that grows with a dimension, the whole tensor or the job."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
+from memory_use import peak_bytes
 from random_tensors import assert_matches
 
 import hpcparallel as hp
@@ -39,14 +38,6 @@ CALLS = {
 }
 
 
-def peak_of(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("name", CALLS)
 def test_no_index_is_spelled_out(world, name, cut):
@@ -56,7 +47,7 @@ def test_no_index_is_spelled_out(world, name, cut):
     shards, call = CALLS[name]
     wide = whole.astype("u2") // 2
     call(t.copy(), whole, wide)  # it may import
-    result, peak = peak_of(lambda: call(t, whole, wide))
+    result, peak = peak_bytes(lambda: call(t, whole, wide))
     assert peak < (shards + 0.2) * SHARD
     expected = call(whole, whole, wide)
     if isinstance(result, np.ndarray):
@@ -75,7 +66,7 @@ def test_an_array_is_never_converted_whole(world):
         lambda: np.concatenate([t, whole]),
         lambda: hp.full(SHARD, whole, t.layout, float),
     ):
-        result, peak = peak_of(call)
+        result, peak = peak_bytes(call)
         assert result[-1] == 7
         assert peak < 5 * t.local.nbytes + SHARD // 4
 

@@ -3,11 +3,15 @@
 import argparse
 import os
 import time
+from typing import TYPE_CHECKING
 
 from ...errors import Error
 from ...layout.costs import show_bytes
 from ...report import print_table
 from ..arguments import tensor_in_file
+
+if TYPE_CHECKING:
+    from ...storage.stored import TensorInfo
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,23 +26,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _list_tensors(path: str, only: str | None) -> None:
-    from ...storage.formats import info, names_in, require_sources
+    from ...storage.formats import names_in
 
     rows: list[tuple[object, ...]] = []
     attrs = {}
     for name in [only] if only else names_in(path):
         try:
-            tensor = info(path, name)
+            tensor, problem = _examine(path, name)
         except Error as error:
             if only:
                 raise
             rows.append((name, *[""] * 5, _first_line(error)))
             continue
-        problem = ""
-        try:
-            require_sources(path, name)
-        except Error as error:
-            problem = _first_line(error)
         attrs.update(tensor.file_attrs)
         attrs.update({f"{name}: {key}": value for key, value in tensor.attrs.items()})
         storage = (
@@ -63,6 +62,21 @@ def _list_tensors(path: str, only: str | None) -> None:
     print_table(columns[:shown], [row[:shown] for row in rows], title=path)
     if attrs:
         print_table(["attribute", "value"], attrs.items())
+
+
+def _examine(path: str, name: str) -> tuple["TensorInfo", str]:
+    """What the file says of a tensor, and what is wrong with any other files that hold its values."""
+    from ...storage.batches import whole_box
+    from ...storage.formats import open_tensor
+    from ...storage.paths import as_path
+
+    with open_tensor(as_path(path), name, verify=False) as stored:
+        tensor = stored.info()
+        try:
+            stored.require_sources(whole_box(stored.shape))
+        except Error as error:
+            return tensor, _first_line(error)
+    return tensor, ""
 
 
 def _list_checkpoints(folder: str) -> None:

@@ -22,6 +22,7 @@ from ...device.blocks import Block
 from ...dtypes import DType
 from ...errors import MessageError, UnsupportedError
 from ...layout import Shape
+from ...layout.limits import MOST_DIMENSIONS
 
 VERSION = 1
 DEEPEST_NESTING = 32
@@ -30,7 +31,6 @@ LARGEST_INLINE = 32 << 10
 
 _MAGIC = b"hpcpara"
 _ALIGNMENT = 16
-_MOST_DIMENSIONS = 64  # NumPy's limit
 _PADDING = [bytes(-rest % _ALIGNMENT) for rest in range(_ALIGNMENT)]
 _SEAL = struct.Struct("<7sBQ")  # magic, version, checksum of the rest of the prefix and the header
 _LABEL = struct.Struct("<qqiI8x")  # tag, ticket, MPI tag of the tensors (0 if they are inline), header length
@@ -267,7 +267,7 @@ def _is_possible(tensor: Tensor) -> bool:
     kind, dtype, shape, _, device = tensor
     if kind == "scalar" and (shape or dtype.kind in "SU"):  # strings are sent as such
         return False
-    if len(shape) > _MOST_DIMENSIONS or not all(
+    if len(shape) > MOST_DIMENSIONS or not all(
         type(extent) is int and 0 <= extent < 2**63 for extent in shape
     ):
         return False

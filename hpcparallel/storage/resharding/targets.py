@@ -89,9 +89,7 @@ class Targets:
                 offset, run, left = extent.pack(box, data, self._unpacked.pop((name, position), b""))
                 if left:
                     self._unpacked[name, position] = left
-                file.write(
-                    [(offset, run)], range(offset, offset + len(run)), range(extent.offset, extent.end)
-                )
+                file.write_bytes(offset, run, range(extent.offset, extent.end))
             else:
                 file.write_box(extent, box, data.astype(shards.dtype, copy=False))
         self.held_bytes += file.held_bytes
