@@ -1,12 +1,10 @@
 """A time limit for the few MPI calls that block, in which no signal handler or test of ours can run."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Iterator
 
-from . import threads
 from .mpi import abort
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -24,8 +22,7 @@ def ending_job_after(seconds: float, message: str) -> Iterator[None]:
         with _lock:
             _deadlines[threading.get_ident()] = time.monotonic() + seconds, message
             if not _is_watching:
-                watch = functools.partial(_watch, threads.are_free())
-                threading.Thread(target=watch, name="hpcparallel watchdog", daemon=True).start()
+                threading.Thread(target=_watch, name="hpcparallel watchdog", daemon=True).start()
                 _is_watching = True
         yield
     finally:
@@ -33,7 +30,7 @@ def ending_job_after(seconds: float, message: str) -> Iterator[None]:
             _deadlines.pop(threading.get_ident(), None)
 
 
-def _watch(may_call_mpi: bool) -> None:
+def _watch() -> None:
     global _is_watching
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -43,4 +40,5 @@ def _watch(may_call_mpi: bool) -> None:
                 return
             deadline, message = min(_deadlines.values())
         if time.monotonic() > deadline:
-            abort(message, through_mpi=may_call_mpi)
+            # At any thread level: MPICH's launcher now and then overlooks a rank that only exits.
+            abort(message)
