@@ -13,9 +13,8 @@ from ..device import blocks
 from ..device.blocks import Block
 from ..errors import ArgumentError
 from ..layout import Blocks, Layout, Plan, Shape, plan
-from ..layout.counted import CountedMove
 from ..layout.mesh import line_of
-from ..layout.moves import Move
+from ..layout.planner.move import AlltoallvMove, Move
 from ..layout.shapes import as_dimension
 from .exchange.prepared import prepare, run_move
 from .exchange.reductions import reduction
@@ -230,7 +229,7 @@ def _scattering(description: bytes, root: int, size: int) -> tuple[Plan, dtypes.
 @functools.lru_cache(maxsize=64)
 def _counted(rank: int, shape: Shape, axis: int, sent: bytes, received: bytes, widest: int) -> Move:
     counts = [np.frombuffer(each, np.int64).tolist() for each in (sent, received)]
-    return CountedMove(
+    return AlltoallvMove(
         rank, shape, axis, counts[0], counts[1], math.prod(_with(shape, axis, widest * len(counts[0])))
     )
 

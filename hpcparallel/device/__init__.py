@@ -1,4 +1,11 @@
-"""Buffers on CPU, CUDA and Ascend, and the few things that the runtime asks of a device. No MPI."""
+"""Memory on CPU, CUDA and Ascend devices. No MPI.
+
+Other packages use blocks.py, which treats the arrays of all devices alike. Users get `DeviceTensor`
+(tensor.py, with interop.py and kernel_inputs.py), `Stream` (devices.py) and `Pool` (pools.py).
+Each module of `backends` implements `Backend` (interface.py) and `Memory` (memory.py) for one kind of device,
+and copies.py moves whole arrays between them. Host memory is copied by host.py and _strided.c, reused by
+recycling.py, and mapped by addresses.py.
+"""
 
 from .devices import Stream, pool_of
 from .pools import Pool

@@ -1,15 +1,19 @@
 """Arithmetic on raw addresses, and NumPy arrays over those in host memory."""
 
-from collections.abc import Sequence
+import ctypes
+import functools
+import mmap
+import os
+import weakref
 
 import numpy as np
 
 from ..dtypes import Array
-from ..layout.shapes import c_strides
-from .memory import Strided
+
+_MADV_FREE = 8
 
 
-class _Lender:
+class _ForeignMemory:
     """The base of an array over foreign memory. It holds whatever keeps that memory alive."""
 
     __slots__ = ("__array_interface__", "owner")
@@ -26,7 +30,7 @@ class _Lender:
 
 def host_bytes(address: int, nbytes: int, owner: object) -> Array:
     """Host memory as an array. `owner` lives as long as any view of it."""
-    return np.asarray(_Lender(address, nbytes, owner))
+    return np.asarray(_ForeignMemory(address, nbytes, owner))
 
 
 def owner_of(array: Array) -> object:
@@ -34,30 +38,44 @@ def owner_of(array: Array) -> object:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    return base.owner if isinstance(base, _Lender) else None
+    return base.owner if isinstance(base, _ForeignMemory) else None
 
 
 def address_of(array: Array) -> int:
     return array.ctypes.data
 
 
-def bounds(part: Strided) -> tuple[int, int]:
-    """The offset of a part's lowest byte, and the one after its highest. The part isn't empty."""
-    reaches = [(extent - 1) * stride for extent, stride in zip(part.shape, part.strides, strict=True)]
-    low = part.offset + sum(reach for reach in reaches if reach < 0)
-    return low, low + sum(map(abs, reaches)) + part.width
+class _MmapOwner:
+    """Lives as long as any view of a mapping."""
 
 
-def packed(part: Strided, offset: int) -> Strided:
-    """Where the runs of `part` lie once they are laid end to end from `offset`."""
-    return Strided(offset, part.shape, c_strides(part.shape, part.width), part.width)
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pages = ctypes.c_void_p, ctypes.c_size_t
+    libc.mmap.argtypes = [*pages, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = pages
+    libc.madvise.argtypes = [*pages, ctypes.c_int]
+    return libc
 
 
-def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    """Whether items follow one another without gaps."""
-    steps = zip(shape, strides, c_strides(shape, itemsize), strict=True)
-    return 0 in shape or all(extent == 1 or stride == dense for extent, stride, dense in steps)
+def map_shared(fd: int, offset: int, nbytes: int) -> Array:
+    """Map part of a file, until its last view goes. Unlike `mmap.mmap`, this keeps no descriptor open."""
+    libc = _libc()
+    address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    mapping = _MmapOwner()
+    weakref.finalize(mapping, libc.munmap, address, nbytes).atexit = False  # exit handlers may still read it
+    return host_bytes(address, nbytes, mapping)
 
 
-def is_one_run(part: Strided) -> bool:
-    return not part.shape or is_row_major(part.shape, part.strides, part.width)
+def offer_to_kernel(data: Array) -> bool:
+    """Let the kernel take the whole pages of `data` if it runs short, and say whether it accepts the offer.
+
+    The values are then undefined. Writing to a page withdraws its offer.
+    """
+    skipped = -address_of(data) % mmap.PAGESIZE
+    length = (data.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    return not _libc().madvise(address_of(data) + skipped, length, _MADV_FREE)

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..layout.shapes import Shape
-from . import ascend, copies, cuda, recycling
-from .addresses import bounds
+from . import copies, recycling
+from .backends import ascend, cuda
 from .devices import open_device
 from .devices import set_place_on_node as set_place_on_node
 from .host import HostMemory
-from .memory import Memory, Strided
+from .memory import Memory, Strided, bounds
 from .tensor import DeviceTensor
 
 Block: TypeAlias = Any
@@ -58,7 +58,7 @@ def memory_of(block: Block) -> Memory:
         return HostMemory(block)
     if isinstance(block, DeviceTensor):
         return block.memory()
-    return open_device(device_of(block)).backend.memory(cuda.region_of(block), None)
+    return open_device(device_of(block)).backend.memory(cuda.raw_array_of(block), None)
 
 
 def empty(shape: Shape, dtype: DType, device: str) -> Block:
@@ -184,5 +184,5 @@ def synchronize(device: str) -> None:
 
 
 def _address_range(block: Block) -> tuple[int, int]:
-    address = block.address if isinstance(block, DeviceTensor) else cuda.region_of(block).address
+    address = block.address if isinstance(block, DeviceTensor) else cuda.raw_array_of(block).address
     return bounds(Strided(address, block.shape, block.strides, block.dtype.itemsize))

@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ..dtypes import Array
+from ..layout.planner.transfer import View, chunked
 from ..layout.shapes import Shape
-from ..layout.transfer import View, chunked
 from .addresses import owner_of
 from .devices import Device
 from .host import HostMemory
-from .memory import Memory, Strided, widened
+from .memory import Memory, Strided, coalesce_views
 from .pools import Buffer
 
 SLOT = 16 << 20
-_LEAST_FOR_A_THREAD = 2 << 20
-_MOST_THREADS = 4
+_MIN_BYTES_PER_THREAD = 2 << 20
+_MAX_THREADS = 4
 
 
 def copy_within(target: Memory, source: Memory, shape: Shape, itemsize: int) -> None:
@@ -28,7 +28,7 @@ def copy_within(target: Memory, source: Memory, shape: Shape, itemsize: int) -> 
     source.synchronize()
     target.synchronize()
     target.copy_from(
-        source, [widened(itemsize, View(0, shape, source.strides), View(0, shape, target.strides))]
+        source, [coalesce_views(itemsize, View(0, shape, source.strides), View(0, shape, target.strides))]
     )
     target.synchronize()
 
@@ -85,7 +85,7 @@ def _mark_idle(slot: Array) -> None:
 
 def _chunks(memory: Memory, shape: Shape, itemsize: int, limit: int) -> Iterator[list[Strided]]:
     for views in chunked([View(0, shape, memory.strides)], limit):
-        yield [widened(itemsize, view)[0] for view in views]
+        yield [coalesce_views(itemsize, view)[0] for view in views]
 
 
 class _ThreadedHost(HostMemory):
@@ -96,7 +96,7 @@ class _ThreadedHost(HostMemory):
     def __init__(self, array: Array) -> None:
         super().__init__(array)
         cores = len(os.sched_getaffinity(0))
-        self._count = min(_MOST_THREADS, cores, array.nbytes // _LEAST_FOR_A_THREAD)
+        self._count = min(_MAX_THREADS, cores, array.nbytes // _MIN_BYTES_PER_THREAD)
         self._threads = ThreadPoolExecutor(self._count) if self._count > 1 else None
 
     def __enter__(self) -> "_ThreadedHost":

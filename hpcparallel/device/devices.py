@@ -10,9 +10,9 @@ from typing import Any, Protocol, Self
 
 from ..dtypes import Array
 from ..errors import ArgumentError, DeviceError, also_a
-from . import ascend, cpu, cuda
 from .addresses import host_bytes
-from .backend import Backend
+from .backends import ascend, cpu, cuda
+from .interface import Backend
 from .pools import Pool
 
 _KINDS = {"cpu": cpu, "cuda": cuda, "ascend": ascend}

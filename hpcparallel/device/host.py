@@ -11,13 +11,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..dtypes import Array, DType
-from .addresses import packed
-from .memory import Memory, Reused, Strided, as_values, without_repeats
+from .memory import Memory, Reused, Strided, as_values, packed, without_repeats
 
 _BYTE = np.dtype(np.uint8)
 
 # A block this large won't stay in a core's share of the cache, so writes to it go straight to memory.
-LEAST_BYTES_PAST_CACHE = 8 << 20
+MIN_BYTES_PAST_CACHE = 8 << 20
 
 
 def copy_runs_with_numpy(
@@ -72,7 +71,7 @@ class HostMemory(Memory):
     __slots__ = ("_bytes", "_is_large", "_origin")
 
     def __init__(self, array: Array) -> None:
-        self.strides, self._is_large = array.strides, array.nbytes >= LEAST_BYTES_PAST_CACHE
+        self.strides, self._is_large = array.strides, array.nbytes >= MIN_BYTES_PAST_CACHE
         self._bytes, self._origin = (array, 0) if array.flags.forc else _spanned_bytes(array)
 
     def pack(self, parts: Sequence[Strided], into: Array) -> None:

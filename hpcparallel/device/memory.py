@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..dtypes import Array, DType
-from ..layout.transfer import View
+from ..layout.planner.transfer import View
+from ..layout.shapes import c_strides
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Reused(list[T]):
     compiled: Any = None
 
 
-def widened(itemsize: int, *views: View) -> list[Strided]:
+def coalesce_views(itemsize: int, *views: View) -> list[Strided]:
     """Describe views of one shape in as few dimensions, and runs as wide, as all of them allow."""
     shape = [itemsize]
     strides = [[1] for _ in views]
@@ -121,3 +122,25 @@ def without_repeats(values: Array, part: Strided) -> tuple[Array, Strided]:
     with np.errstate(all="ignore"):
         values = np.add.reduce(values, repeated, values.dtype.type, keepdims=True)
     return values, part._replace(shape=values.shape[:-1])
+
+
+def bounds(part: Strided) -> tuple[int, int]:
+    """The offset of a part's lowest byte, and the one after its highest. The part isn't empty."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(part.shape, part.strides, strict=True)]
+    low = part.offset + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + part.width
+
+
+def packed(part: Strided, offset: int) -> Strided:
+    """Where the runs of `part` lie once they are laid end to end from `offset`."""
+    return Strided(offset, part.shape, c_strides(part.shape, part.width), part.width)
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether items follow one another without gaps."""
+    steps = zip(shape, strides, c_strides(shape, itemsize), strict=True)
+    return 0 in shape or all(extent == 1 or stride == dense for extent, stride, dense in steps)
+
+
+def is_one_run(part: Strided) -> bool:
+    return not part.shape or is_row_major(part.shape, part.strides, part.width)

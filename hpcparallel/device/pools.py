@@ -5,7 +5,7 @@ import threading
 from typing import NamedTuple, Protocol
 
 from ..errors import ArgumentError, DeviceError, also_a
-from .backend import Backend
+from .interface import Backend
 
 _COARSEST_STEP = 2 << 20
 

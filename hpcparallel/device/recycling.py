@@ -11,30 +11,29 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..layout.shapes import Shape
-from .addresses import address_of, host_bytes
-from .pages import offer_to_kernel
+from .addresses import address_of, host_bytes, offer_to_kernel
 
-SMALLEST = 4 << 20  # malloc reuses smaller blocks by itself
-MOST_SPARES = 4
-MOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (os.cpu_count() or 1) // 4
+MIN_BYTES = 4 << 20  # malloc reuses smaller blocks by itself
+MAX_SPARES = 4
+MAX_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (os.cpu_count() or 1) // 4
 
 _ALIGNMENT = 64
 
-_spares: collections.deque[Array] = collections.deque(maxlen=MOST_SPARES)  # the oldest comes first
+_spares: collections.deque[Array] = collections.deque(maxlen=MAX_SPARES)  # the oldest comes first
 _lock = threading.Lock()
 
 
-class _Loan:
+class _BlockOwner:
     """Every view of a recycled block refers to this, so it goes only after the last of them."""
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """Like `numpy.empty`."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if not SMALLEST <= nbytes <= MOST_BYTES:
+    if not MIN_BYTES <= nbytes <= MAX_BYTES:
         return np.empty(shape, dtype)
     memory = _take(nbytes + _ALIGNMENT)
-    loan = _Loan()
+    loan = _BlockOwner()
     weakref.finalize(loan, _keep, memory).atexit = False
     start = address_of(memory) + -address_of(memory) % _ALIGNMENT
     return np.ndarray(shape, dtype, host_bytes(start, nbytes, loan))
@@ -66,7 +65,7 @@ def _keep(memory: Array) -> None:
     if limits == {resource.RLIM_INFINITY} and offer_to_kernel(memory) and _lock.acquire(blocking=False):
         try:
             _spares.append(memory)
-            while cached_bytes() > MOST_BYTES + _ALIGNMENT:
+            while cached_bytes() > MAX_BYTES + _ALIGNMENT:
                 _spares.popleft()
         finally:
             _lock.release()

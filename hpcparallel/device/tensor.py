@@ -12,17 +12,18 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..dtypes import Array, DType, movable
 from ..errors import ArgumentError, DeviceError, IndexingError, UnsupportedError, unchangeable
 from ..layout.shapes import Shape, ShapeLike, as_shape, c_strides, whole_number
-from . import copies, cuda
-from .addresses import address_of, is_row_major
-from .backend import Region
+from . import copies
+from .addresses import address_of
+from .backends import cuda
 from .devices import Device, Stream, open_device, stream_on
-from .images import batch_of_one
-from .memory import Memory
+from .interface import RawArray
+from .interop import ArrayExports, import_array
+from .kernel_inputs import batch_of_one, parameter_array
+from .memory import Memory, is_row_major
 from .pools import Buffer
-from .sharing import Shareable, imported
 
 
-class DeviceTensor(Shareable):
+class DeviceTensor(ArrayExports):
     """An array in the memory of "cpu", "cuda:N" or "ascend:N". Nothing here is collective.
 
     Make one with `empty`, `from_host`, `from_image`, `from_address` or `from_dlpack`. Every call returns
@@ -105,11 +106,11 @@ class DeviceTensor(Shareable):
     @classmethod
     def from_dlpack(cls, value: Any, *, stream: Any = None) -> Self:
         """Share the memory of a NumPy, CuPy or PyTorch array, or of anything else that speaks DLPack."""
-        array = imported(value)
+        array = import_array(value)
         if on_host := isinstance(array, np.ndarray):
             address, device = address_of(array), "cpu"
         else:
-            address, device = cuda.region_of(array).address, f"cuda:{array.device.id}"
+            address, device = cuda.raw_array_of(array).address, f"cuda:{array.device.id}"
         tensor = cls.from_address(address, array.shape, array.dtype, device, stream=stream, owner=array)
         vars(tensor).update(strides=array.strides, writable=not on_host or array.flags.writeable)
         return tensor
@@ -169,7 +170,7 @@ class DeviceTensor(Shareable):
 
     def as_array(self) -> Any:
         """A NumPy or CuPy view, once queued work is done. It holds the memory, even after release."""
-        array = self._device.backend.array(self._region())
+        array = self._device.backend.array(self._raw_array())
         self.stream.synchronize()
         self._live().user = self._device  # the view's holder may use any stream
         if not self.writable:
@@ -183,7 +184,7 @@ class DeviceTensor(Shareable):
     def memory(self) -> Memory:
         """The tensor's bytes, as the runtime moves them."""
         shared = self._live().user is self._device
-        return self._device.backend.memory(self._region(), None if shared else self.stream.native)
+        return self._device.backend.memory(self._raw_array(), None if shared else self.stream.native)
 
     def __getitem__(self, index: slice | tuple[Any, ...]) -> "DeviceTensor":
         """A view by slices. It shares the memory and the stream, and keeps the memory after release."""
@@ -229,11 +230,11 @@ class DeviceTensor(Shareable):
 
     def add_float_array(self, values: ArrayLike) -> "DeviceTensor":
         """Copy a kernel's parameters to the device as float32. They are released with the tensor."""
-        return self._add(self._float_arrays, _parameters(values, np.float32))
+        return self._add(self._float_arrays, parameter_array(values, np.float32))
 
     def add_int_array(self, values: ArrayLike) -> "DeviceTensor":
         """Copy a kernel's parameters to the device as int64. They are released with the tensor."""
-        return self._add(self._int_arrays, _parameters(values, np.int64))
+        return self._add(self._int_arrays, parameter_array(values, np.int64))
 
     def attach_descriptor(self, handle: Any, destroy: Callable[[Any], object]) -> None:
         """Own a vendor's description of the tensor: release calls `destroy(handle)`, once."""
@@ -286,8 +287,8 @@ class DeviceTensor(Shareable):
         arrays.append(DeviceTensor.from_host(values, self.device, stream=self.stream))
         return arrays[-1]
 
-    def _region(self) -> Region:
-        return Region(self.address, self.shape, self.dtype, self.strides, self._buffer)
+    def _raw_array(self) -> RawArray:
+        return RawArray(self.address, self.shape, self.dtype, self.strides, self._buffer)
 
     def _live(self) -> Buffer:
         if self._buffer is None:
@@ -303,12 +304,3 @@ def _slices(index: Any, ndim: int) -> tuple[slice, ...]:
     if len(cuts) > ndim:
         raise IndexingError(f"{len(cuts)} slices are too many for {ndim} dimensions.")
     return cuts
-
-
-def _parameters(values: ArrayLike, dtype: type[np.generic]) -> Array:
-    given = np.asarray(values)
-    kinds, wanted = ("biu", "integers") if dtype is np.int64 else ("biuf", "real numbers")
-    too_large = dtype is np.int64 and given.dtype.kind == "u" and (given > np.iinfo(np.int64).max).any()
-    if given.size == 0 or given.dtype.kind not in kinds or too_large:
-        raise ArgumentError(f"Give one or more {wanted} that fit {np.dtype(dtype)}, not {values!r}.")
-    return np.atleast_1d(given).astype(dtype)

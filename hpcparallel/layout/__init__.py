@@ -1,9 +1,19 @@
-"""Which indices each rank holds, and what must move between two such assignments. No MPI, no I/O."""
+"""Which indices each rank holds, and what must move between two layouts. No MPI and no I/O.
 
+A `Layout` (layout.py) is a `Mesh` (mesh.py) with a cut for each dimension (cuts.py), or a box for each rank
+(boxes.py). It can also be parsed (text.py) or fitted to existing shards (from_shards.py). Applied to a shape,
+it gives a `Placement` (placement.py), which holds each rank's indices as strided runs (runs.py).
+`planner` works out the transfers between two placements, and `mindspore` speaks MindSpore's encodings.
+shapes.py and limits.py check arguments, and old_pickles.py keeps pickles of earlier versions loading.
+"""
+
+from . import old_pickles
 from .cuts import Blocks, Cyclic, Segments
 from .layout import Layout
 from .mesh import Mesh
-from .plans import Plan, plan
+from .planner.plans import Plan, plan
 from .shapes import Shape
 
 __all__ = ["Blocks", "Cyclic", "Layout", "Mesh", "Plan", "Segments", "Shape", "plan"]
+
+old_pickles.register()

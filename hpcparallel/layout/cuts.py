@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..errors import LayoutError
-from .limits import LARGEST, spend
-from .mesh import Value, plain_names
+from .limits import MAX_INDEX, spend
+from .mesh import Immutable, plain_names
 from .runs import Run, Runs, interval, size_of, strided
 from .shapes import Shape, digits_of, is_list, whole_number
 
@@ -45,7 +45,7 @@ class Pieces(ABC):
         return self.count, int
 
 
-class Cut(Value, ABC):
+class Cut(Immutable, ABC):
     """How mesh axes divide one dimension."""
 
     axes: tuple[str, ...]
@@ -181,7 +181,7 @@ def _sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     listed = tuple(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
     if set(map(type, listed)) != {int} or min(listed) < 0:  # there may be one for each of many ranks
         listed = tuple(whole_number(size, "Each of the sizes") for size in listed)
-    if max(listed, default=0) > LARGEST:
+    if max(listed, default=0) > MAX_INDEX:
         raise LayoutError(f"Each of the sizes must be below 2**63, not {max(listed)}.")
     return listed
 

@@ -10,20 +10,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..errors import LayoutError
+from .boxes import OpenBox, read_box, show_box, tile
 from .cuts import Axes, Blocks, Cut, Cyclic, Segments, axis_names, whole_dimension
 from .limits import check_shape
-from .mesh import Mesh, Value, distinct_ranks, line_of
+from .mesh import Immutable, Mesh, distinct_ranks, line_of
 from .placement import Grid, Placement
 from .runs import indices_of, slice_of
 from .shapes import Shape, ShapeLike, as_shape, whole_number
-from .tiling import OpenBox, read_box, show_box, tile
 
 Entry: TypeAlias = Axes | Cut | None
 
 _CUTS: dict[str, Any] = {"blocks": Blocks, "cyclic": Cyclic, "segments": Segments}
 
 
-class Layout(Value):
+class Layout(Immutable):
     """Says which global indices each rank of `mesh` holds. Needs no MPI.
 
     Give one entry for each dimension: a mesh axis, a tuple of axes (first outermost), `Blocks`, `Cyclic`,

@@ -11,12 +11,12 @@ from ..errors import LayoutError
 
 T = TypeVar("T")
 
-LARGEST = 2**63 - 1
+MAX_INDEX = 2**63 - 1
 """Of extents and ranks, as a range or an array can't count further."""
-MOST_DIMENSIONS = 64
-MOST_LISTED_RANKS = 2**20
+MAX_DIMENSIONS = 64
+MAX_LISTED_RANKS = 2**20
 
-MOST_STEPS = 2_700_000
+MAX_STEPS = 2_700_000
 """A step takes about a microsecond. Steps are counted, not timed, so all machines give one answer."""
 
 
@@ -29,7 +29,7 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 
 @contextlib.contextmanager
-def limited(steps: int) -> Iterator[None]:
+def step_budget(steps: int) -> Iterator[None]:
     """Within it, the planner raises LayoutError after that many steps. A move that runs has no limit."""
     token = _budget.set(_Budget(steps))
     try:
@@ -61,19 +61,19 @@ def counted(items: Iterable[T], steps: int) -> Iterable[T]:
 
 def check_shape(shape: tuple[int, ...]) -> None:
     if (
-        len(shape) > MOST_DIMENSIONS
-        or max(shape, default=0) > LARGEST
+        len(shape) > MAX_DIMENSIONS
+        or max(shape, default=0) > MAX_INDEX
         or abs(math.prod(filter(None, shape))) >= 2**128
     ):
         raise LayoutError(
-            f"A shape has at most {MOST_DIMENSIONS} dimensions, extents below 2**63 and fewer than 2**128 "
+            f"A shape has at most {MAX_DIMENSIONS} dimensions, extents below 2**63 and fewer than 2**128 "
             f"elements, unlike {shape}."
         )
 
 
 def check_listing(count: int, what: str) -> None:
-    if count > MOST_LISTED_RANKS:
+    if count > MAX_LISTED_RANKS:
         raise LayoutError(
-            f"{what} needs a list of its ranks, and has more than the limit of {MOST_LISTED_RANKS:,}.\n"
+            f"{what} needs a list of its ranks, and has more than the limit of {MAX_LISTED_RANKS:,}.\n"
             "Use fewer ranks."
         )

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import LayoutError, unchangeable
-from .limits import LARGEST, MOST_DIMENSIONS
+from .limits import MAX_DIMENSIONS, MAX_INDEX
 from .shapes import digits_of, flat_index, is_list, whole_number
 
 
-class Value:
+class Immutable:
     """Base of immutable values that are looked up in caches on every call, and so keep their hash."""
 
     _key: tuple[Any, ...]
@@ -31,7 +31,7 @@ class Value:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Value) and type(other) is type(self) and self._key == other._key
+            isinstance(other, Immutable) and type(other) is type(self) and self._key == other._key
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ class Value:
         self.__dict__.update(state, _hash=hash(state["_key"]))
 
 
-class Mesh(Value):
+class Mesh(Immutable):
     """A grid of ranks with named axes, such as `Mesh({"x": 2, "y": 4})`. Needs no MPI.
 
     `ranks` fill it row-major. They are any distinct ranks of the group, by default the first ones.
@@ -53,9 +53,9 @@ class Mesh(Value):
         if not isinstance(axes, Mapping) or not all(isinstance(name, str) and name for name in axes):
             raise LayoutError(f'A mesh maps axis names to sizes, as in {{"x": 2, "y": 4}}, not {axes!r}.')
         shape = tuple(whole_number(size, f'The size of mesh axis "{name}"', 1) for name, size in axes.items())
-        if len(shape) > MOST_DIMENSIONS or max(shape, default=0) > LARGEST or math.prod(shape) > LARGEST:
+        if len(shape) > MAX_DIMENSIONS or max(shape, default=0) > MAX_INDEX or math.prod(shape) > MAX_INDEX:
             raise LayoutError(
-                f"A mesh has at most {MOST_DIMENSIONS} axes and fewer than 2**63 ranks, unlike {dict(axes)}."
+                f"A mesh has at most {MAX_DIMENSIONS} axes and fewer than 2**63 ranks, unlike {dict(axes)}."
             )
         size = math.prod(shape)
         members = range(size) if ranks is None else distinct_ranks(ranks)
@@ -124,7 +124,7 @@ def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
 
 
 def _rank(value: Any) -> int:
-    if (rank := whole_number(value, "A rank")) >= LARGEST:
+    if (rank := whole_number(value, "A rank")) >= MAX_INDEX:
         raise LayoutError(f"A rank must be below 2**63 - 1, not {rank}.")
     return rank
 

@@ -21,7 +21,7 @@ Cell: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
 
-_MOST_PIECES_TRIED = 4096
+_MAX_PIECES_TRIED = 4096
 
 
 class Placement(ABC):
@@ -136,11 +136,9 @@ class Grid(Placement):
             return count, True
         spans = _touched(cut, runs)
         pieces: Iterable[int] = itertools.chain(*spans)
-        if (total := sum(map(len, spans))) > _MOST_PIECES_TRIED:
-            spend(len(spans) * _MOST_PIECES_TRIED // 16)
-            pieces = (
-                _piece_at(spans, at) for at in random.Random(0).sample(range(total), _MOST_PIECES_TRIED)
-            )
+        if (total := sum(map(len, spans))) > _MAX_PIECES_TRIED:
+            spend(len(spans) * _MAX_PIECES_TRIED // 16)
+            pieces = (_piece_at(spans, at) for at in random.Random(0).sample(range(total), _MAX_PIECES_TRIED))
         found = [
             shared_size(cut.runs(piece), runs) > 0 for piece in counted(pieces, 3 + len(self.dim_axes[dim]))
         ]

@@ -11,7 +11,7 @@ from .limits import check_listing
 from .mesh import Mesh
 from .shapes import Shape
 
-_LONGEST = 1 << 17  # as long as Linux lets an argument be
+_MAX_LENGTH = 1 << 17  # as long as Linux lets an argument be
 
 _OPTIONS = {
     "cyclic": "cyclic=64",
@@ -123,8 +123,8 @@ def _read_slice(text: str) -> slice:
 
 
 def _items(text: str, separator: str) -> list[str]:
-    if len(text) > _LONGEST:
-        raise LayoutError(f"The text of a layout has at most {_LONGEST:,} characters, not {len(text):,}.")
+    if len(text) > _MAX_LENGTH:
+        raise LayoutError(f"The text of a layout has at most {_MAX_LENGTH:,} characters, not {len(text):,}.")
     return [item.strip() for item in text.split(separator)]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..comm import Group, allreduce_ints, propagate_errors
 from ..comm.messaging.channel import undelivered_within, write_off_undelivered
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, PipelineError, Stopped
-from ..layout.costs import show_bytes
+from ..layout.planner.costs import show_bytes
 from ..report import Progress, log
 from ..tensor import ShardedTensor
 from .checkpoints import Checkpoints

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..layout import Cyclic, Layout, Plan, Shape
-from ..layout.costs import show_bytes
-from ..layout.limits import MOST_STEPS, check_listing, limited
+from ..layout.limits import MAX_STEPS, check_listing, step_budget
 from ..layout.placement import Placement
+from ..layout.planner.costs import show_bytes
 from ..layout.runs import interval
 from .pictures import new_figure, save_figure
 
@@ -42,7 +42,7 @@ def draw_plan(plan: Plan, dtype: DType, path: str | os.PathLike[str]) -> None:
     figure = new_figure(13, 4.4)
     source, target, traffic = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
     cut = _cut_dims(plan.src) + _cut_dims(plan.dst) if plan.shape == plan.new_shape else []
-    with limited(5 * MOST_STEPS):
+    with step_budget(5 * MAX_STEPS):
         draw_layout(source, plan.src, plan.shape, "Ranks before", prefer=cut)
         draw_layout(target, plan.dst, plan.new_shape, "Ranks after", prefer=cut)
         _draw_traffic(traffic, plan, dtype.itemsize)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..layout.costs import show_bytes
+from ..layout.planner.costs import show_bytes
 from .rules import SUM, Rule, Unknown
 from .schedules import Schedule, Usage, lacking
 from .spans import Spans, length

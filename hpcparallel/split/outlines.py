@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper
 
-from ..layout.limits import MOST_DIMENSIONS
+from ..layout.limits import MAX_DIMENSIONS
 
 # A message of 2 bytes takes some 200 once it is parsed.
 MOST_PARTS = 1_000_000
@@ -64,7 +64,7 @@ def parse_outline(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
 
 
 def _is_large_array(tensor: onnx.TensorProto, field: _Field) -> bool:
-    if (size := field.stop - field.content) < _SMALLEST_LEFT or len(tensor.dims) > MOST_DIMENSIONS:
+    if (size := field.stop - field.content) < _SMALLEST_LEFT or len(tensor.dims) > MAX_DIMENSIONS:
         return False
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return dtype.kind in "biufc" and size == math.prod(tensor.dims) * dtype.itemsize

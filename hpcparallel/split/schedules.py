@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ..layout import Layout, Plan, plan
 from ..layout.mesh import line_of
-from ..layout.moves import Move
 from ..layout.placement import Box, Boxes, Placement
+from ..layout.planner.move import Move
 from .cuts import Cuts
 from .pieces import Division, Piece
 from .rules import SUM, Rule

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from ..comm import propagate_errors
 from ..errors import ArgumentError, also_a
 from ..layout import Layout
-from ..layout.costs import show_bytes
+from ..layout.planner.costs import show_bytes
 from ..report import Progress
 from ..tensor import ShardedTensor
 from .bands import Bands, bands_for

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from ..dtypes import Array
 from ..errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
-from ..layout.limits import MOST_DIMENSIONS
+from ..layout.limits import MAX_DIMENSIONS
 from ..layout.placement import Box
 from .outlines import check_parts, parse_outline
 from .spans import Value, contains, part_of
@@ -142,7 +142,7 @@ class Weights:
     def _take_in(self, model: onnx.ModelProto) -> None:
         with self._source.decoding():
             for name, tensor in _constants_of(model.graph):
-                if len(tensor.dims) > MOST_DIMENSIONS:
+                if len(tensor.dims) > MAX_DIMENSIONS:
                     raise self._source.damaged(f"weight {name!r} has {len(tensor.dims):,} dimensions.")
                 value = Value(tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)))
                 self.values[name] = value
@@ -182,7 +182,7 @@ def _constants_of(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProt
     room = _MOST_SPARSE_BYTES
     for sparse in graph.sparse_initializer:
         values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-        room -= abs(math.prod(sparse.dims[:MOST_DIMENSIONS])) * values.itemsize
+        room -= abs(math.prod(sparse.dims[:MAX_DIMENSIONS])) * values.itemsize
         if room < 0:
             raise ValueError(f"its sparse weights take more than {_MOST_SPARSE_BYTES >> 20} MiB when dense.")
         dense = np.zeros(tuple(sparse.dims), values.dtype)

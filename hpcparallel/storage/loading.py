@@ -14,11 +14,11 @@ from ..comm import Group, allreduce_ints, as_group, prepare, propagate_errors, r
 from ..device import blocks
 from ..errors import LayoutError, UnsupportedError
 from ..layout import Layout, Mesh, Shape
-from ..layout.costs import check_max_buffer
 from ..layout.layout import slabs
 from ..layout.mesh import line_of
 from ..layout.placement import Box
-from ..layout.replicas import replication
+from ..layout.planner.costs import check_max_buffer
+from ..layout.planner.steps import plan_replication
 from ..tensor import ShardedTensor
 from .batches import BATCH_BYTES, Batches, whole_box
 from .checksums import BLOCK_BYTES
@@ -73,7 +73,7 @@ def load(
             agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
             # A converted batch, and one on a device, lie beside the batch as it was read.
             most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
-            (first, copying), readers = replication(layout, shape), layout.mesh
+            (first, copying), readers = plan_replication(layout, shape), layout.mesh
             if copying:  # or a small tensor would come to its first holders in a piece from every rank
                 wanted = max(first.mesh.size, math.prod(shape) * dtype.itemsize // BLOCK_BYTES)
                 readers = line_of(readers.ranks[:: max(1, readers.size // wanted)])

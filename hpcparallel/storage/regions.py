@@ -6,13 +6,13 @@ from typing import Any
 
 from ..errors import IndexingError
 from ..layout import Layout, Shape
-from ..layout.mapping import Stretch, Stretches
 from ..layout.placement import Box, Placement
+from ..layout.planner.index_maps import AffineRange, PiecewiseAffineMap
+from ..layout.planner.steps import at_origin
 from ..layout.runs import interval
-from ..layout.steps import at_origin
 
 
-class Selection(Stretches):
+class Selection(PiecewiseAffineMap):
     """Maps a stored tensor to `whole[region]`, in which a dimension that an integer picks has extent 1."""
 
     def __init__(self, picks: Sequence[int | range]) -> None:
@@ -20,7 +20,7 @@ class Selection(Stretches):
         self.indices = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
         self._dropped = [dim for dim, pick in enumerate(picks) if not isinstance(pick, range)]
         self.shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
-        super().__init__([[Stretch(len(kept), kept.start, 0, kept.step)] for kept in self.indices])
+        super().__init__([[AffineRange(len(kept), kept.start, 0, kept.step)] for kept in self.indices])
 
     @property
     def window(self) -> Box:

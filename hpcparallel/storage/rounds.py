@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..layout import Layout, Shape
-from ..layout.moves import Move
 from ..layout.placement import Box, Placement
+from ..layout.planner.move import Move
 from .batches import Batches
 from .regions import Selection
 

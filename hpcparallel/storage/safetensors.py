@@ -18,7 +18,7 @@ import xxhash
 from ..dtypes import DType
 from ..errors import CorruptionError, UnsupportedError
 from ..layout import Shape
-from ..layout.limits import MOST_DIMENSIONS
+from ..layout.limits import MAX_DIMENSIONS
 from .json_text import MOST_MARKS, parse_json
 from .packed import PackedExtent
 from .paths import explaining
@@ -159,7 +159,7 @@ def _read_slot(name: str, entry: Any, start: int) -> Slot:
             numbers = (*shape, low, high)
         case _:
             raise ValueError(f"{name!r} needs a dtype, a shape and two data_offsets")
-    are_counts = len(shape) <= MOST_DIMENSIONS and all(type(n) is int and n >= 0 for n in numbers)
+    are_counts = len(shape) <= MAX_DIMENSIONS and all(type(n) is int and n >= 0 for n in numbers)
     if not are_counts or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
         raise ValueError(f"the shape or the data_offsets of {name!r} are out of range")
     if code not in _DTYPES:

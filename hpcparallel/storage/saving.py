@@ -16,8 +16,8 @@ from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, IndexingError, UnsupportedError
 from ..layout import Layout, Shape
-from ..layout.costs import check_max_buffer
 from ..layout.mesh import line_of
+from ..layout.planner.costs import check_max_buffer
 from ..layout.shapes import ShapeLike, as_shape, whole_number
 from ..tensor.sharded import ShardedTensor, resolved
 from . import npy

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from ..comm import check_collective
 from ..device import blocks
 from ..errors import ArgumentError
-from ..layout.mapping import Stretch
+from ..layout.planner.index_maps import AffineRange
 from ..layout.shapes import as_dimension, is_list, whole_number
 from .indexing import allocate, copy_pattern, put, with_dims
 from .lost_writes import instead_of_view
@@ -108,7 +108,7 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
     a = resolved(a)
     result = allocate(a, a.shape, a.layout, a.dtype)
     pattern = tuple(
-        (Stretch(extent - by, 0, by), Stretch(by, extent - by, 0))
+        (AffineRange(extent - by, 0, by), AffineRange(by, extent - by, 0))
         for extent, by in zip(a.shape, shifts, strict=True)
     )
     copy_pattern(result, a, pattern)

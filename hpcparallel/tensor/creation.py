@@ -22,7 +22,7 @@ from ..device import blocks
 from ..device.blocks import Block
 from ..errors import LayoutError, MismatchError
 from ..layout import Layout, Shape, plan
-from ..layout.inference import fitted_to_shards, follows, share_of_shape
+from ..layout.from_shards import fit_to_shards, shape_contribution, shard_matches
 from ..layout.mesh import line_of
 from ..layout.shapes import ShapeLike, as_shape
 from .mapping import from_callback
@@ -105,11 +105,11 @@ def _fitted(layout: Layout, own: Shape, ndim: int, group: Group) -> tuple[Layout
     context = group.context
     if layout.boxes is None:
         with guard_collective(context, "from_local"):
-            shape = tuple(group.allreduce(share_of_shape(layout, own, ndim, group.rank)).tolist())
-            is_even = group.allreduce(follows(layout, shape, own, group.rank), op="min")
+            shape = tuple(group.allreduce(shape_contribution(layout, own, ndim, group.rank)).tolist())
+            is_even = group.allreduce(shard_matches(layout, shape, own, group.rank), op="min")
         if is_even:
             return layout, shape
-    return fitted_to_shards(layout, [tuple(each) for each in allgather_json(context, own)])
+    return fit_to_shards(layout, [tuple(each) for each in allgather_json(context, own)])
 
 
 def _check_block(

@@ -17,7 +17,7 @@ from ..device import blocks
 from ..device.blocks import Block
 from ..errors import ArgumentError, LayoutError, UnsupportedError
 from ..layout import Blocks, Layout, Shape
-from ..layout.halos import BOUNDARIES, HaloMove, Widths
+from ..layout.planner.halo import BOUNDARIES, HaloMove, Widths
 from ..layout.shapes import is_list, whole_number
 from .constants import held_as
 from .operands import NumpyErrors, widened

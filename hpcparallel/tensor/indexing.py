@@ -10,9 +10,9 @@ from ..comm import check_collective, guard_collective, propagate_errors, run_mov
 from ..device import blocks
 from ..errors import ArgumentError, IndexingError, UnsupportedError, also_a
 from ..layout import Layout, Shape
-from ..layout.mapping import Stretch, Stretches
-from ..layout.moves import Move
-from ..layout.transfer import Transfer
+from ..layout.planner.index_maps import AffineRange, PiecewiseAffineMap
+from ..layout.planner.move import Move
+from ..layout.planner.transfer import Transfer
 from .elementwise import elementwise
 from .lost_writes import instead_of_view, note_write
 from .operands import INSTEAD, NumpyErrors, Operand, as_operand, described, home_of
@@ -23,7 +23,7 @@ from .sharded import ShardedTensor, resolved
 Picks: TypeAlias = tuple[range, ...]
 """The indices that are selected, for each dimension."""
 
-Pattern: TypeAlias = tuple[tuple[Stretch, ...], ...]
+Pattern: TypeAlias = tuple[tuple[AffineRange, ...], ...]
 
 
 class _Selection(NamedTuple):
@@ -78,7 +78,7 @@ def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
 def take(t: ShardedTensor, picks: Picks, layout: Layout) -> ShardedTensor:
     """Collective, once the ranks have agreed. A copy of part of `t`, which has no sum pending."""
     result = allocate(t, tuple(map(len, picks)), layout, t.dtype)
-    copy_pattern(result, t, tuple((Stretch(len(pick), pick.start, 0, pick.step),) for pick in picks))
+    copy_pattern(result, t, tuple((AffineRange(len(pick), pick.start, 0, pick.step),) for pick in picks))
     return result
 
 
@@ -88,7 +88,7 @@ def put(t: ShardedTensor, picks: Picks, value: Operand) -> None:
     A tensor must also have its dtype.
     """
     pattern = tuple(
-        (Stretch(len(pick), 0, pick.start, int(extent == len(pick)), pick.step),)
+        (AffineRange(len(pick), 0, pick.start, int(extent == len(pick)), pick.step),)
         for pick, extent in zip(picks, value.shape, strict=True)
     )
     if isinstance(value, ShardedTensor):
@@ -125,7 +125,7 @@ def with_dims(t: ShardedTensor, origins: Origins) -> ShardedTensor:
 
 @functools.lru_cache(maxsize=256)
 def _move(source: Layout, shape: Shape, target: Layout, new_shape: Shape, pattern: Pattern) -> Move:
-    return Move(source.place(shape), target.place(new_shape), Stretches(pattern))
+    return Move(source.place(shape), target.place(new_shape), PiecewiseAffineMap(pattern))
 
 
 @functools.lru_cache(maxsize=256)

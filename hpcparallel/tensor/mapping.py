@@ -12,7 +12,7 @@ from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import ArgumentError, MismatchError, UnsupportedError
-from ..layout.halos import Widths
+from ..layout.planner.halo import Widths
 from ..layout.runs import interval
 from .halos import Boundary, Halo, boundary_modes, contiguous_where_padded, halo_widths, interior, with_halo
 from .lost_writes import note_write

@@ -15,8 +15,8 @@ from ..dtypes import DType, is_extended
 from ..errors import ArgumentError, Error, UnsupportedError, also_a
 from ..layout import Layout, Mesh, Shape
 from ..layout.mesh import same_members
-from ..layout.moves import Move
 from ..layout.placement import Boxes
+from ..layout.planner.move import Move
 from ..layout.runs import interval
 from ..layout.shapes import as_dimension, is_list
 from .picking import picked

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ..device import blocks
 from ..device.blocks import Block
-from ..device.memory import widened
-from ..layout.mapping import Identity
+from ..device.memory import coalesce_views
+from ..layout.planner.index_maps import IdentityMap
+from ..layout.planner.transfer import Transfer, View, transfer_of
 from ..layout.runs import Region, interval, size_of, slice_of
 from ..layout.shapes import c_strides
-from ..layout.transfer import Transfer, View, transfer_of
 
 
 def picked(whole: Block, region: Region) -> Block:
@@ -19,7 +19,7 @@ def picked(whole: Block, region: Region) -> Block:
         return blocks.view(whole, slices)
     part = blocks.empty(tuple(map(size_of, region)), whole.dtype, blocks.device_of(whole))
     everything = tuple(interval(0, extent) for extent in whole.shape)
-    copier(part, whole, transfer_of(0, Identity().match(everything, region)))()
+    copier(part, whole, transfer_of(0, IdentityMap().match(everything, region)))()
     return part
 
 
@@ -53,5 +53,5 @@ def _copy(target: Block, parts: Iterable[View], source: Block, views: Iterable[V
     origin.synchronize()
     into.synchronize()
     for pair in zip(views, parts, strict=True):
-        into.copy_from(origin, [widened(target.dtype.itemsize, *pair)])
+        into.copy_from(origin, [coalesce_views(target.dtype.itemsize, *pair)])
     into.synchronize()

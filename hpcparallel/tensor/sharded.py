@@ -20,10 +20,10 @@ from ..device.blocks import Block
 from ..dtypes import Array, DType
 from ..errors import ArgumentError, UnsupportedError, unchangeable
 from ..layout import Layout, Plan, Shape
-from ..layout.costs import check_max_buffer
 from ..layout.mesh import line_of
-from ..layout.plans import checked_plan
-from ..layout.reshaping import layout_after_reshape
+from ..layout.planner.costs import check_max_buffer
+from ..layout.planner.plans import cached_plan
+from ..layout.planner.reshape import layout_after_reshape
 from ..layout.runs import indices_of
 from ..layout.shapes import ShapeLike, as_dimension, reshaped
 from .lost_writes import Watch, instead_of_view, is_users, note_read, note_write, stop_watching
@@ -220,7 +220,7 @@ class ShardedTensor(ArrayMethods):
             new_shape = reshaped(self.shape, (shape, *more) if more else shape)  # type: ignore[arg-type]
             if layout is None:
                 layout = layout_after_reshape(self.layout, self.shape, new_shape)
-            moved = checked_plan(self.shape, self.layout, context.check_layout(layout), new_shape)
+            moved = cached_plan(self.shape, self.layout, context.check_layout(layout), new_shape)
             max_buffer = check_max_buffer(max_buffer, self.dtype.itemsize)
             source = (
                 self._block if blocks.is_contiguous(self._block) else blocks.copy_to(self._block, self.device)
@@ -235,7 +235,7 @@ class ShardedTensor(ArrayMethods):
         context = self.group.context
         with check_collective(context, "gather") as agreement:
             holders = range(context.size) if root is None else (context.check_rank(root, "root"),)
-            moved = checked_plan(self.shape, self.layout, Layout(line_of(holders)), self.shape)
+            moved = cached_plan(self.shape, self.layout, Layout(line_of(holders)), self.shape)
             source = blocks.on_host(self._block)
             whole = np.empty(moved.dst.local_shape(self.shape, context.rank), self.dtype)
             agreement.update(shape=self.shape, dtype=self.dtype, layout=self.layout, root=root)
@@ -317,7 +317,7 @@ def resolved(tensor: ShardedTensor) -> ShardedTensor:
 def check_redistribution(tensor: ShardedTensor, layout: Layout, max_buffer: int | None) -> tuple[Plan, int]:
     """The plan, and the limit on its buffers."""
     dtype = tensor._block.dtype
-    moved = checked_plan(tensor.shape, tensor.layout, tensor.group.context.check_layout(layout), tensor.shape)
+    moved = cached_plan(tensor.shape, tensor.layout, tensor.group.context.check_layout(layout), tensor.shape)
     if tensor.layout.partial or layout.partial:
         reduction("sum", dtype)
     return moved, check_max_buffer(max_buffer, dtype.itemsize)

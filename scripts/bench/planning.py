@@ -15,8 +15,9 @@ from null_mpi import collectives, imagined_group
 
 import hpcparallel as hp
 from hpcparallel.comm import prepare
-from hpcparallel.layout import layout, plans
-from hpcparallel.layout.costs import show_bytes
+from hpcparallel.layout import layout
+from hpcparallel.layout.planner import plans
+from hpcparallel.layout.planner.costs import show_bytes
 from hpcparallel.report.tables import print_table
 from hpcparallel.storage.batches import BATCH_BYTES, Batches, whole_box
 from hpcparallel.storage.checksums import block_shape
@@ -80,7 +81,7 @@ def block_cyclic(dims, before, after, elements):
 
 def one_ranks_part(make_plan, rank):
     """Build the meshes, the layouts and the plan from nothing, then list one rank's transfers."""
-    plans._cached_plan.cache_clear()
+    plans.cached_plan.cache_clear()
     layout._place.cache_clear()
     plan = make_plan()
     return plan.receives(rank) + plan.sends(rank)

@@ -38,7 +38,7 @@ def memory_mib(field="VmRSS"):
 
 def without_recycling():
     """For measuring memory: a result that reuses a freed shard would seem to take none."""
-    return mock.patch.object(recycling, "MOST_BYTES", 0)
+    return mock.patch.object(recycling, "MAX_BYTES", 0)
 
 
 def extra_peak_mib(comm, action):

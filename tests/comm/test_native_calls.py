@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import hpcparallel as hp
 from hpcparallel.comm.exchange import messages, native
-from hpcparallel.layout import plans, steps
+from hpcparallel.layout.planner import plans, steps
 
 pytestmark = pytest.mark.mpi
 
@@ -49,10 +49,10 @@ def apart(world, monkeypatch):
     """A group that shares no memory, as on a cluster, and that gathers as a large one does."""
     monkeypatch.setenv("HPCPARALLEL_SHARED_MEMORY", "0")
     monkeypatch.setattr(steps, "FEWEST_RANKS_TO_GATHER", 2)
-    plans.checked_plan.cache_clear()
+    plans.cached_plan.cache_clear()
     with hp.Group(world.comm) as group:
         yield group
-    plans.checked_plan.cache_clear()
+    plans.cached_plan.cache_clear()
 
 
 @pytest.mark.parametrize(

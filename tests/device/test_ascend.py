@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import hpcparallel as hp
-from hpcparallel.device import DeviceTensor, Stream, ascend_memory, blocks, devices, pool_of
+from hpcparallel.device import DeviceTensor, Stream, blocks, devices, pool_of
+from hpcparallel.device.backends import ascend
 from hpcparallel.device.memory import Strided
 
 
@@ -28,7 +29,7 @@ def workload(destroyed):
 
 @pytest.mark.parametrize("status", [fake_acl.INTERNAL, fake_acl.OUT_OF_MEMORY])
 def test_nothing_leaks_whichever_call_fails(monkeypatch, status):
-    monkeypatch.setattr(ascend_memory, "WINDOW", 1024)
+    monkeypatch.setattr(ascend, "WINDOW", 1024)
     # A failure inside a destructor can only be printed. pytest's hook would keep its frames alive.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     with fake_acl.installed() as acl:
@@ -98,7 +99,7 @@ def test_staging_is_bounded_when_runs_are_far_apart(acl, row):
     expected[:, 5:8] = column
     assert np.array_equal(acl.peek(tensor.address, tensor.nbytes), expected.ravel())
     assert acl.peak_pinned < 5 << 20
-    if row > ascend_memory.WIDEST_GAP:
+    if row > ascend.WIDEST_GAP:
         assert acl.bytes_copied < 10_000, "wide gaps are not worth copying"
 
 

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hpcparallel as hp
-from hpcparallel.device import DeviceTensor, ascend_memory, blocks
-from hpcparallel.device.memory import Strided, widened
-from hpcparallel.layout.transfer import View
+from hpcparallel.device import DeviceTensor, blocks
+from hpcparallel.device.backends import ascend
+from hpcparallel.device.memory import Strided, coalesce_views
+from hpcparallel.layout.planner.transfer import View
 
 SHAPE = (5, 7, 13)
 DTYPES = st.sampled_from(["u1", "i2", "S3", "f8", "c16"])
@@ -35,8 +36,8 @@ def host_buffer(kind, nbytes, device):
 
 @pytest.fixture(params=[(4 << 20, 64 << 10), (100, 16)], ids=["whole", "windowed"])
 def windows(request, monkeypatch):
-    monkeypatch.setattr(ascend_memory, "WINDOW", request.param[0])
-    monkeypatch.setattr(ascend_memory, "WIDEST_GAP", request.param[1])
+    monkeypatch.setattr(ascend, "WINDOW", request.param[0])
+    monkeypatch.setattr(ascend, "WIDEST_GAP", request.param[1])
 
 
 @settings(max_examples=40)
@@ -44,7 +45,7 @@ def windows(request, monkeypatch):
 def test_pack_and_unpack_agree_with_numpy(device, windows, dtype, cuts, kind):
     array = numbered(SHAPE, dtype)
     cuts = [cut for cut in [np.s_[1:2], *cuts] if array[cut].size]
-    parts = [widened(array.itemsize, part_of(array, cut))[0] for cut in cuts]
+    parts = [coalesce_views(array.itemsize, part_of(array, cut))[0] for cut in cuts]
     expected = b"".join(array[cut].tobytes() for cut in cuts)
     slot = host_buffer(kind, len(expected) + 5, device)
     slot[...] = 255
@@ -89,7 +90,7 @@ def test_copies_within_one_block(device, windows):
     for theirs, ours in cuts:
         source, target = part_of(array, theirs), part_of(array, ours)
         repeated = np.broadcast_to(array[theirs], target.shape).strides
-        pairs.append(widened(4, View(source.offset, target.shape, repeated), target))
+        pairs.append(coalesce_views(4, View(source.offset, target.shape, repeated), target))
         array[ours] = array[theirs]
     memory = blocks.memory_of(block)
     memory.copy_from(blocks.memory_of(block), pairs)

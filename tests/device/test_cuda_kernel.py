@@ -7,9 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from hpcparallel.device import cuda_kernel
-from hpcparallel.device.memory import widened
-from hpcparallel.layout.transfer import View
+from hpcparallel.device.backends import cuda_kernel
+from hpcparallel.device.memory import coalesce_views
+from hpcparallel.layout.planner.transfer import View
 
 PRELUDE = """
 #define __global__
@@ -37,7 +37,9 @@ def test_the_kernel_copies_as_numpy_does(tmp_path, dtype, cut, unit):
     source = np.arange(3 * 5 * 16).astype(dtype).reshape(3, 5, 16)
     target, expected = np.zeros((2, 3, 5, 16), dtype)
     expected[::-1][cut] = source[cut]
-    launch = cuda_kernel.launch_for(*widened(source.itemsize, part(target[::-1][cut]), part(source[cut])))
+    launch = cuda_kernel.launch_for(
+        *coalesce_views(source.itemsize, part(target[::-1][cut]), part(source[cut]))
+    )
     assert launch.unit == unit
     code = PRELUDE + cuda_kernel.source_code(launch.unit, launch.ndim)
     command = ["c++", "-x", "c++", "-shared", "-fPIC", "-nostdlib", "-", "-o", tmp_path / "kernel.so"]

@@ -45,8 +45,8 @@ def test_memory_that_a_view_uses_is_not_recycled(view_of):
 def test_the_cache_is_bounded(monkeypatch):
     held = [block(8) for _ in range(9)]
     del held
-    assert recycling.cached_bytes() // MIB == 8 * recycling.MOST_SPARES
-    monkeypatch.setattr(recycling, "MOST_BYTES", 20 * MIB)
+    assert recycling.cached_bytes() // MIB == 8 * recycling.MAX_SPARES
+    monkeypatch.setattr(recycling, "MAX_BYTES", 20 * MIB)
     block(8)
     block(21)
     assert recycling.cached_bytes() // MIB == 16

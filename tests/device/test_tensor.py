@@ -44,7 +44,7 @@ def test_copies_share_nothing_with_the_host(device):
 @pytest.mark.parametrize("slot", [3, 64, 1000])
 def test_any_host_order_passes_through_small_slots(device, monkeypatch, slot):
     monkeypatch.setattr(copies, "SLOT", slot)
-    monkeypatch.setattr(copies, "_LEAST_FOR_A_THREAD", 100)
+    monkeypatch.setattr(copies, "_MIN_BYTES_PER_THREAD", 100)
     whole = np.arange(3 * 7 * 11, dtype="f4").reshape(3, 7, 11)
     for array in [whole, whole.T, whole[::-1, 1::2, ::-3], np.broadcast_to(whole[0, 0], (4, 11))]:
         assert_same_bits(DeviceTensor.from_host(array, device).to_host(), array)

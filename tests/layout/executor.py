@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from hpcparallel.layout.moves import Call, Summation
+from hpcparallel.layout.planner.move import Call, Summation
 from hpcparallel.layout.shapes import c_strides
 
 RANDOMS = st.randoms(use_true_random=True)
@@ -26,14 +26,14 @@ def positions(views, size):
 
 
 def pack(move, transfer, shard):
-    strides = c_strides(move.mapping.source_shape(shard.shape))
+    strides = c_strides(move.index_map.source_shape(shard.shape))
     message = shard.ravel()[positions(transfer.source_views(strides), shard.size)]
     assert message.size == transfer.size
     return message
 
 
 def unpack(move, transfer, message, shard):
-    places = positions(transfer.target_views(c_strides(move.mapping.target_shape(shard.shape))), shard.size)
+    places = positions(transfer.target_views(c_strides(move.index_map.target_shape(shard.shape))), shard.size)
     flat = shard.reshape(-1)
     assert len(set(places.tolist())) == message.size == transfer.size
     assert (flat[places] == UNSET).all(), "an element arrives twice"
@@ -66,13 +66,13 @@ def by_messages(move, shards, ranks):
 
 def by_collective(move, shards):
     """Make the call within each line, and check that the move is what that call can do."""
-    call, lines = move.collective
+    call, submeshes = move.collective
     results = blank_targets(move)
-    assert set(move.source.mesh.ranks) | set(results) == set(lines.mesh.ranks)
+    assert set(move.source.mesh.ranks) | set(results) == set(submeshes.mesh.ranks)
     for rank, result in results.items():
-        line = lines.through(rank)
-        assert len(line) == lines.length > 1
-        assert line[lines.position(rank)] == rank
+        line = submeshes.members(rank)
+        assert len(line) == submeshes.size > 1
+        assert line[submeshes.position(rank)] == rank
         senders = list(move.source.mesh.ranks) if call is Call.Bcast else line
         assert call is not Call.Bcast or len(senders) == 1
         transfers = [move.between(sender, rank, sender) for sender in senders]

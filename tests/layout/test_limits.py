@@ -9,8 +9,8 @@ from mutations import LAYOUTS, NUMBERS, mutated_json, mutated_text
 
 import hpcparallel as hp
 from hpcparallel.cli import main
-from hpcparallel.layout import costs, plans
 from hpcparallel.layout.layout import from_json, to_json
+from hpcparallel.layout.planner import costs, plans
 from hpcparallel.layout.text import parse_layout
 
 SIDE = 10**9

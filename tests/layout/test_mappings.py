@@ -9,10 +9,10 @@ from layout.executor import RANDOMS, RANK_COUNTS, UNSET, assert_shards, by_messa
 from owner_map import numbered, random_layout, random_pair, random_shape
 
 import hpcparallel as hp
-from hpcparallel.layout.halos import HaloMove
-from hpcparallel.layout.mapping import Stretch, Stretches
-from hpcparallel.layout.moves import Move
-from hpcparallel.layout.transfer import View, chunked
+from hpcparallel.layout.planner.halo import HaloMove
+from hpcparallel.layout.planner.index_maps import AffineRange, PiecewiseAffineMap
+from hpcparallel.layout.planner.move import Move
+from hpcparallel.layout.planner.transfer import View, chunked
 
 # scipy.ndimage's names, and numpy.pad's for the same thing.
 PAD_MODES = {
@@ -35,7 +35,7 @@ def random_stretches(rng, extent):
         room = [-1] * (length * abs(target_step))
         room[::target_step] = [start + t * step for t in range(length)]
         first = len(taken) + (0 if target_step > 0 else len(room) - 1)
-        stretches.append(Stretch(length, start, first, step, target_step))
+        stretches.append(AffineRange(length, start, first, step, target_step))
         taken += room
     return stretches, taken
 
@@ -48,7 +48,7 @@ def test_stretches_slice_reverse_and_repeat(rng, ranks):
     new_shape = tuple(len(taken) for _, taken in dims)
     src, dst = random_pair(rng, shape, ranks, new_shape=new_shape)
     note(f"{src} to {dst} by {dims}")
-    mapping = Stretches([stretches for stretches, _ in dims])
+    mapping = PiecewiseAffineMap([stretches for stretches, _ in dims])
     move = Move(src.layout.place(shape), dst.layout.place(new_shape), mapping)
     whole = numbered(shape)
     ending_unset = np.pad(whole, (0, 1), constant_values=UNSET) if shape else whole

@@ -10,7 +10,7 @@ from owner_map import numbered
 
 import hpcparallel as hp
 from hpcparallel import Blocks, Cyclic, Layout, Mesh, Segments
-from hpcparallel.layout.reshaping import layout_after_reshape
+from hpcparallel.layout.planner.reshape import layout_after_reshape
 
 
 def line(ranks, *entries, **options):
@@ -216,5 +216,5 @@ def test_costs_of_a_large_job_are_counted_or_marked_as_estimates(monkeypatch):
     plan = hp.plan((64, 64, 64), grid("x", "y", x=32, y=32), grid("x", None, "y", x=32, y=32))
     counted = plan.costs("u1")
     assert (counted.traffic, counted.messages, counted.exact) == (64**3 * 31 // 32, 1024 * 31, True)
-    monkeypatch.setattr("hpcparallel.layout.costs._WORK_LIMIT", 500)
+    monkeypatch.setattr("hpcparallel.layout.planner.costs._WORK_LIMIT", 500)
     assert "messages     about 31,744" in plan.explain("u1")

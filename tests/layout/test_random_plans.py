@@ -11,7 +11,7 @@ from owner_map import numbered, random_layout, random_pair, random_reshape, rand
 
 import hpcparallel as hp
 from hpcparallel.layout.layout import from_json, to_json
-from hpcparallel.layout.reshaping import layout_after_reshape
+from hpcparallel.layout.planner.reshape import layout_after_reshape
 
 
 def check_move(src, dst, ranks):

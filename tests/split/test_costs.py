@@ -10,7 +10,7 @@ import pytest
 from networks import Net, assert_close, assert_same_result, chain, noise, one_process
 
 import hpcparallel as hp
-from hpcparallel.layout.costs import show_bytes
+from hpcparallel.layout.planner.costs import show_bytes
 
 pytestmark = pytest.mark.mpi
 

@@ -51,7 +51,7 @@ def test_rank_0_finds_the_damage_that_another_rank_read(world, shared_path, monk
 @pytest.mark.mpi(min_size=3)
 def test_a_replicated_load_sends_one_copy_and_broadcasts_it(world, shared_path, monkeypatch):
     from hpcparallel.comm.exchange import native
-    from hpcparallel.layout.moves import Call
+    from hpcparallel.layout.planner.move import Call
 
     calls, bcast = [], native._CALLS[Call.Bcast]
     monkeypatch.setitem(native._CALLS, Call.Bcast, lambda *given: (calls.append(1), bcast(*given))[1])

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from ...errors import Error
-from ...layout.costs import show_bytes
+from ...layout.planner.costs import show_bytes
 from ...report import print_table
 from ..arguments import tensor_in_file
 

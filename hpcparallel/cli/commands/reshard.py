@@ -11,7 +11,7 @@ file as its rules, a side is a folder of rank_N folders, and needs no mesh.
 import argparse
 
 from ...comm import world
-from ...layout.costs import show_bytes
+from ...layout.planner.costs import show_bytes
 from ...layout.text import parse_mesh
 from ...report import print_table
 from ..arguments import byte_count

@@ -9,8 +9,8 @@ from ...device.host import HostMemory
 from ...device.memory import Memory
 from ...dtypes import Array, DType
 from ...layout import Shape
-from ...layout.moves import Move
-from ...layout.transfer import whole_transfer
+from ...layout.planner.move import Move
+from ...layout.planner.transfer import whole_transfer
 from ..runtime.context import CommContext
 from ..runtime.observers import record
 from ..runtime.progress import Step, Steps

@@ -16,8 +16,8 @@ import numpy as np
 from ...device.host import HostMemory
 from ...device.memory import Memory, Reused, Strided
 from ...dtypes import Array
-from ...layout.moves import Call, Move
-from ...layout.transfer import Transfer
+from ...layout.planner.move import Call, Move
+from ...layout.planner.transfer import Transfer
 from ..runtime.communicators import leased_comm, subcomm
 from ..runtime.context import CommContext
 from ..runtime.mpi import MPI
@@ -100,11 +100,11 @@ class Native(Transport):
         reduction: Reduction | None,
     ) -> None:
         assert move.collective
-        self.lines, self.call, self.reduction = move.collective.lines, call, reduction
+        self.submeshes, self.call, self.reduction = move.collective.submeshes, call, reduction
         self.widening = reduction.working.itemsize // itemsize if reduction and reduction.converts else 0
-        self.root, length = 0, self.lines.length
+        self.root, length = 0, self.submeshes.size
         if call in (Call.Bcast, Call.Scatter, Call.Gather):
-            self.root = self.lines.position(
+            self.root = self.submeshes.position(
                 (move.target if call is Call.Gather else move.source).mesh.ranks[0]
             )
         # How many times an element of a chunk may lie in the staging.
@@ -131,13 +131,13 @@ class Native(Transport):
                     _Bundle(row[: len(outs)], lists), _Bundle(row[len(outs) : -1], lists), row[-1] or []
                 )
 
-        line = self.lines.through(rank)
+        line = self.submeshes.members(rank)
         self._next_in_line = [line[(line.index(rank) + 1) % length]] if line else []
         self.rounds = Schedule(make if line else lambda _: iter(()), context.size)
         self.weight = self.rounds.weight
 
     def _round(self, out: _Bundle, into: _Bundle, copies: Copies) -> _Round:
-        call, others = self.call, self.lines.length - 1
+        call, others = self.call, self.submeshes.size - 1
         padding: Copies | None
         padding, extra, gaps_out, gaps_in = None, 0, out.nbytes * (not out.run), into.nbytes * (not into.run)
         sent, received = {EVERYONE: out.nbytes}, {EVERYONE: into.nbytes}
@@ -183,11 +183,14 @@ class Native(Transport):
 
     def connect(self, route: Route) -> None:
         assert route.lease
-        if self.lines not in route.comms:
-            route.comms = {**route.comms, self.lines: leased_comm(route.context, self.lines, route.lease)}
+        if self.submeshes not in route.comms:
+            route.comms = {
+                **route.comms,
+                self.submeshes: leased_comm(route.context, self.submeshes, route.lease),
+            }
 
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
-        if comm := route.comms[self.lines] if route.lease else subcomm(route.context, self.lines):
+        if comm := route.comms[self.submeshes] if route.lease else subcomm(route.context, self.submeshes):
             steps = self._steps(route, _Run(self, comm, route.staging, source, target))
             yield from self._with_roll_call(comm, steps) if route.lease else steps
 
@@ -325,7 +328,7 @@ class _Run:
         own = result.view(how.working)[start // how.dtype.itemsize :][: into.nbytes // how.dtype.itemsize]
         with np.errstate(all="ignore"):
             if how.op == "mean":
-                own /= self.plan.lines.length
+                own /= self.plan.submeshes.size
             if result is not landing:
                 landing.view(how.dtype)[...] = own
         if not self.lands_in_place(into):
@@ -343,10 +346,10 @@ _CALLS: dict[Call, Callable[[_Run, _Round], Steps]] = {
 def _transfers(move: Move, call: Call, rank: int) -> tuple[list[Transfer], list[Transfer], Transfer]:
     """What goes into the call, what comes out of it, and what is copied beside it."""
     assert move.collective
-    lines, kept, nothing = move.collective.lines, move.keeps(rank), Transfer(rank, 0)
+    submeshes, kept, nothing = move.collective.submeshes, move.keeps(rank), Transfer(rank, 0)
 
     def with_line(is_outgoing: bool, own: Transfer) -> list[Transfer]:
-        ends = ((rank, peer, peer) if is_outgoing else (peer, rank, peer) for peer in lines.through(rank))
+        ends = ((rank, peer, peer) if is_outgoing else (peer, rank, peer) for peer in submeshes.members(rank))
         return [own if each[2] == rank else move.between(*each) for each in ends]
 
     if call is Call.Allgather:
@@ -371,7 +374,7 @@ def _transfers(move: Move, call: Call, rank: int) -> tuple[list[Transfer], list[
             if rank == root
             else ([], [move.between(root, rank, root)], kept)
         )
-    line = lines.through(rank)
-    root = line[lines.position(root)]  # each line has its own
+    line = submeshes.members(rank)
+    root = line[submeshes.position(root)]  # each line has its own
     whole = move.between(root, line[-1] if root == line[0] else line[0], root)
     return ([whole], [], kept) if rank == root else ([], [whole], nothing)

@@ -10,7 +10,7 @@ import numpy as np
 from ...device import blocks
 from ...device.blocks import Block
 from ...layout import Plan
-from ...layout.moves import Call, Move
+from ...layout.planner.move import Call, Move
 from ..runtime import shared_memory
 from ..runtime.agreement import check_collective
 from ..runtime.context import CommContext

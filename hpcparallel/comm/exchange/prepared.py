@@ -11,8 +11,7 @@ from ...device.host import HostMemory
 from ...device.memory import Memory
 from ...dtypes import Array, DType
 from ...layout import Plan
-from ...layout.counted import CountedMove
-from ...layout.moves import DEFAULT_MAX_BUFFER, Call, Move, Summation
+from ...layout.planner.move import DEFAULT_MAX_BUFFER, AlltoallvMove, Call, Move, Summation
 from ...layout.shapes import c_strides
 from ..runtime.agreement import check_collective
 from ..runtime.context import CommContext
@@ -170,7 +169,7 @@ def add_between_peers(
 
 def strides_for(move: Move, source: Block, target: Block) -> tuple[Strides, Strides]:
     """A reshape addresses its blocks under shapes of its own."""
-    shapes = move.mapping.source_shape(source.shape), move.mapping.target_shape(target.shape)
+    shapes = move.index_map.source_shape(source.shape), move.index_map.target_shape(target.shape)
     held, wanted = (
         blocks.memory_of(block).strides if shape == block.shape else c_strides(shape, block.dtype.itemsize)
         for block, shape in zip((source, target), shapes, strict=True)
@@ -180,7 +179,7 @@ def strides_for(move: Move, source: Block, target: Block) -> tuple[Strides, Stri
 
 def suits_a_board(move: Move, itemsize: int, max_buffer: int) -> bool:
     call = move.call(itemsize, max_buffer)
-    if isinstance(move, CountedMove) or not (call is None or call.is_pairwise):
+    if isinstance(move, AlltoallvMove) or not (call is None or call.is_pairwise):
         return False
     return move.source.largest() * itemsize <= min(BOARD_SLOT_BYTES, max_buffer // 2)
 
@@ -201,7 +200,7 @@ def _choose(
         return messages.in_rounds(context, move, strides, itemsize, max_buffer)
     if not isinstance(move, Summation):
         return Native(context, move, call, strides, itemsize, max_buffer, None)
-    how, is_among_all = reduction(op, dtype), move.collective.lines.length == context.size
+    how, is_among_all = reduction(op, dtype), move.collective.submeshes.size == context.size
     is_small = 0 < move.largest * itemsize * context.size <= BOARD_SLOT_BYTES
     if (
         route.board

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from ...device.memory import Reused, Strided, widened
-from ...layout.transfer import Transfer, View, chunked
+from ...device.memory import Reused, Strided, coalesce_views
+from ...layout.planner.transfer import Transfer, View, chunked
 from ..runtime.observers import Traffic, data_traffic
 
 Strides: TypeAlias = tuple[int, ...]
@@ -102,7 +102,7 @@ def chunks_of(
     """
     batches = [views] if alone is None else _apart(views, alone // itemsize)
     for chunk in itertools.chain.from_iterable(chunked(batch, limit) for batch in batches):
-        parts = lists(widened(itemsize, view)[0] for view in chunk)
+        parts = lists(coalesce_views(itemsize, view)[0] for view in chunk)
         run = parts[0] if len(parts) == 1 and not parts[0].shape else None
         yield Chunk(peer, sum(part.nbytes for part in parts), parts, run)
 
@@ -112,7 +112,7 @@ def copies_of(
 ) -> Iterator[Copies]:
     chunks = chunked(transfer.source_views(source), limit), chunked(transfer.target_views(target), limit)
     for theirs, ours in zip(*chunks, strict=True):
-        yield lists(widened(itemsize, *pair) for pair in zip(theirs, ours, strict=True))
+        yield lists(coalesce_views(itemsize, *pair) for pair in zip(theirs, ours, strict=True))
 
 
 def rounds_of(

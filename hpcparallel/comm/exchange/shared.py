@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...device.host import HostMemory, table_of
-from ...device.memory import Memory, Reused, Strided, widened
-from ...layout.moves import Move
+from ...device.memory import Memory, Reused, Strided, coalesce_views
+from ...layout.planner.move import Move
+from ...layout.planner.transfer import Transfer, View
 from ...layout.shapes import c_strides
-from ...layout.transfer import Transfer, View
 from ..runtime.context import CommContext
 from ..runtime.node import Board
 from ..runtime.observers import Traffic, data_traffic, observers, record
@@ -62,7 +62,7 @@ class Direct(Transport):
         limit = max(1, max(_BYTES_READ_TOGETHER // len(transfers), _SMALLEST_PIECE) // itemsize)
 
         def copies(sent: Transfer) -> Iterator[tuple[Strided, Strided]]:
-            target = c_strides(move.mapping.target_shape(move.target.local_shape(sent.peer)), itemsize)
+            target = c_strides(move.index_map.target_shape(move.target.local_shape(sent.peer)), itemsize)
             for pairs in copies_of(sent, source, target, itemsize, limit, list):
                 yield from (
                     (theirs, _shifted(ours, starts[sent.peer] + TARGET_OFFSET)) for theirs, ours in pairs
@@ -100,11 +100,11 @@ class AcrossBoard(Transport):
         self._traffic = _traffic(sends, receives, itemsize)
         self._shard: Reused[Strided] = Reused()
         if sends or kept.size:
-            shape = move.mapping.source_shape(move.source.local_shape(rank))
-            self._shard += widened(itemsize, View(0, shape, source))
+            shape = move.index_map.source_shape(move.source.local_shape(rank))
+            self._shard += coalesce_views(itemsize, View(0, shape, source))
         self._copies: Reused[tuple[Strided, Strided]] = Reused()
         for got in (kept, *receives) if kept.size else receives:
-            packed = c_strides(move.mapping.source_shape(move.source.local_shape(got.peer)), itemsize)
+            packed = c_strides(move.index_map.source_shape(move.source.local_shape(got.peer)), itemsize)
             for pairs in copies_of(got, packed, target, itemsize, got.size, list):
                 self._copies += ((_shifted(theirs, board.starts[got.peer]), ours) for theirs, ours in pairs)
         self._nbytes = sum(ours.nbytes for _, ours in self._copies)
@@ -143,8 +143,8 @@ class BoardAllreduce(Transport):
         self, context: CommContext, move: Move, strides: tuple[Strides, Strides], how: Reduction
     ) -> None:
         whole, itemsize = move.keeps(context.rank), how.dtype.itemsize
-        self._addend = Reused(widened(itemsize, view)[0] for view in whole.source_views(strides[0]))
-        self._total = Reused(widened(itemsize, view)[0] for view in whole.target_views(strides[1]))
+        self._addend = Reused(coalesce_views(itemsize, view)[0] for view in whole.source_views(strides[0]))
+        self._total = Reused(coalesce_views(itemsize, view)[0] for view in whole.target_views(strides[1]))
         self._how, self._shape = how, (context.size, whole.size)
         others = {peer: whole.size * itemsize for peer in range(context.size) if peer != context.rank}
         self._traffic = data_traffic(others, others)

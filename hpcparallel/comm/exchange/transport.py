@@ -10,7 +10,7 @@ import numpy as np
 
 from ...device.memory import Memory
 from ...dtypes import Array
-from ...layout.moves import Lines
+from ...layout.planner.move import SubMeshes
 from ..runtime.context import CommContext
 from ..runtime.mpi import MPI
 from ..runtime.node import Board
@@ -33,7 +33,7 @@ class Route:
     staging: Array = np.empty(0, np.uint8)
     ring: Segment | None = None
     board: Board | None = None
-    comms: Mapping[Lines, MPI.Intracomm] = MappingProxyType({})
+    comms: Mapping[SubMeshes, MPI.Intracomm] = MappingProxyType({})
 
     may_snapshot = False
     """Whether there is staging for all that is sent, so that `snapshot` can be set."""

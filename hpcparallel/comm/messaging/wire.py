@@ -22,7 +22,7 @@ from ...device.blocks import Block
 from ...dtypes import DType
 from ...errors import MessageError, UnsupportedError
 from ...layout import Shape
-from ...layout.limits import MOST_DIMENSIONS
+from ...layout.limits import MAX_DIMENSIONS
 
 VERSION = 1
 DEEPEST_NESTING = 32
@@ -267,7 +267,7 @@ def _is_possible(tensor: Tensor) -> bool:
     kind, dtype, shape, _, device = tensor
     if kind == "scalar" and (shape or dtype.kind in "SU"):  # strings are sent as such
         return False
-    if len(shape) > MOST_DIMENSIONS or not all(
+    if len(shape) > MAX_DIMENSIONS or not all(
         type(extent) is int and 0 <= extent < 2**63 for extent in shape
     ):
         return False

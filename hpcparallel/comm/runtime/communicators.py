@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from ...errors import ArgumentError, Error, also_a
-from ...layout.moves import Lines
+from ...layout.planner.move import SubMeshes
 from . import control, failures, watchdog
 from .context import CommContext, open_contexts
 from .mpi import MPI, exception_with_message
@@ -50,20 +50,20 @@ def _no_room(cause: Exception) -> Error:
     )
 
 
-def subcomm(context: CommContext, lines: Lines) -> MPI.Intracomm:
+def subcomm(context: CommContext, submeshes: SubMeshes) -> MPI.Intracomm:
     """The communicator of this rank's line, or COMM_NULL outside the mesh. Collective, once agreed."""
-    if lines.ranks == range(context.size):
+    if submeshes.ranks == range(context.size):
         return context.comm
     known = context.subcomms
-    if (comm := known.pop(lines, None)) is None:
-        comm = split(context, lines.through(context.rank))
+    if (comm := known.pop(submeshes, None)) is None:
+        comm = split(context, submeshes.members(context.rank))
         if len(known) == _MOST_SUBCOMMS:
             known.pop(next(iter(known))).free()
-    known[lines] = comm
+    known[submeshes] = comm
     return comm
 
 
-def leased_comm(context: CommContext, lines: Lines, lease: Lease) -> MPI.Intracomm:
+def leased_comm(context: CommContext, submeshes: SubMeshes, lease: Lease) -> MPI.Intracomm:
     """Like `subcomm`, but for the holder of `lease` alone, since MPI tells collectives apart only by order.
 
     Freeing one is collective, so this first frees those whose leases have ended on all ranks.
@@ -75,7 +75,7 @@ def leased_comm(context: CommContext, lines: Lines, lease: Lease) -> MPI.Intraco
             unused.free()
         leased[:] = itertools.compress(leased, is_held)
     try:
-        comm = split(context, lines.through(context.rank))
+        comm = split(context, submeshes.members(context.rank))
     except MPI.Exception as error:
         refusal = ArgumentError(
             f"MPI has room for no more communicators, and the group's prepared moves hold {len(leased):,}.\n"

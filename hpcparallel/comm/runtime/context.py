@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import AbandonedError, ArgumentError, LayoutError
 from ...layout import Layout
 from ...layout.layout import as_layout
-from ...layout.moves import Lines
+from ...layout.planner.move import SubMeshes
 from ...layout.shapes import whole_number
 from . import failures, threads
 from .cache import WeightedCache
@@ -51,7 +51,7 @@ class CommContext:
         self.tags = Tags()
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
         self.kept_moves: dict[Hashable, Any] = {}  # unlike `prepared`, this has the same keys on all ranks
-        self.subcomms: dict[Lines, MPI.Intracomm] = {}
+        self.subcomms: dict[SubMeshes, MPI.Intracomm] = {}
         self.leased_comms: list[tuple[weakref.ref[Lease], MPI.Intracomm]] = []
         self.at_close: list[Callable[[], object]] = []
         self._hears_notices = False

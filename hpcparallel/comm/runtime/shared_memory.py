@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ...device.pages import map_shared
+from ...device.addresses import map_shared
 from ...dtypes import Array
 from . import control
 from .context import CommContext

@@ -13,7 +13,7 @@ from ...comm import Group, as_group, propagate_errors
 from ...dtypes import DType
 from ...errors import ArgumentError
 from ...layout import Mesh, Shape
-from ...layout.costs import check_max_buffer
+from ...layout.planner.costs import check_max_buffer
 from ...layout.shapes import whole_number
 from ..batches import BATCH_BYTES
 from ..paths import PathLike, as_path, suffix_of

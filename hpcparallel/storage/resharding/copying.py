@@ -13,12 +13,12 @@ import numpy as np
 
 from ...comm import CommContext, allreduce_ints, propagate_errors
 from ...device.host import HostMemory
-from ...device.memory import Strided, widened
+from ...device.memory import Strided, coalesce_views
 from ...dtypes import Array
 from ...errors import CorruptionError
 from ...layout.mesh import line_of
-from ...layout.moves import Move
 from ...layout.placement import Box, Boxes, Placement
+from ...layout.planner.move import Move
 from ...layout.shapes import c_strides, flat_index
 from ...report import Progress
 from ..batches import Batches, shape_of, whole_box
@@ -73,7 +73,10 @@ def _pieces(files: Placement, box: Box, itemsize: int) -> Iterator[_Piece]:
             transfer.target_views(batch_strides),
             strict=True,
         )
-        pairs = [widened(itemsize, own._replace(offset=own.offset - origin), theirs) for own, theirs in views]
+        pairs = [
+            coalesce_views(itemsize, own._replace(offset=own.offset - origin), theirs)
+            for own, theirs in views
+        ]
         local = tuple((start, start + extent) for start, extent in zip(starts, shape, strict=True))
         yield _Piece(holders, local, pairs, transfer.size * itemsize)
 

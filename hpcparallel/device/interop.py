@@ -7,14 +7,14 @@ import numpy as np
 
 from ..dtypes import Array, DType, is_extended
 from ..errors import UnsupportedError, also_a
-from . import cuda
+from .backends import cuda
 from .devices import Device
 from .pools import Buffer
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
 
 
-class Shareable(ABC):
+class ArrayExports(ABC):
     """A consumer's view holds the buffer, so the pool can't reuse it, whatever happens to the tensor."""
 
     dtype: DType
@@ -68,7 +68,7 @@ class Shareable(ABC):
         return interface
 
 
-def imported(value: Any) -> Any:
+def import_array(value: Any) -> Any:
     """A NumPy or CuPy view of another library's array."""
     if isinstance(value, np.ndarray):
         return value

@@ -8,7 +8,7 @@ from ..layout.shapes import Shape
 from .memory import Memory
 
 
-class Region(NamedTuple):
+class RawArray(NamedTuple):
     """An array in a device's memory. `address` is its first element's, and `owner` keeps it alive."""
 
     address: int
@@ -46,12 +46,12 @@ class Backend(ABC):
         """Wait for one stream, or for all."""
 
     @abstractmethod
-    def memory(self, region: Region, stream: Any) -> Memory:
-        """The bytes of a region, with their copies queued on `stream`."""
+    def memory(self, raw: RawArray, stream: Any) -> Memory:
+        """The bytes of a raw, with their copies queued on `stream`."""
 
     @abstractmethod
-    def array(self, region: Region) -> Any:
-        """An array that shares a region and holds its owner. Raises where there is no array library."""
+    def array(self, raw: RawArray) -> Any:
+        """An array that shares a raw and holds its owner. Raises where there is no array library."""
 
     @abstractmethod
     def close(self) -> None:

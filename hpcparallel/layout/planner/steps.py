@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 
-from .cuts import Blocks
-from .layout import Entry, Layout
-from .limits import check_listing
-from .mesh import Mesh, line_of, same_members
-from .moves import Call, Collective, Lines, Move, Summation
+from ..cuts import Blocks
+from ..layout import Entry, Layout
+from ..limits import check_listing
+from ..mesh import Mesh, line_of, same_members
+from ..placement import Grid
+from ..shapes import Shape
+from .move import Call, Collective, Move, SubMeshes, Summation
 from .pairing import share_mesh
-from .placement import Grid
-from .reshaping import Reshaping
-from .shapes import Shape
+from .reshape import ReshapeMap
+from .transfer import Transfer
 
 # With fewer ranks, a root's own messages are as fast as a Gather or a Scatter.
 FEWEST_RANKS_TO_GATHER = 32
+# Up to here, whoever has the data may as well send it to each copy.
+_FEW_COPIES = 2
 
 
 def steps_between(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> tuple[Move, ...]:
@@ -26,25 +29,25 @@ def steps_between(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> t
     pending = _pending_axes(src)
     if not pending:
         return (_move(shape, src, dst, new_shape),)
-    lines = Lines(src.mesh, pending)
+    submeshes = SubMeshes(src.mesh, pending)
     if shape == new_shape and (change := _axes_changed(shape, src, dst)) in (((), ()), ((), pending)):
         call = Call.Reduce_scatter if change[1] else Call.Allreduce
-        return (Summation(source, dst.place(shape), collective=Collective(call, lines)),)
+        return (Summation(source, dst.place(shape), collective=Collective(call, submeshes)),)
     if (
         shape == new_shape
         and source.cell_count == dst.place(shape).cell_count == 1
         and same_members(src.mesh, dst.mesh)
     ):
-        return (Summation(source, dst.place(shape), collective=Collective(Call.Allreduce, lines)),)
+        return (Summation(source, dst.place(shape), collective=Collective(Call.Allreduce, submeshes)),)
     summed = _scattered(shape, src, dst)
     call = Call.Allreduce if summed == src.resolved() else Call.Reduce_scatter
-    summation = Summation(source, summed.place(shape), collective=Collective(call, lines))
+    summation = Summation(source, summed.place(shape), collective=Collective(call, submeshes))
     return summation, _move(shape, summed, dst, new_shape)
 
 
 def _move(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> Move:
     if shape != new_shape:
-        return Move(src.place(shape), dst.place(new_shape), Reshaping(shape, new_shape))
+        return Move(src.place(shape), dst.place(new_shape), ReshapeMap(shape, new_shape))
     collective = _collective(shape, src, dst) if math.prod(shape) else None
     return Move(src.place(shape), dst.place(shape), collective=collective)
 
@@ -54,7 +57,7 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
     if change := _axes_changed(shape, src, dst):
         dropped, added = change
         if dropped and added in ((), dropped):
-            return Collective(Call.Alltoall if added else Call.Allgather, Lines(src.mesh, dropped))
+            return Collective(Call.Alltoall if added else Call.Allgather, SubMeshes(src.mesh, dropped))
     for call, one, many in ((Call.Gather, target, source), (Call.Scatter, source, target)):
         is_spread = many.cell_count == many.mesh.size >= FEWEST_RANKS_TO_GATHER
         if is_spread and one.mesh.size == 1 and many.cell(one.mesh.ranks[0]) is not None:
@@ -67,7 +70,7 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
         if dst.mesh.position(root) is not None:
             return Collective(Call.Bcast, everyone)
         check_listing(dst.mesh.size, "A broadcast from outside the target mesh")
-        return Collective(Call.Bcast, Lines(line_of([root, *dst.mesh.ranks]), (0,)))
+        return Collective(Call.Bcast, SubMeshes(line_of([root, *dst.mesh.ranks]), (0,)))
     if not same_members(src.mesh, dst.mesh):
         return None
     if target.cell_count == 1:
@@ -78,8 +81,8 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
     return None
 
 
-def _all_of(mesh: Mesh) -> Lines:
-    return Lines(mesh, tuple(range(len(mesh.shape))))
+def _all_of(mesh: Mesh) -> SubMeshes:
+    return SubMeshes(mesh, tuple(range(len(mesh.shape))))
 
 
 def _axes_changed(shape: Shape, src: Layout, dst: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -122,12 +125,12 @@ def at_origin(layout: Layout) -> Layout:
 
 def _first_line(mesh: Mesh, axes: tuple[int, ...]) -> Sequence[int]:
     """The ranks at coordinate 0 of all other axes. Where `axes` are neighbours, that is a slice."""
-    lines = Lines(mesh, axes)
+    submeshes = SubMeshes(mesh, axes)
     if axes and axes[-1] - axes[0] == len(axes) - 1:
         step = math.prod(mesh.shape[axes[-1] + 1 :])
-        return mesh.ranks[: lines.length * step : step]
-    check_listing(lines.length, "A target whose pending axis lies between two others")
-    return lines.through(mesh.ranks[0])
+        return mesh.ranks[: submeshes.size * step : step]
+    check_listing(submeshes.size, "A target whose pending axis lies between two others")
+    return submeshes.members(mesh.ranks[0])
 
 
 def _scattered(shape: Shape, src: Layout, dst: Layout) -> Layout:
@@ -142,3 +145,21 @@ def _scattered(shape: Shape, src: Layout, dst: Layout) -> Layout:
     cut = src.cut(dim)
     entries[dim] = Blocks((cut.axes if cut else ()) + src.partial)
     return Layout(src.mesh, *entries)
+
+
+class _InPlaceBcast(Move):
+    def keeps(self, rank: int) -> Transfer:
+        return Transfer(rank, 0)
+
+
+def plan_replication(layout: Layout, shape: Shape) -> tuple[Layout, Move | None]:
+    """The layout to fill first, and any move that then fills the rest, within the same blocks."""
+    layout = at_origin(layout)
+    if not isinstance(grid := layout.place(shape), Grid) or grid.copies(()) <= _FEW_COPIES:
+        return layout, None
+    mesh, spare = grid.mesh, grid.spare_axes
+    replicating = [mesh.names[axis] for axis in spare if mesh.shape[axis] > 1]
+    first = at_origin(Layout(mesh, *layout.cuts, partial=replicating))
+    return first, _InPlaceBcast(
+        first.place(shape), grid, None, Collective(Call.Bcast, SubMeshes(mesh, spare))
+    )

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .memory import Strided
+from ..memory import Strided
 
 NAME = "copy_strided"
 THREADS = 256
-_MOST_BLOCKS = 1 << 16
+_MAX_BLOCKS = 1 << 16
 _TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long", 16: "uint4"}
 
 _SOURCE = """
@@ -53,4 +53,4 @@ def launch_for(target: Strided, source: Strided) -> Launch:
         dims.append((target.width // unit, unit, unit))
     count = target.nbytes // unit
     numbers = (target.offset, source.offset, count, *(number for dim in dims for number in dim))
-    return Launch(unit, len(dims), min(-(-count // THREADS), _MOST_BLOCKS), tuple(map(np.int64, numbers)))
+    return Launch(unit, len(dims), min(-(-count // THREADS), _MAX_BLOCKS), tuple(map(np.int64, numbers)))

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, DType
-from ..errors import DeviceError, MissingExtraError, UnsupportedError, also_a, import_extra
-from ..layout.shapes import Shape
+from ...dtypes import Array, DType
+from ...errors import DeviceError, MissingExtraError, UnsupportedError, also_a, import_extra
+from ...layout.shapes import Shape
+from ..addresses import address_of
+from ..interface import Backend, RawArray
+from ..memory import Memory, Strided, bounds, is_one_run, packed
 from . import cuda_kernel
-from .addresses import address_of, bounds, is_one_run, packed
-from .backend import Backend, Region
-from .memory import Memory, Strided
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _PORTABLE = 1  # cudaHostAllocPortable: pinned for every GPU of the process
@@ -65,8 +65,8 @@ def as_array(value: Any) -> Any:
         return cupy.asarray(value)
 
 
-def region_of(array: Any) -> Region:
-    return Region(array.data.ptr, array.shape, array.dtype, array.strides, array)
+def raw_array_of(array: Any) -> RawArray:
+    return RawArray(array.data.ptr, array.shape, array.dtype, array.strides, array)
 
 
 def empty(shape: Shape, dtype: DType, index: int) -> Any:
@@ -150,11 +150,11 @@ class CudaBackend(Backend):
             else:
                 stream.synchronize()
 
-    def memory(self, region: Region, stream: Any) -> Memory:
-        return CudaMemory(self, region, stream)
+    def memory(self, raw: RawArray, stream: Any) -> Memory:
+        return CudaMemory(self, raw, stream)
 
-    def array(self, region: Region) -> Any:
-        address, shape, dtype, strides, owner = region
+    def array(self, raw: RawArray) -> Any:
+        address, shape, dtype, strides, owner = raw
         _require_native(dtype)
         if 0 in shape:
             return empty(shape, dtype, self.index)
@@ -177,9 +177,9 @@ class CudaMemory(Memory):
 
     __slots__ = ("_address", "_backend", "_owner", "_stream")
 
-    def __init__(self, backend: CudaBackend, region: Region, stream: Any) -> None:
+    def __init__(self, backend: CudaBackend, raw: RawArray, stream: Any) -> None:
         self._backend, self._stream = backend, stream
-        self._address, self.strides, self._owner = region.address, region.strides, region.owner
+        self._address, self.strides, self._owner = raw.address, raw.strides, raw.owner
 
     def pack(self, parts: Sequence[Strided], into: Array) -> None:
         if not (nbytes := _fitted(parts, into)):
@@ -225,7 +225,7 @@ class CudaMemory(Memory):
         if not self.is_exposed:
             return None
         address = self._address + part.offset
-        return self._backend.array(Region(address, (part.width,), np.dtype(np.uint8), (1,), self._owner))
+        return self._backend.array(RawArray(address, (part.width,), np.dtype(np.uint8), (1,), self._owner))
 
     def synchronize(self) -> None:
         self._backend.synchronize(self._stream)

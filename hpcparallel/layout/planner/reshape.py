@@ -3,25 +3,25 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from .layout import Layout, slabs
-from .limits import counted, spend
-from .mapping import Identity, Mapping
-from .runs import Region, Run, Runs, interval, size_of, strided
-from .shapes import Shape
+from ..layout import Layout, slabs
+from ..limits import counted, spend
+from ..runs import Region, Run, Runs, interval, size_of, strided
+from ..shapes import Shape
+from .index_maps import IdentityMap, IndexMap
 from .transfer import Product
 
 # Up to here, the intervals of a run are followed one by one, so that the ranks between them are skipped.
 _FEW_REPEATS = 256
 
 
-class Reshaping(Mapping):
+class ReshapeMap(IndexMap):
     def __init__(self, shape: Shape, new_shape: Shape) -> None:
         groups = matching_groups(shape, new_shape)
         self._source = _Flattening(shape, [old for old, _ in groups])
         self._target = _Flattening(new_shape, [new for _, new in groups])
 
     def match(self, source: Region, target: Region) -> Product:
-        return Identity().match(self._source.flatten(source), self._target.flatten(target))
+        return IdentityMap().match(self._source.flatten(source), self._target.flatten(target))
 
     def sources_of(self, target: Region) -> Region:
         return self._source.cover(self._target.flatten(target))

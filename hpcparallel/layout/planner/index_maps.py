@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .limits import counted, spend
-from .runs import Region, Run, Runs, interval, overlap, shared_size, strided
-from .shapes import Shape
-from .transfer import CountedSpans, Product, Span, Spans, Walk
+from ..limits import counted, spend
+from ..runs import Region, Run, Runs, interval, overlap, shared_size, strided
+from ..shapes import Shape
+from .transfer import LazySpans, LocalIndexer, Product, Span, Spans
 
 
-class Mapping(ABC):
+class IndexMap(ABC):
     """Relates the indices of a source tensor to those of a target."""
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Mapping(ABC):
         return local_shape
 
 
-class Stretch(NamedTuple):
+class AffineRange(NamedTuple):
     """For t below `length`, target index `target + t * target_step` takes `source + t * source_step`."""
 
     length: int
@@ -47,7 +47,7 @@ class Stretch(NamedTuple):
     target_step: int = 1
 
 
-class Identity(Mapping):
+class IdentityMap(IndexMap):
     def match(self, source: Region, target: Region) -> Product:
         return tuple(_in_both(held, wanted) for held, wanted in zip(source, target, strict=True))
 
@@ -58,13 +58,13 @@ class Identity(Mapping):
         return source
 
 
-class Stretches(Mapping):
+class PiecewiseAffineMap(IndexMap):
     """Maps each dimension piece by piece: slices, shifts, reversals and repeats.
 
     A target index that no stretch names is left as it is.
     """
 
-    def __init__(self, dims: Sequence[Sequence[Stretch]]) -> None:
+    def __init__(self, dims: Sequence[Sequence[AffineRange]]) -> None:
         self.dims = dims
 
     def match(self, source: Region, target: Region) -> Product:
@@ -80,9 +80,11 @@ class Stretches(Mapping):
             for stretches, held, wanted in zip(self.dims, source, target, strict=True)
         )
 
-    def transposed(self) -> "Stretches":
+    def transposed(self) -> "PiecewiseAffineMap":
         """The same pairs of indices, from the target to the source."""
-        return Stretches([[Stretch(n, t, s, dt, ds) for n, s, t, ds, dt in dim] for dim in self.dims])
+        return PiecewiseAffineMap(
+            [[AffineRange(n, t, s, dt, ds) for n, s, t, ds, dt in dim] for dim in self.dims]
+        )
 
     def sources_of(self, target: Region) -> Region:
         return self.transposed().targets_of(target)
@@ -92,48 +94,50 @@ class Stretches(Mapping):
             tuple(
                 run
                 for part in stretches
-                for track in _along(held, part.source, part.source_step, part.length)
-                for run in _image(track.run, part.target, part.target_step)
+                for local_run in _along(held, part.source, part.source_step, part.length)
+                for run in _image(local_run.run, part.target, part.target_step)
             )
             for stretches, held in zip(self.dims, source, strict=True)
         )
 
 
-class _Track(NamedTuple):
+class _LocalRun(NamedTuple):
     """A run, and where its indices lie in a shard."""
 
     run: Run
-    walk: Walk
+    walk: LocalIndexer
 
     def local(self, index: int) -> int:
         repeat, within = divmod(index - self.run.start, self.run.stride)
         return self.walk.start + repeat * self.walk.jump + within * self.walk.step
 
-    def follow(self, part: Run) -> Walk:
+    def follow(self, part: Run) -> LocalIndexer:
         start = self.local(part.start)
         jump = self.local(part.start + part.stride) - start if part.repeats > 1 else 0
-        return Walk(start, jump, self.walk.step)
+        return LocalIndexer(start, jump, self.walk.step)
 
 
-def _tracks(runs: Runs) -> list[_Track]:
+def _local_runs(runs: Runs) -> list[_LocalRun]:
     starts = itertools.accumulate((run.size for run in runs), initial=0)
-    return [_Track(run, Walk(start, run.length, 1)) for run, start in zip(runs, starts, strict=False)]
+    return [
+        _LocalRun(run, LocalIndexer(start, run.length, 1)) for run, start in zip(runs, starts, strict=False)
+    ]
 
 
 def _in_both(source: Runs, target: Runs) -> Spans:
     spend(4 + 2 * (len(source) + len(target)))
     if all(any(run.repeats > 1 for run in runs) for runs in (source, target)):
-        return CountedSpans(shared_size(source, target), _common_spans, source, target)
+        return LazySpans(shared_size(source, target), _common_spans, source, target)
     return tuple(_common_spans(source, target))
 
 
 def _common_spans(source: Runs, target: Runs) -> Iterator[Span]:
-    return _spans(_tracks(source), _tracks(target))
+    return _spans(_local_runs(source), _local_runs(target))
 
 
-def _spans(sources: list[_Track], targets: list[_Track]) -> Iterator[Span]:
+def _spans(sources: list[_LocalRun], targets: list[_LocalRun]) -> Iterator[Span]:
     """Intersect two lists of tracks, each sorted by its starts."""
-    reach = list(itertools.accumulate((track.run.stop for track in targets), max))
+    reach = list(itertools.accumulate((local_run.run.stop for local_run in targets), max))
     for source in sources:
         for position in range(bisect.bisect_right(reach, source.run.start), len(targets)):
             target = targets[position]
@@ -144,23 +148,28 @@ def _spans(sources: list[_Track], targets: list[_Track]) -> Iterator[Span]:
 
 
 @functools.lru_cache(maxsize=16)  # from one peer to the next, most dimensions stay the same
-def _along(runs: Runs, start: int, step: int, length: int) -> list[_Track]:
+def _along(runs: Runs, start: int, step: int, length: int) -> list[_LocalRun]:
     """The values of t below `length` for which index `start + t * step` is in `runs`."""
     if length <= 0:
         return []
     if step == 0:
-        held = [track for track in _tracks(runs) if any(overlap(track.run, Run(start, 1, 1, 1)))]
-        return [_Track(Run(0, length, length, 1), Walk(track.local(start), 0, 0)) for track in held]
+        held = [
+            local_run for local_run in _local_runs(runs) if any(overlap(local_run.run, Run(start, 1, 1, 1)))
+        ]
+        return [
+            _LocalRun(Run(0, length, length, 1), LocalIndexer(local_run.local(start), 0, 0))
+            for local_run in held
+        ]
     (visited,) = strided(min(start, start + (length - 1) * step), 1, abs(step), length)
     sign = 1 if step > 0 else -1
     found = []
-    for track in _tracks(runs):
-        for part in overlap(track.run, visited):
+    for local_run in _local_runs(runs):
+        for part in overlap(local_run.run, visited):
             first = part.start if step > 0 else part.stop - 1
-            at, jump = track.local(first), sign * track.follow(part).jump
+            at, jump = local_run.local(first), sign * local_run.follow(part).jump
             (run,) = strided((first - start) // step, part.length, part.stride // abs(step), part.repeats)
             # Single indices that come at consecutive t have merged into one interval.
-            found.append(_Track(run, Walk(at, jump, jump if run.repeats < part.repeats else sign)))
+            found.append(_LocalRun(run, LocalIndexer(at, jump, jump if run.repeats < part.repeats else sign)))
     return sorted(found)
 
 

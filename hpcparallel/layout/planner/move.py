@@ -2,18 +2,19 @@
 
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .limits import counted, spend
-from .mapping import Identity, Mapping
-from .mesh import Mesh
+from ..limits import counted, spend
+from ..mesh import Mesh, line_of
+from ..placement import Placement
+from ..shapes import Shape, c_strides, flat_index
+from .index_maps import IdentityMap, IndexMap
 from .pairing import pair
-from .placement import Placement
-from .shapes import c_strides, flat_index
-from .transfer import Transfer, transfer_of
+from .transfer import LocalIndexer, Span, Transfer, transfer_of, whole_transfer
 
 DEFAULT_MAX_BUFFER = 32 << 20
 
@@ -40,22 +41,22 @@ class Call(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Lines:
+class SubMeshes:
     """A mesh divided into the groups of ranks that differ only on `axes`."""
 
     mesh: Mesh
     axes: tuple[int, ...]
 
     @functools.cached_property
-    def length(self) -> int:
+    def size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     @functools.cached_property
     def ranks(self) -> Sequence[int] | None:
         """The ranks in order, if there is only one line."""
-        return self.mesh.ranks if self.length == self.mesh.size else None
+        return self.mesh.ranks if self.size == self.mesh.size else None
 
-    def through(self, rank: int) -> list[int]:
+    def members(self, rank: int) -> list[int]:
         """The ranks in line with `rank`, in order. There are none for a rank outside the mesh."""
         coords = self.mesh.coords(rank)
         if coords is None:
@@ -73,10 +74,10 @@ class Lines:
 
 
 class Collective(NamedTuple):
-    """A move that is exactly `call` within each of `lines`. A root is the one rank of its placement."""
+    """A move that is exactly `call` within each of `submeshes`. A root is the one rank of its placement."""
 
     call: Call
-    lines: Lines
+    submeshes: SubMeshes
 
 
 class Move:
@@ -89,19 +90,19 @@ class Move:
         self,
         source: Placement,
         target: Placement,
-        mapping: Mapping | None = None,
+        index_map: IndexMap | None = None,
         collective: Collective | None = None,
     ) -> None:
         self.source, self.target, self.collective = source, target, collective
-        self.mapping = mapping or Identity()
-        self._pairing = pair(source, target, self.mapping)
+        self.index_map = index_map or IdentityMap()
+        self._pairing = pair(source, target, self.index_map)
 
     def between(self, sender: int, receiver: int, peer: int) -> Transfer:
         """All that `receiver` needs of what `sender` holds, whoever is to send it."""
         held, wanted = self.source.region_of(sender), self.target.region_of(receiver)
         if held is None or wanted is None:
             return Transfer(peer, 0)
-        return transfer_of(peer, self.mapping.match(held, wanted))
+        return transfer_of(peer, self.index_map.match(held, wanted))
 
     def keeps(self, rank: int) -> Transfer:
         """What `rank` copies from its own source shard."""
@@ -112,8 +113,8 @@ class Move:
         if wanted is None or not all(wanted):
             return
         own = self.source.cell(rank)
-        for cell in counted(self.source.cells_touching(self.mapping.sources_of(wanted)), self.steps_a_peer):
-            if cell != own and all(product := self.mapping.match(self.source.region(cell), wanted)):
+        for cell in counted(self.source.cells_touching(self.index_map.sources_of(wanted)), self.steps_a_peer):
+            if cell != own and all(product := self.index_map.match(self.source.region(cell), wanted)):
                 yield transfer_of(self._pairing.sender(cell, rank), product)
 
     def sends(self, rank: int) -> Iterator[Transfer]:
@@ -121,7 +122,7 @@ class Move:
         if cell is None or not all(held := self.source.region(cell)):
             return
         for wanted, receiver in counted(self._pairing.receivers(rank, cell), self.steps_a_peer):
-            if all(product := self.mapping.match(held, self.target.region(wanted))):
+            if all(product := self.index_map.match(held, self.target.region(wanted))):
                 yield transfer_of(receiver, product)
 
     @functools.cached_property
@@ -138,11 +139,11 @@ class Move:
         """The MPI collective that runs this move, or None for messages. All ranks get the same answer."""
         if self.collective is None:
             return None
-        call, lines = self.collective
+        call, submeshes = self.collective
         if call.is_pairwise:
-            small = max(LARGEST_ALLTOALL_SHARD, LARGEST_ALLTOALL_PIECE * lines.length)
+            small = max(LARGEST_ALLTOALL_SHARD, LARGEST_ALLTOALL_PIECE * submeshes.size)
             return call if self.largest * itemsize <= min(small, max_buffer // 2, 1 << 30) else None
-        if call is Call.Allgather and max_buffer < (lines.length + 1) * itemsize:
+        if call is Call.Allgather and max_buffer < (submeshes.size + 1) * itemsize:
             return None
         return call
 
@@ -160,8 +161,8 @@ class Summation(Move):
 
     def _with_line(self, rank: int, incoming: bool) -> Iterator[Transfer]:
         if self.source.cell(rank) is not None:
-            spend(self.collective.lines.length * self.steps_a_peer)
-        line = self.collective.lines.through(rank)
+            spend(self.collective.submeshes.size * self.steps_a_peer)
+        line = self.collective.submeshes.members(rank)
         if line and self.collective.call is Call.Allreduce:
             transfers = self._even_shares(rank, line)
         elif incoming:
@@ -172,7 +173,7 @@ class Summation(Move):
 
     def traffic_of_line(self, rank: int) -> tuple[int, int]:
         """The elements and messages of a line whose ranks all get a shard like that of `rank`."""
-        size, length = math.prod(self.target.local_shape(rank)), self.collective.lines.length
+        size, length = math.prod(self.target.local_shape(rank)), self.collective.submeshes.size
         if self.collective.call is not Call.Allreduce:
             return length * (length - 1) * size, length * (length - 1) * bool(size)
         idle = max(0, length - size)  # two ranks that both have no part exchange nothing
@@ -183,3 +184,41 @@ class Summation(Move):
 
     def sends(self, rank: int) -> Iterator[Transfer]:
         return self._with_line(rank, incoming=False)
+
+
+class AlltoallvMove(Move):
+    """One rank's part of an Alltoall along `axis`. It has no placements, and answers only for that rank.
+
+    The source's next `sent[p]` indices go to rank p, and the target's next `received[p]` come from it.
+    `shape` gives the other extents. `largest` bounds every rank's blocks, and is the same on all.
+    """
+
+    def __init__(
+        self, rank: int, shape: Shape, axis: int, sent: Sequence[int], received: Sequence[int], largest: int
+    ) -> None:
+        self.index_map, self.largest = IdentityMap(), largest
+        self.collective = Collective(Call.Alltoall, SubMeshes(line_of(range(len(sent))), (0,)))
+        self._rank, self._axis, self._sent, self._received = rank, axis, sent, received
+        (self._whole,) = whole_transfer(rank, shape).products
+        self._sent_from = list(itertools.accumulate(sent, initial=0))
+        self._received_at = list(itertools.accumulate(received, initial=0))
+
+    def between(self, sender: int, receiver: int, peer: int) -> Transfer:
+        """Of a transfer with another rank, only this rank's end is known."""
+        count = self._sent[receiver] if sender == self._rank else self._received[sender]
+        span = Span(
+            1,
+            count,
+            LocalIndexer(self._sent_from[receiver], 0, 1),
+            LocalIndexer(self._received_at[sender], 0, 1),
+        )
+        along = (span,) if count else ()
+        return transfer_of(peer, (*self._whole[: self._axis], along, *self._whole[self._axis + 1 :]))
+
+    def receives(self, rank: int) -> Iterator[Transfer]:
+        transfers = (self.between(peer, rank, peer) for peer in range(len(self._sent)) if peer != rank)
+        return (transfer for transfer in transfers if transfer.size)
+
+    def sends(self, rank: int) -> Iterator[Transfer]:
+        transfers = (self.between(rank, peer, peer) for peer in range(len(self._sent)) if peer != rank)
+        return (transfer for transfer in transfers if transfer.size)

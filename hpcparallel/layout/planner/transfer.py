@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .runs import Runs
-from .shapes import Shape
+from ..runs import Runs
+from ..shapes import Shape
 
 
-class Walk(NamedTuple):
+class LocalIndexer(NamedTuple):
     """Local index `start + k * jump + j * step` for element j of interval k."""
 
     start: int
@@ -23,12 +23,12 @@ class Span(NamedTuple):
 
     repeats: int
     length: int
-    source: Walk
-    target: Walk
+    source: LocalIndexer
+    target: LocalIndexer
 
 
 @dataclass(frozen=True)
-class CountedSpans:
+class LazySpans:
     """Spans that may be many, so they are listed only when data moves."""
 
     size: int
@@ -43,7 +43,7 @@ class CountedSpans:
         return self.listing(self.source, self.target)
 
 
-Spans: TypeAlias = tuple[Span, ...] | CountedSpans
+Spans: TypeAlias = tuple[Span, ...] | LazySpans
 Product: TypeAlias = tuple[Spans, ...]
 
 
@@ -86,12 +86,12 @@ def transfer_of(peer: int, *products: Product) -> Transfer:
 
 
 def _size_of(spans: Spans) -> int:
-    return spans.size if isinstance(spans, CountedSpans) else sum(s.repeats * s.length for s in spans)
+    return spans.size if isinstance(spans, LazySpans) else sum(s.repeats * s.length for s in spans)
 
 
 def whole_transfer(peer: int, shape: Shape) -> Transfer:
     """All of an array, to the same places in another."""
-    straight = Walk(0, 0, 1)
+    straight = LocalIndexer(0, 0, 1)
     return transfer_of(peer, tuple((Span(1, n, straight, straight),) if n else () for n in shape))
 
 
@@ -126,7 +126,7 @@ def _split(view: View, limit: int) -> Iterator[View]:
             yield from _split(View(offset + row * strides[0], shape[1:], strides[1:]), limit)
 
 
-def _view(spans: Sequence[Span], walks: Sequence[Walk], strides: Sequence[int]) -> View:
+def _view(spans: Sequence[Span], walks: Sequence[LocalIndexer], strides: Sequence[int]) -> View:
     offset, shape, steps = 0, [], []
     for span, walk, stride in zip(spans, walks, strides, strict=True):
         offset += walk.start * stride

@@ -2,21 +2,22 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ..dtypes import movable
+from ...dtypes import movable
+from ..layout import Layout, as_layout
+from ..limits import MAX_STEPS, step_budget
+from ..mesh import Immutable
+from ..shapes import Shape, ShapeLike, as_shape, reshaped, whole_number
 from .costs import Costs, check_max_buffer, costs_of
-from .layout import Layout, as_layout
-from .limits import MOST_STEPS, limited
-from .mesh import Value
-from .moves import Move
-from .shapes import Shape, ShapeLike, as_shape, reshaped, whole_number
+from .move import Move
 from .steps import steps_between
 from .transfer import Transfer
 
 
-class Plan(Value):
+class Plan(Immutable):
     """How a tensor gets from one layout to another. Made by `plan`; needs no MPI."""
 
     shape: Shape
@@ -35,13 +36,13 @@ class Plan(Value):
     def receives(self, rank: int) -> list[Transfer]:
         """What `rank` gets from other ranks: transfers, each with `.peer` and `.size` in elements."""
         rank = whole_number(rank, "A rank")
-        with limited(MOST_STEPS):
+        with step_budget(MAX_STEPS):
             return [transfer for step in self.steps for transfer in _by_peer(step.receives(rank))]
 
     def sends(self, rank: int) -> list[Transfer]:
         """What `rank` gives to other ranks: transfers, each with `.peer` and `.size` in elements."""
         rank = whole_number(rank, "A rank")
-        with limited(MOST_STEPS):
+        with step_budget(MAX_STEPS):
             return [transfer for step in self.steps for transfer in _by_peer(step.sends(rank))]
 
     def costs(self, dtype: DTypeLike, *, max_buffer: int | None = None) -> Costs:
@@ -59,6 +60,13 @@ class Plan(Value):
         )
         return f"{heading}\n\n{self.costs(dtype, max_buffer=max_buffer)}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The moves are left out, so that a pickle doesn't depend on how the planner works.
+        return {"_key": self._key}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Plan.__init__(self, *state["_key"])
+
     def __repr__(self) -> str:
         return f"plan({self.shape}, {self.src!r}, {self.dst!r}, new_shape={self.new_shape})"
 
@@ -67,10 +75,10 @@ def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | N
     """Plan the movement of a tensor from `src` to `dst`, reshaped if `new_shape` is given. Needs no MPI."""
     shape = as_shape(shape)
     new_shape = shape if new_shape is None else reshaped(shape, new_shape)
-    return checked_plan(shape, as_layout(src), as_layout(dst), new_shape)
+    return cached_plan(shape, as_layout(src), as_layout(dst), new_shape)
 
 
-checked_plan = functools.lru_cache(maxsize=256)(Plan)
+cached_plan = functools.lru_cache(maxsize=256)(Plan)
 """For arguments that are already of the right types."""
 
 

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from ..errors import ArgumentError
-from .cuts import Pieces
-from .mapping import Stretch, Stretches
-from .moves import Move
-from .placement import Boxes, Grid, Placement
-from .runs import Run, Runs, interval
+from ...errors import ArgumentError
+from ..cuts import Pieces
+from ..placement import Boxes, Grid, Placement
+from ..runs import Run, Runs, interval
+from .index_maps import AffineRange, PiecewiseAffineMap
+from .move import Move
 from .transfer import Transfer, transfer_of
 
 Widths: TypeAlias = tuple[tuple[int, int], ...]
@@ -21,7 +21,7 @@ BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "c
     "grid-constant": "constant",
 }
 
-_MOST_LAPS = 1024  # each lap is a piece of the plan
+_MAX_REPEATS = 1024  # each lap is a piece of the plan
 
 
 class HaloMove(Move):
@@ -33,10 +33,12 @@ class HaloMove(Move):
     def __init__(self, source: Placement, widths: Widths, boundaries: Sequence[str]) -> None:
         self.widths = widths
         dims = zip(source.shape, widths, boundaries, strict=True)
-        mapping = Stretches([list(_extension(extent, *width, mode)) for extent, width, mode in dims])
-        super().__init__(source, _grown(source, widths), mapping)
+        index_map = PiecewiseAffineMap(
+            [list(_extension(extent, *width, mode)) for extent, width, mode in dims]
+        )
+        super().__init__(source, _grown(source, widths), index_map)
         shifts = [-before for before, _ in widths]
-        self.adjoint = _GhostsToOwners(self.target, source, mapping.transposed(), shifts)
+        self.adjoint = _GhostsToOwners(self.target, source, index_map.transposed(), shifts)
 
     def keeps(self, rank: int) -> Transfer:
         return _without_interior(super().keeps(rank), [before for before, _ in self.widths])
@@ -45,8 +47,10 @@ class HaloMove(Move):
 class _GhostsToOwners(Move):
     """Takes each ghost cell to the cell that it stands for. Several may meet there, so run it as a sum."""
 
-    def __init__(self, padded: Placement, target: Placement, mapping: Stretches, shifts: list[int]) -> None:
-        super().__init__(padded, target, mapping)
+    def __init__(
+        self, padded: Placement, target: Placement, index_map: PiecewiseAffineMap, shifts: list[int]
+    ) -> None:
+        super().__init__(padded, target, index_map)
         self._shifts = shifts
 
     def keeps(self, rank: int) -> Transfer:
@@ -63,24 +67,24 @@ def _without_interior(kept: Transfer, shifts: list[int]) -> Transfer:
     return transfer_of(kept.peer, *ghosts)
 
 
-def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[Stretch]:
+def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[AffineRange]:
     """Map the extended dimension, whose index 0 is the first ghost cell, onto the real one."""
     if not extent:
         return
-    yield Stretch(extent, 0, before)
+    yield AffineRange(extent, 0, before)
     if mode == "constant":
         return
-    if mode != "nearest" and extent > 1 and max(before, after) > _MOST_LAPS * extent:
+    if mode != "nearest" and extent > 1 and max(before, after) > _MAX_REPEATS * extent:
         raise ArgumentError(
             f"A halo of {max(before, after)} would repeat a dimension of extent {extent} more than "
-            f'{_MOST_LAPS} times, which is the limit for boundary "{mode}".\n'
+            f'{_MAX_REPEATS} times, which is the limit for boundary "{mode}".\n'
             "Give each dimension its own halo."
         )
     for start, stop in ((-before, 0), (extent, extent + after)):
         while start < stop:
             source, step, room = _continuation(start, extent, mode)
             length = min(room or stop - start, stop - start)
-            yield Stretch(length, source, start + before, step)
+            yield AffineRange(length, source, start + before, step)
             start += length
 
 

@@ -11,7 +11,7 @@ from .layout import Entry, Layout
 from .shapes import Shape, flat_index
 
 
-def share_of_shape(layout: Layout, shard: Shape, ndim: int, rank: int) -> Array:
+def shape_contribution(layout: Layout, shard: Shape, ndim: int, rank: int) -> Array:
     """What `rank` adds to each extent. Of the ranks that hold the same indices, only the first counts."""
     share, coords = np.zeros(ndim, np.int64), layout.mesh.coords(rank)
     if coords is not None and len(shard) == ndim:
@@ -21,7 +21,7 @@ def share_of_shape(layout: Layout, shard: Shape, ndim: int, rank: int) -> Array:
     return share
 
 
-def follows(layout: Layout, shape: Shape, shard: Shape, rank: int) -> bool:
+def shard_matches(layout: Layout, shape: Shape, shard: Shape, rank: int) -> bool:
     """Whether `rank` has the shard that `layout` gives it, or needs none."""
     try:
         return layout.local_shape(shape, rank) == shard or layout.mesh.position(rank) is None
@@ -29,7 +29,7 @@ def follows(layout: Layout, shape: Shape, shard: Shape, rank: int) -> bool:
         return False
 
 
-def fitted_to_shards(layout: Layout, shards: Sequence[Shape]) -> tuple[Layout, Shape]:
+def fit_to_shards(layout: Layout, shards: Sequence[Shape]) -> tuple[Layout, Shape]:
     """`shards` has a shape for each rank. A plain cut that they don't follow is given their sizes."""
     mesh = layout.mesh
     first = mesh.ranks[0]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array
-from .addresses import address_of, bounds, host_bytes
-from .backend import Backend, Region
-from .host import HostMemory
-from .memory import Memory, Strided
+from ...dtypes import Array
+from ..addresses import address_of, host_bytes
+from ..host import HostMemory
+from ..interface import Backend, RawArray
+from ..memory import Memory, Strided, bounds
 
 
 def device_count() -> int:
@@ -51,11 +51,11 @@ class CpuBackend(Backend):
     def synchronize(self, stream: Any = None) -> None:
         pass
 
-    def memory(self, region: Region, stream: Any) -> Memory:
-        return HostMemory(self.array(region))
+    def memory(self, raw: RawArray, stream: Any) -> Memory:
+        return HostMemory(self.array(raw))
 
-    def array(self, region: Region) -> Array:
-        address, shape, dtype, strides, owner = region
+    def array(self, raw: RawArray) -> Array:
+        address, shape, dtype, strides, owner = raw
         if 0 in shape:
             return np.empty(shape, dtype)
         low, high = bounds(Strided(0, shape, strides, dtype.itemsize))

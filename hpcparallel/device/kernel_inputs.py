@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..dtypes import Array
 from ..errors import ArgumentError
 from ..layout.shapes import Shape, ShapeLike, as_shape
 
@@ -30,3 +34,12 @@ def batch_of_one(shape: Shape, is_hwc: bool, channels: ShapeLike | Iterable[int]
             f"channels={allowed}.\nCheck is_hwc, or add {count} to channels."
         )
     return batch
+
+
+def parameter_array(values: ArrayLike, dtype: type[np.generic]) -> Array:
+    given = np.asarray(values)
+    kinds, wanted = ("biu", "integers") if dtype is np.int64 else ("biuf", "real numbers")
+    too_large = dtype is np.int64 and given.dtype.kind == "u" and (given > np.iinfo(np.int64).max).any()
+    if given.size == 0 or given.dtype.kind not in kinds or too_large:
+        raise ArgumentError(f"Give one or more {wanted} that fit {np.dtype(dtype)}, not {values!r}.")
+    return np.atleast_1d(given).astype(dtype)

@@ -4,10 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from .limits import counted
-from .mapping import Identity, Mapping
-from .placement import Cell, Grid, Placement
-from .runs import Region
+from ..limits import counted
+from ..placement import Cell, Grid, Placement
+from ..runs import Region
+from .index_maps import IdentityMap, IndexMap
 
 
 class Pairing(ABC):
@@ -20,24 +20,24 @@ class Pairing(ABC):
         """The ranks that `sender` would serve, with their target cells. Some may need nothing."""
 
 
-def pair(source: Placement, target: Placement, mapping: Mapping) -> Pairing:
+def pair(source: Placement, target: Placement, index_map: IndexMap) -> Pairing:
     if isinstance(source, Grid) and isinstance(target, Grid) and share_mesh(source, target):
-        return _Nearest(source, target, mapping)
-    return _InTurn(source, target, mapping)
+        return _Nearest(source, target, index_map)
+    return _RoundRobin(source, target, index_map)
 
 
 def share_mesh(a: Placement, b: Placement) -> bool:
     return a.mesh.shape == b.mesh.shape and a.mesh.ranks == b.mesh.ranks
 
 
-class _InTurn(Pairing):
+class _RoundRobin(Pairing):
     """The ranks that need a cell are numbered, and its holders take them in turn."""
 
-    def __init__(self, source: Placement, target: Placement, mapping: Mapping) -> None:
-        self.source, self.target, self.mapping = source, target, mapping
+    def __init__(self, source: Placement, target: Placement, index_map: IndexMap) -> None:
+        self.source, self.target, self.index_map = source, target, index_map
 
     def _needed(self, cell: Cell) -> Region:
-        return self.mapping.targets_of(self.source.region(cell))
+        return self.index_map.targets_of(self.source.region(cell))
 
     def sender(self, cell: Cell, receiver: int) -> int:
         copies = self.source.copies(cell)
@@ -61,9 +61,9 @@ class _Nearest(Pairing):
     nearest replica, the one after by the replica beside that, and so on.
     """
 
-    def __init__(self, source: Grid, target: Grid, mapping: Mapping) -> None:
-        self.source, self.target, self.mapping = source, target, mapping
-        self.rotating = _rotating_axes(source, target, mapping)
+    def __init__(self, source: Grid, target: Grid, index_map: IndexMap) -> None:
+        self.source, self.target, self.index_map = source, target, index_map
+        self.rotating = _rotating_axes(source, target, index_map)
         self.cut_in_both = sorted(source.cut_axes & target.cut_axes)
         self.cut_in_source = sorted(source.cut_axes - target.cut_axes)
 
@@ -112,7 +112,7 @@ class _Nearest(Pairing):
         pinned = {axis: mine[axis] for axis in grid.spare_axes if axis not in self.rotating}
         free, replicas = self._count(self.cut_in_source), self._count(self.rotating)
         origin = grid.index_on(self.cut_in_source, mine)
-        needy = self.target.cells_touching(self.mapping.targets_of(grid.region(cell)), pinned)
+        needy = self.target.cells_touching(self.index_map.targets_of(grid.region(cell)), pinned)
         for wanted in counted(needy, 10 + len(mine) + len(cell)):
             theirs = list(mine)
             self.target.move_to_cell(wanted, theirs)
@@ -124,10 +124,10 @@ class _Nearest(Pairing):
                     yield wanted, grid.mesh.rank_at(theirs)
 
 
-def _rotating_axes(source: Grid, target: Grid, mapping: Mapping) -> list[int]:
+def _rotating_axes(source: Grid, target: Grid, index_map: IndexMap) -> list[int]:
     if not source.cut_axes:
         return []
-    if not isinstance(mapping, Identity):
+    if not isinstance(index_map, IdentityMap):
         return sorted(target.cut_axes - source.cut_axes)
     return [
         axis

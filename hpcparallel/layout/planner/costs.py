@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..errors import ArgumentError, LayoutError
-from .limits import counted, limited, spend
-from .mapping import Identity
-from .mesh import Mesh, same_members
-from .moves import DEFAULT_MAX_BUFFER, Move, Summation
-from .placement import Grid, Placement
-from .runs import Runs, shared_size, size_of
-from .shapes import whole_number
+from ...errors import ArgumentError, LayoutError
+from ..limits import counted, spend, step_budget
+from ..mesh import Mesh, same_members
+from ..placement import Grid, Placement
+from ..runs import Runs, shared_size, size_of
+from ..shapes import whole_number
+from .index_maps import IdentityMap
+from .move import DEFAULT_MAX_BUFFER, Move, Summation
 
 # Totals visit ranks for this many steps, then scale up.
 _WORK_LIMIT = 1_700_000
@@ -55,7 +55,7 @@ def costs_of(steps: Sequence[Move], result: Placement, itemsize: int, max_buffer
         elements, transfers, is_counted = _count(step)
         traffic, messages, exact = traffic + elements, messages + transfers, exact and is_counted
         if (call := step.call(itemsize, max_buffer)) and step.collective:
-            calls.append(f"{call.name} among {step.collective.lines.length} ranks (as {call.value})")
+            calls.append(f"{call.name} among {step.collective.submeshes.size} ranks (as {call.value})")
         elif transfers:
             calls.append("Isend and Irecv")
     source = steps[0].source
@@ -88,7 +88,7 @@ def _held_already(step: Move, mesh: Mesh) -> int:
 
 
 def _addends(step: Move) -> int:
-    return step.collective.lines.length if isinstance(step, Summation) else 1
+    return step.collective.submeshes.size if isinstance(step, Summation) else 1
 
 
 def _count(step: Move) -> tuple[int, int, bool]:
@@ -103,7 +103,7 @@ def _count(step: Move) -> tuple[int, int, bool]:
         )
         return elements // _addends(step), transfers // _addends(step), exact
     measure: Callable[[int], _Figures] = by_transfers
-    if type(step) is Move and isinstance(step.source, Grid) and isinstance(step.mapping, Identity):
+    if type(step) is Move and isinstance(step.source, Grid) and isinstance(step.index_map, IdentityMap):
         measure = _by_dimensions(step.source, step.target)
     elements, transfers, exact = _total(*ranks, measure, each, _WORK_LIMIT)
     if isinstance(step.target, Grid):  # a sample may overshoot all that the ranks hold
@@ -139,7 +139,7 @@ def _total(
     """Add up figures over `count` ranks, or over as many as `steps` allow. A rank takes at least `each`."""
     rows, visits = [], count if count * each <= steps else min(count, _LARGEST_SAMPLE)
     try:
-        with limited(steps):
+        with step_budget(steps):
             for place in counted(random.Random(0).sample(range(count), visits), each):
                 rows.append(measure(rank_at(place)))
     except LayoutError:  # the steps have run out

@@ -1,0 +1,6 @@
+"""The planner: what each rank sends and receives to get from one placement to another.
+
+A `Plan` (plans.py) is one or two moves, which steps.py picks. A `Move` (move.py) intersects a rank's region
+with those of its peers, through an index map (index_maps.py, reshape.py, halo.py). pairing.py decides which
+replica sends. The result is one `Transfer` (transfer.py) for each peer. costs.py adds them up over the job.
+"""
