@@ -1,4 +1,4 @@
-"""The boxes of `Layout.from_boxes`: reading them, and checking that they tile a shape."""
+"""Boxes of indices: arithmetic on them, and reading and checking those of `Layout.from_boxes`."""
 
 import functools
 from collections import Counter
@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import xxhash
 
+from ..dtypes import Array
 from ..errors import LayoutError
 from .placement import Box, Boxes
 from .runs import interval
@@ -105,3 +106,32 @@ def _fault_at(index: tuple[int, ...], placed: Boxes) -> LayoutError:
         f"The boxes {first} and {second} partly overlap, at index {index}.\n"
         "Make them disjoint, or equal if they are replicas."
     )
+
+
+def with_interval(box: Box, dim: int, ends: tuple[int, int]) -> Box:
+    return (*box[:dim], ends, *box[dim + 1 :])
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def contains(outer: Box, inner: Box) -> bool:
+    return all(a <= start and stop <= b for (a, b), (start, stop) in zip(outer, inner, strict=True))
+
+
+def intersection(one: Box, other: Box) -> Box | None:
+    box = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+    return box if all(start < stop for start, stop in box) else None
+
+
+def slices_within(outer: Box, inner: Box) -> tuple[slice, ...]:
+    """Where `inner` lies in an array that holds `outer`."""
+    return tuple(slice(start - a, stop - a) for (a, _), (start, stop) in zip(outer, inner, strict=True))
+
+
+def part_of(array: Array, outer: Box, inner: Box) -> Array:
+    """A view of `inner`, in an array that holds `outer`."""
+    index: Any = (*slices_within(outer, inner), ...)
+    part: Array = array[index]
+    return part

@@ -1,7 +1,11 @@
 """An ONNX model cut over ranks. ONNX Runtime does all the arithmetic.
 
-A `Graph` is traced on the input's shapes, which gives each node a `Rule`. A mode gives each rule a
-dimension to cut, the rules are grouped into pieces, and a `Schedule` shares out each piece's rows.
+`SplitModel` (model.py) runs a model on sharded tensors, and streaming.py runs one from files to files.
+Below them, each folder uses only those before it: `graph` loads the model, `rules` says how each operator
+can be cut, `planning` decides which rank computes which rows, and `runtime` carries that out.
+
+A "row" is an index along the dimension that is cut, and intervals.py has the arithmetic on rows. A "piece" is
+a chain of operators between two exchanges. A "tile" is the part of a piece that a rank computes at once.
 """
 
 from ..errors import import_extra

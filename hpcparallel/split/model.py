@@ -14,14 +14,14 @@ from ..layout import Layout
 from ..layout.mesh import line_of
 from ..tensor import ShardedTensor
 from ..tensor.sharded import resolved
-from .arguments import by_name, check_input, require_all
-from .explaining import explain
-from .graph import Graph
-from .resources import share_of_node
-from .sessions import Engine, check_graph
-from .settings import CHANNEL_MODES, Settings, checked_count, checked_mode, checked_rates
-from .spans import Value
-from .splits import Split
+from .graph.nodes import Graph
+from .graph.sessions import SessionConfig, check_graph
+from .intervals import ValueInfo
+from .planning.explain import explain
+from .planning.settings import CHANNEL_MODES, Settings, checked_count, checked_mode, checked_rates
+from .runtime.arguments import by_name, check_input, require_all
+from .runtime.executor import Executor
+from .runtime.resources import share_of_node
 
 
 class SplitModel:
@@ -59,7 +59,7 @@ class SplitModel:
                 max_chain=checked_count(max_chain, "max_chain"),
                 memory=checked_count(memory, "memory, in bytes,"),
             )
-            engine, threads = Engine(device), checked_count(threads, "threads")
+            config, threads = SessionConfig(device), checked_count(threads, "threads")
             graph = Graph(model)
             check_graph(graph)
             if mode not in (*CHANNEL_MODES, "auto"):  # then the files are no longer needed
@@ -67,41 +67,41 @@ class SplitModel:
             chosen = dict(agreement)
             agreement.update(model=graph.source.digest)
         share = share_of_node(context)
-        engine.threads = threads or share.threads
+        config.threads = threads or share.threads
         chosen["memory"] = chosen["memory"] or share.memory
-        self._split = Split(self.group, graph, Settings(**chosen), engine)
+        self._executor = Executor(self.group, graph, Settings(**chosen), config)
 
     @property
     def input_names(self) -> list[str]:
-        return [port.name for port in self._split.graph.inputs]
+        return [spec.name for spec in self._executor.graph.inputs]
 
     @property
     def output_names(self) -> list[str]:
-        return list(self._split.graph.outputs)
+        return list(self._executor.graph.outputs)
 
     @property
     def threads(self) -> int:
         """How many threads this rank computes with. Not collective."""
-        return self._split.engine.threads
+        return self._executor.config.threads
 
     @property
     def weight_bytes(self) -> int:
         """The weights that this rank keeps. In CIN and COUT, a call leaves it its share. Not collective."""
-        return self._split.graph.weights.nbytes
+        return self._executor.graph.weights.nbytes
 
     def input_layout(self, /, *shapes: Any, **named: Any) -> Any:
         """The layout from which least data moves, or a tuple of them for several shapes. Not collective.
 
         Give a shape or a tensor for each input. Those of fixed shape may be left out.
         """
-        given = by_name(self._split.graph, shapes, named)
-        schedule = self._split.schedule(given)
+        given = by_name(self._executor.graph, shapes, named)
+        schedule = self._executor.schedule(given)
         layouts = tuple(map(schedule.layout, given or self.input_names))
         return layouts[0] if len(layouts) == 1 else layouts
 
     def explain(self, /, *shapes: Any, **named: Any) -> str:
         """Describe the pieces, where and why the layout changes, and each rank's costs. Not collective."""
-        return explain(self._split.schedule(by_name(self._split.graph, shapes, named)))
+        return explain(self._executor.schedule(by_name(self._executor.graph, shapes, named)))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """The output as a ShardedTensor, or a tuple of them if the model has several. Collective.
@@ -109,26 +109,28 @@ class SplitModel:
         An input is a ShardedTensor in any layout, or an array that is equal on all ranks. Inputs come in
         the model's order, by name, or as one dict. Results are on the device of the first input.
         """
-        graph = self._split.graph
+        graph = self._executor.graph
         with check_collective(self.group.context, "SplitModel") as agreement:
             given = by_name(graph, inputs, named)
             require_all(graph, given)
             tensors = {name: self._as_tensor(name, tensor) for name, tensor in given.items()}
-            for port in graph.inputs:
-                check_input(port, Value(tensors[port.name].shape, tensors[port.name].dtype))
+            for spec in graph.inputs:
+                check_input(spec, ValueInfo(tensors[spec.name].shape, tensors[spec.name].dtype))
             described = tuple((tensor.shape, tensor.layout) for tensor in tensors.values())
-            agreement.update(model=graph.source.digest, settings=self._split.settings, inputs=described)
+            agreement.update(model=graph.source.digest, settings=self._executor.settings, inputs=described)
         with check_collective(self.group.context, "the end of SplitModel"):
-            results = self._split.run({name: resolved(tensor) for name, tensor in tensors.items()})
+            results = self._executor.run({name: resolved(tensor) for name, tensor in tensors.items()})
         return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:
-        return f"<SplitModel {self.input_names} -> {self.output_names}, mode {self._split.settings.mode}>"
+        return f"<SplitModel {self.input_names} -> {self.output_names}, mode {self._executor.settings.mode}>"
 
     def _as_tensor(self, name: str, given: Any) -> ShardedTensor:
         if isinstance(given, np.generic) or blocks.is_block(given):
             block = blocks.as_block(given)
-            return ShardedTensor(block, block.shape, Layout(line_of(self._split.settings.ranks)), self.group)
+            return ShardedTensor(
+                block, block.shape, Layout(line_of(self._executor.settings.ranks)), self.group
+            )
         if not isinstance(given, ShardedTensor):
             raise UnsupportedError(
                 f"Input {name!r} must be a ShardedTensor or an array, not a {type(given).__name__}."

@@ -8,40 +8,45 @@ from ..layout import Layout
 from ..layout.planner.costs import show_bytes
 from ..report import Progress
 from ..tensor import ShardedTensor
-from .bands import Bands, bands_for
-from .choosing import peak_memory
-from .explaining import describe_change, explain
-from .files import InputFile, OutputFiles, Place, check_places
 from .model import SplitModel
-from .running import Runner, Stored
-from .schedules import Schedule
+from .planning.auto_mode import peak_memory
+from .planning.bands import Bands, bands_for
+from .planning.explain import describe_change, explain
+from .planning.schedule import Schedule
+from .runtime.files import InputFile, OutputFiles, TensorPath, check_paths
+from .runtime.runner import LocalBlocks, Runner
 
 
-class Stream:
+class FileInference:
     """Plans a run of `model` on files. Collective.
 
     A spatially local model reads, computes and writes one band at a time. Any other is run all at once.
     """
 
     def __init__(
-        self, model: SplitModel, sources: Sequence[Place], targets: Sequence[Place], *, adapt: bool = False
+        self,
+        model: SplitModel,
+        sources: Sequence[TensorPath],
+        targets: Sequence[TensorPath],
+        *,
+        adapt: bool = False,
     ) -> None:
-        self._split, self._group, self._targets = model._split, model.group, targets
-        graph, context = self._split.graph, model.group.context
+        self._executor, self._group, self._targets = model._executor, model.group, targets
+        graph, context = self._executor.graph, model.group.context
         with propagate_errors(context, "infer") as agreement:
-            check_places(graph, sources, targets)
-            ports = zip(graph.inputs, sources, strict=True)
-            self._inputs = {port.name: InputFile(port, place, adapt) for port, place in ports}
+            check_paths(graph, sources, targets)
+            specs = zip(graph.inputs, sources, strict=True)
+            self._inputs = {spec.name: InputFile(spec, place, adapt) for spec, place in specs}
             agreement.update(inputs=tuple(file.value for file in self._inputs.values()))
         everywhere = Layout(model.group.mesh("x"))
         known = {
             name: self._load(name, everywhere).local
-            if self._split.shapes_others(name, file.value)
+            if self._executor.shapes_others(name, file.value)
             else file.value
             for name, file in self._inputs.items()
         }
         with propagate_errors(context, "infer"):
-            whole = self._split.schedule(known)
+            whole = self._executor.schedule(known)
             self._bands = bands_for(whole)
             self.schedule = self._bands.typical if self._bands else whole
 
@@ -53,7 +58,7 @@ class Stream:
 
     def run(self) -> None:
         """Collective."""
-        group, names = self._group, self._split.graph.outputs
+        group, names = self._group, self._executor.graph.outputs
         with propagate_errors(group.context, "infer"):
             self._require_room()
         shows = group.rank == self.schedule.settings.fastest
@@ -70,20 +75,20 @@ class Stream:
                 self._run_bands(self._bands, outputs, advance)
             else:
                 tensors = {name: self._load(name, self.schedule.layout(name)) for name in self._inputs}
-                outputs.write(self._split.run(tensors, advance))
+                outputs.write(self._executor.run(tensors, advance))
 
     def _run_bands(self, bands: Bands, outputs: OutputFiles, advance: Callable[[float], None]) -> None:
         group = self._group
-        runner = Runner(group.context, self._split.engine, bands.typical)
+        runner = Runner(group.context, self._executor.config, bands.typical)
         with propagate_errors(group.context, "infer"):
             runner.keep_weights()
         for schedule in bands.schedules():
-            stored: dict[str, Stored] = {
+            stored: dict[str, LocalBlocks] = {
                 name: [(each, self._inputs[name].read(each, group)) for each in schedule.placements(name)]
                 for name in schedule.cuts.trace.inputs
             }
             runner.run(schedule, stored, advance)
-            for output, name in enumerate(self._split.graph.outputs):
+            for output, name in enumerate(self._executor.graph.outputs):
                 outputs.write_band(output, stored[name])
             stored.clear()
 

@@ -22,7 +22,7 @@ def planned(src, dst, shape=(SIDE, SIDE), **options):
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_STEPS", 20_000)
+    monkeypatch.setattr(plans, "MAX_STEPS", 20_000)
     monkeypatch.setattr(costs, "_WORK_LIMIT", 100_000)
     monkeypatch.setattr(costs, "_LARGEST_SAMPLE", 50)
 

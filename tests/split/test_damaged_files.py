@@ -10,8 +10,8 @@ from networks import chain
 from onnx import helper, numpy_helper
 
 import hpcparallel as hp
-from hpcparallel.split import outlines
-from hpcparallel.split.graph import Graph
+from hpcparallel.split.graph import lazy_onnx
+from hpcparallel.split.graph.nodes import Graph
 
 NET = chain([1, 2, 1])
 
@@ -70,7 +70,7 @@ BOMBS = {
 
 @pytest.mark.parametrize("words", BOMBS)
 def test_a_file_past_a_limit_is_refused(words, tmp_path, monkeypatch):
-    monkeypatch.setattr(outlines, "MOST_PARTS", 20_000)
+    monkeypatch.setattr(lazy_onnx, "MAX_PARTS", 20_000)
     (path := tmp_path / "net.onnx").write_bytes(data := BOMBS[words]())
     for model in (path, data):
         with pytest.raises(hp.CorruptionError, match=words):
@@ -78,13 +78,13 @@ def test_a_file_past_a_limit_is_refused(words, tmp_path, monkeypatch):
 
 
 def test_numbers_and_short_strings_are_not_parts(monkeypatch):
-    monkeypatch.setattr(outlines, "MOST_PARTS", 400)
+    monkeypatch.setattr(lazy_onnx, "MAX_PARTS", 400)
     node = helper.make_node("Forest", [], [], ids=range(50_000), cuts=[0.5] * 50_000, modes=["LEAF"] * 50_000)
     assert Graph(in_graph(field(1, node.SerializeToString()))).outputs == [NET.graph.output[0].name]
 
 
 def test_a_mutated_file_is_read_as_protobuf_reads_it_or_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(outlines, "_SMALLEST_LEFT", 16)
+    monkeypatch.setattr(lazy_onnx, "_MIN_LAZY_BYTES", 16)
     loaded = 0
     for seed in range(1500):
         data = mutated_bytes(random.Random(seed), NET.SerializeToString())

@@ -6,8 +6,8 @@ import pytest
 from networks import chain
 
 import hpcparallel as hp
-from hpcparallel.split import resources
-from hpcparallel.split.resources import threads_among
+from hpcparallel.split.runtime import resources
+from hpcparallel.split.runtime.resources import threads_among
 
 NODE = list(range(16))
 

@@ -11,8 +11,8 @@ from networks import Net, assert_close, chain, noise, one_process, resnet, unet
 from random_networks import RandomNet
 
 import hpcparallel as hp
-from hpcparallel.split import bands
-from hpcparallel.split.streaming import Stream
+from hpcparallel.split.planning import bands
+from hpcparallel.split.streaming import FileInference
 
 pytestmark = pytest.mark.mpi
 
@@ -27,7 +27,7 @@ def stream_of(folder, net, *inputs, adapt=False, **options):
     model, names = hp.SplitModel(net, **options), [f"x{place}" for place in range(len(inputs))]
     hp.save(folder / "in.h5", dict(zip(names, inputs, strict=True)))
     targets = [(folder / "out.h5", f"y{place}") for place in range(len(model.output_names))]
-    return Stream(model, [(folder / "in.h5", name) for name in names], targets, adapt=adapt)
+    return FileInference(model, [(folder / "in.h5", name) for name in names], targets, adapt=adapt)
 
 
 def check(folder, stream, expected, note=""):
@@ -115,7 +115,7 @@ def test_outputs_that_cannot_be_written(shared_path, targets, words):
     model = hp.SplitModel(net.model(y := net.op("Relu", net.input([5])), net.op("Neg", y)))
     hp.save(shared_path / "in.h5", {"x": noise(5)})
     with pytest.raises(hp.Error, match=words):
-        Stream(model, [(shared_path / "in.h5", "x")], [(shared_path / a, b) for a, b in targets]).run()
+        FileInference(model, [(shared_path / "in.h5", "x")], [(shared_path / a, b) for a, b in targets]).run()
     model.group.barrier()
     assert [path.name for path in shared_path.iterdir()] == ["in.h5"]
 
@@ -125,7 +125,7 @@ def test_an_output_never_replaces_the_model(world, shared_path, target):
     path, options = shared_path / "net.onnx", {"location": "weights", "size_threshold": 0}
     on_first(world, lambda: onnx.save(chain([3, 2]), path, save_as_external_data=True, **options))
     with pytest.raises(hp.ArgumentError, match=f"{target} also holds the model"):
-        Stream(hp.SplitModel(path), [(shared_path / "in.h5", "x")], [(shared_path / target, "y")])
+        FileInference(hp.SplitModel(path), [(shared_path / "in.h5", "x")], [(shared_path / target, "y")])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from networks import Net, chain, noise
 
 import hpcparallel as hp
-from hpcparallel.split.graph import Graph
+from hpcparallel.split.graph.nodes import Graph
 
 
 def test_large_weights_stay_in_the_file_until_a_part_is_read(tmp_path):

@@ -40,7 +40,7 @@ def numbers(text: str) -> list[float]:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...split import SplitModel
-    from ...split.streaming import Stream
+    from ...split.streaming import FileInference
 
     group = world()
     model = SplitModel(
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         threads=arguments.threads,
     )
     places, inputs = list(map(tensor_in_file, arguments.tensors)), len(model.input_names)
-    stream = Stream(model, places[:inputs], places[inputs:], adapt=arguments.adapt)
+    stream = FileInference(model, places[:inputs], places[inputs:], adapt=arguments.adapt)
     if not arguments.explain:
         stream.run()
     if group.rank == 0:

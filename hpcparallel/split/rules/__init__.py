@@ -1,7 +1,12 @@
-"""For each operator, which input rows its output rows need, and how to compute only those."""
+"""For each operator, which input rows its output rows need, and how to compute only those.
 
-from ..graph import Node
-from ..values import Values
+base.py defines `Rule`. The rules are grouped by how output rows relate to input rows: the same rows
+(aligned.py), moved rows (shifted.py), a sliding window (windows.py), or interpolation (resize.py, with
+sampling.py). Each of these modules lists its operators in `RULES`.
+"""
+
+from ..graph.nodes import Node
+from ..graph.values import ValueTable
 from . import aligned, resize, shifted, windows
 from .base import ALL, SUM, Rule, Unknown, dim_of
 
@@ -22,7 +27,7 @@ PARAMETERS: dict[str, tuple[int, ...]] = {
 """The positions of the inputs that say what an operator does, and which its rule must know."""
 
 
-def rule_for(node: Node, values: Values) -> Rule:
+def rule_for(node: Node, values: ValueTable) -> Rule:
     parameters = filter(None, map(node.input, PARAMETERS.get(node.op, ())))
     if node.op in _RULES and all(map(values.is_constant, parameters)):
         return _RULES[node.op](node, values)

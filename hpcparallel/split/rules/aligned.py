@@ -3,8 +3,9 @@
 import math
 from collections.abc import Collection, Iterable
 
-from ..spans import Span, shape_of
-from ..tiles import Tile
+from ...layout.boxes import shape_of
+from ..graph.builder import TileBuilder
+from ..intervals import Interval
 from .base import SUM, Rule, Sources
 
 _ELEMENTWISE = """
@@ -83,7 +84,7 @@ class AlongAxes(Elementwise):
         return range(axis, ndim) if flattens or op in ("LayerNormalization", "RMSNormalization") else [axis]
 
 
-class Reduction(Rule):
+class Reduce(Rule):
     obstacle = "each result depends on all of that dimension"
 
     def sources(self, dim: int) -> Sources | None:
@@ -112,7 +113,7 @@ class Expand(Elementwise):
     def sources(self, dim: int) -> Sources | None:
         return self._broadcast(dim, [0] if self.node.op == "Expand" else [])
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         shape = tile.literal(shape_of(self.output.box(dim, span)))
         return tile.repeat(self.node, [*self.taken(tile, dim, span)[:-1], shape])
 
@@ -127,7 +128,7 @@ class Gather(Rule):
         return {0: dim if dim < axis else dim - added + 1}
 
 
-class Product(Elementwise):
+class MatMul(Elementwise):
     """Gemm and MatMul. The channel modes cut their weights as they do a convolution's."""
 
     obstacle = "each result sums over all of that dimension"
@@ -150,7 +151,7 @@ class Product(Elementwise):
             return None
         return {"CIN": SUM, "COUT": len(self.output.shape) - 1}.get(mode)
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         once = {"beta": 0.0} if dim == SUM and span[0] and self.node.input(2) else {}
         return tile.repeat(self.node, self.taken(tile, dim, span), **once)
 
@@ -169,9 +170,9 @@ RULES: dict[str, type[Rule]] = {
     **_each("BatchNormalization InstanceNormalization GroupNormalization", Normalization),
     **_each("Softmax LogSoftmax Hardmax LRN LpNormalization Split", AlongAxes),
     **_each("LayerNormalization RMSNormalization", AlongAxes),
-    **_each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduction),
+    **_each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduce),
     **_each("Expand ConstantOfShape", Expand),
-    **_each("Gemm MatMul", Product),
+    **_each("Gemm MatMul", MatMul),
     "CastLike": Elementwise,
     "Dropout": Dropout,
     "Gather": Gather,

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 from ...errors import ArgumentError
 from ...layout.placement import Box
-from ..graph import Node
-from ..spans import Span, Spans, Value
-from ..tiles import Tile
-from ..values import Values
+from ..graph.builder import TileBuilder
+from ..graph.nodes import Node
+from ..graph.values import ValueTable
+from ..intervals import Interval, Intervals, ValueInfo
 
 SUM = -1
 """In place of a dimension: the operator's inner sum is cut, and each rank computes one addend."""
 
-ALL: Spans = ((0, 1),)
+ALL: Intervals = ((0, 1),)
 
 Sources: TypeAlias = dict[int, int]
 """The dimension that is cut, by the position of each input that has one. The others are read whole."""
@@ -32,11 +32,11 @@ class Rule:
     """Whether an output row may read other rows than its own, so that a chain of these has an overlap."""
     obstacle = "no rule says how to cut this operator"
 
-    def __init__(self, node: Node, values: Values) -> None:
+    def __init__(self, node: Node, values: ValueTable) -> None:
         self.node, self.values = node, values
         self._reads: dict[int | None, list[tuple[int, str, int | None]]] = {}
 
-    def infer(self) -> list[Value] | None:
+    def infer(self) -> list[ValueInfo] | None:
         """What the node writes, if that is known before it runs."""
         return self.values.inferred(self.node)
 
@@ -44,7 +44,7 @@ class Rule:
         """How the inputs are cut if the output is cut along `dim`, or None if it can't be."""
         return None
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         """The rows of one of the `sources` that `span` needs. A part of a span never needs others."""
         return ALL if self.broadcasts(dim, position) else (span,)
 
@@ -52,7 +52,7 @@ class Rule:
         """Whether one of the `sources` has one row that serves all output rows."""
         return False
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         """Add the nodes that compute `span`, and return their results."""
         for name in self.node.captured:
             tile.take_by_name(name)
@@ -72,10 +72,10 @@ class Rule:
         return 0
 
     @cached_property
-    def output(self) -> Value:
+    def output(self) -> ValueInfo:
         return self.values[self.node.writes[0]]
 
-    def input(self, position: int) -> Value:
+    def input(self, position: int) -> ValueInfo:
         return self.values[self.node.inputs[position]]
 
     def parameter(self, position: int, attribute: str = "") -> list[Any] | None:
@@ -97,17 +97,19 @@ class Rule:
             self._reads[dim] = [(position, name, sources.get(position)) for position, name in names if name]
         return self._reads[dim]
 
-    def needs(self, dim: int | None, span: Span, constant: bool) -> Iterator[tuple[str, int | None, Spans]]:
+    def needs(
+        self, dim: int | None, span: Interval, constant: bool
+    ) -> Iterator[tuple[str, int | None, Intervals]]:
         """What `span` needs of the constants that the node reads, or of the other tensors."""
         for position, name, source in self.reads(dim):
             if self.values.is_constant(name) == constant:
                 yield name, source, ALL if dim is None or source is None else self.rows(dim, position, span)
 
-    def weights(self, dim: int | None, span: Span) -> Iterator[tuple[str, Box]]:
+    def weights(self, dim: int | None, span: Interval) -> Iterator[tuple[str, Box]]:
         for name, source, spans in self.needs(dim, span, constant=True):
             yield from ((name, self.values[name].box(source, rows)) for rows in spans)
 
-    def taken(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def taken(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         """The inputs for `span`, each of which is one span of its tensor."""
         inputs = [""] * len(self.node.inputs)
         for position, name, source in self.reads(dim)[: sum(map(bool, self.node.inputs))]:

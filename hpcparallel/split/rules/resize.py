@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from ...dtypes import Array
-from ..spans import Span, Spans, Value
-from ..tiles import Tile
+from ..graph.builder import TileBuilder
+from ..intervals import Interval, Intervals, ValueInfo
 from .base import Rule, Sources
 from .sampling import Sampling
 
@@ -19,7 +19,7 @@ class Resize(Rule):
     has_neighbours = True
     obstacle = "it interpolates integers, whose rounding can't be repeated on a part"
 
-    def infer(self) -> list[Value] | None:
+    def infer(self) -> list[ValueInfo] | None:
         node, shape = self.node, self.input(0).shape
         self.is_old = self.values.graph.opset < 11
         axes = [axis % len(shape) for axis in node.get("axes") or range(len(shape))]
@@ -47,13 +47,13 @@ class Resize(Rule):
         self.dims = [
             self._sampling(shape[dim], *dims[dim], regions.get(dim, (0, 1))) for dim in range(len(dims))
         ]
-        return [Value(tuple(each.outputs for each in self.dims), self.input(0).dtype)]
+        return [ValueInfo(tuple(each.outputs for each in self.dims), self.input(0).dtype)]
 
     def sources(self, dim: int) -> Sources | None:
         rounds = self.output.dtype.kind != "f" and self.dims[dim].mode != "nearest"
         return None if rounds and self._resampled(dim) else {0: dim}
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         sampling = self.dims[dim]
         ends = np.array([span[0], span[1] - 1])
         rows = sampling.taps(ends)[0].ravel()
@@ -61,7 +61,7 @@ class Resize(Rule):
             rows = np.r_[rows, ends // int(sampling.scale)]
         return ((int(rows.min()), int(rows.max()) + 1),)
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         if dim is None:
             return super().emit(tile, dim, span)
         (rows,) = self.rows(dim, 0, span)
@@ -120,7 +120,7 @@ class Resize(Rule):
         )
         return changed if would_be_copied or self.dims[dim].coordinates == "tf_crop_and_resize" else [dim]
 
-    def _resize(self, tile: Tile, local: str, scales: list[float], dim: int, made: Span) -> str:
+    def _resize(self, tile: TileBuilder, local: str, scales: list[float], dim: int, made: Interval) -> str:
         if self.node.get("scales"):
             return tile.repeat(self.node, [local], scales=scales)[0]
         if self.is_old:
@@ -136,7 +136,7 @@ class Resize(Rule):
             target = [tile.literal(scales, np.float32)]
         return tile.repeat(self.node, [local, roi, *target], axes=None)[0]
 
-    def _resample(self, tile: Tile, local: str, dim: int, first_held: int, span: Span) -> str:
+    def _resample(self, tile: TileBuilder, local: str, dim: int, first_held: int, span: Interval) -> str:
         taps, weights = self.dims[dim].taps(np.arange(*span))
         total = ""
         for tap in range(taps.shape[1]):

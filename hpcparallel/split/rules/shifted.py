@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from ...layout.boxes import shape_of
 from ...layout.placement import Box
-from ..spans import Span, Spans, Value, clamp, merged, shape_of
-from ..tiles import Tile
+from ..graph.builder import TileBuilder
+from ..intervals import Interval, Intervals, ValueInfo, clamp, merged
 from .base import Rule, Sources
 
 
@@ -15,13 +16,13 @@ class Concat(Rule):
     def sources(self, dim: int) -> Sources | None:
         return dict.fromkeys(range(len(self.node.inputs)), dim)
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         if dim != self._axis():
             return (span,)
         before = sum(self.input(earlier).shape[dim] for earlier in range(position))
         return merged([(max(span[0] - before, 0), min(span[1] - before, self.input(position).shape[dim]))])
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         if dim is None:
             return super().emit(tile, dim, span)
         parts = [
@@ -40,11 +41,11 @@ class Slice(Rule):
     def sources(self, dim: int) -> Sources | None:
         return {0: dim}
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         kept = self._kept(dim)[slice(*span)]
         return ((min(kept[0], kept[-1]), max(kept[0], kept[-1]) + 1),)
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         if dim is None:
             return super().emit(tile, dim, span)
         dims = range(len(self.output.shape))
@@ -76,7 +77,7 @@ class Pad(Rule):
     has_neighbours = True
     obstacle = "it pads a tensor that has no elements"
 
-    def infer(self) -> list[Value] | None:
+    def infer(self) -> list[ValueInfo] | None:
         shape, pads = self.input(0).shape, self.parameter(1, "pads") or []
         axes = self.parameter(3) or range(len(shape))
         if len(pads) != 2 * len(axes) or not all(-len(shape) <= axis < len(shape) for axis in axes):
@@ -92,12 +93,12 @@ class Pad(Rule):
             least = {"constant": 0, "reflect": widest + 1}.get(self.mode, 1)
             if extent < 0 or (widest and max(stop - start, 0) < least):
                 raise self.unfit(f"dimension {dim} is too short for pads {pads} in mode {self.mode}")
-        return [Value(padded, self.input(0).dtype)]
+        return [ValueInfo(padded, self.input(0).dtype)]
 
     def sources(self, dim: int) -> Sources | None:
         return {0: dim} if self.input(0).nbytes else None
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         start, stop = self._inside(dim)
         first, last = span[0] - self.heads[dim], span[1] - self.heads[dim]
         if self.mode == "constant":  # a span of nothing but padding still takes a row, for its shape
@@ -107,7 +108,7 @@ class Pad(Rule):
         copied = ((row, row + 1) for row in self._origins(dim, outside).tolist())
         return merged([(max(first, start), min(last, stop)), *copied])
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         if dim is None:
             return super().emit(tile, dim, span)
         name, rows = self.node.inputs[0], self.rows(dim, 0, span)
@@ -129,7 +130,7 @@ class Pad(Rule):
             (local,) = tile.repeat(self.node, [local, tile.literal(pads), tile.take(self.node.input(2))])
         return [tile.crop(local, self.output.box(dim, made), self.output.box(dim, span))]
 
-    def _inside(self, dim: int) -> Span:
+    def _inside(self, dim: int) -> Interval:
         return max(-self.heads[dim], 0), self.input(0).shape[dim] + min(self.tails[dim], 0)
 
     def _origins(self, dim: int, rows: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -145,11 +146,11 @@ class Pad(Rule):
 class Regrouping(Rule):
     """Each input row makes several output rows, or the other way round."""
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         old, new = self._extents(dim)
         return ((span[0] * old // new, -(-span[1] * old // new)),)
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         made = span
         if dim is not None:
             (old, new), ((start, stop),) = self._extents(dim), self.rows(dim, 0, span)
@@ -157,7 +158,7 @@ class Regrouping(Rule):
         local = self._regrouped(tile, self.taken(tile, dim, span), box := self.output.box(dim, made))
         return [tile.crop(local, box, self.output.box(dim, span))]
 
-    def _regrouped(self, tile: Tile, inputs: list[str], made: Box) -> str:
+    def _regrouped(self, tile: TileBuilder, inputs: list[str], made: Box) -> str:
         return tile.repeat(self.node, inputs)[0]
 
     def _extents(self, dim: int) -> tuple[int, int]:
@@ -188,7 +189,7 @@ class Reshape(Regrouping):
                 return {0: source}
         return None
 
-    def _regrouped(self, tile: Tile, inputs: list[str], made: Box) -> str:
+    def _regrouped(self, tile: TileBuilder, inputs: list[str], made: Box) -> str:
         return tile.add("Reshape", inputs[0], tile.literal(shape_of(made)))
 
 

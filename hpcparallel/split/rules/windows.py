@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...layout.boxes import with_interval
 from ...layout.placement import Box
-from ..spans import Span, Spans, Value, clamp, with_span
-from ..tiles import Tile
+from ..graph.builder import TileBuilder
+from ..intervals import Interval, Intervals, ValueInfo, clamp
 from .base import SUM, Rule, Sources, dim_of
 
 _CHANNEL_BLOCK = 16  # with AVX-512; other processors have smaller ones
@@ -25,13 +26,13 @@ class Axis(NamedTuple):
     outputs: int
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """With these input `rows` and pads, an operator computes the output rows `made`."""
 
-    rows: Span
+    rows: Interval
     head: int
     tail: int
-    made: Span
+    made: Interval
 
 
 class Window(Rule):
@@ -44,7 +45,7 @@ class Window(Rule):
     def sources(self, dim: int) -> Sources | None:
         return {0: dim}
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         return (self._part(self.axes[dim - 2], span).rows if dim >= 2 else span,)
 
     def _measure(self, kernel: Sequence[int]) -> tuple[int, ...]:
@@ -78,41 +79,43 @@ class Window(Rule):
         head = math.trunc((total + (self.padding == "SAME_LOWER") + (skips_less and total < 0)) / 2)
         return axis._replace(head=head, tail=total - head)
 
-    def _part(self, axis: Axis, span: Span) -> Part:
+    def _part(self, axis: Axis, span: Interval) -> AxisPart:
         # Padding alone can't be computed on, so a span that lies in it grows to the nearest real row.
         first = min(span[0], (axis.extent - 1 + axis.head) // axis.stride)
         start, stop = first * axis.stride - axis.head, (span[1] - 1) * axis.stride - axis.head + axis.reach
         rows = max(start, 0), clamp(stop, 1, axis.extent)
         last = first + (max(stop, 1) - start - axis.reach) // axis.stride + 1
-        return Part(rows, rows[0] - start, max(stop - rows[1], 0), (first, last))
+        return AxisPart(rows, rows[0] - start, max(stop - rows[1], 0), (first, last))
 
-    def _whole(self, axis: Axis) -> Part:
+    def _whole(self, axis: Axis) -> AxisPart:
         """Rows that a stride leaves over stay, as cutting them off would copy the rest."""
         part = self._part(axis, (0, axis.outputs))
         is_harmless = axis.extent - part.rows[1] < axis.stride and not self.node.get("ceil_mode")
         return part._replace(rows=(part.rows[0], axis.extent)) if is_harmless and part.rows[1] > 1 else part
 
-    def _parts(self, dim: int | None, span: Span) -> list[Part]:
+    def _parts(self, dim: int | None, span: Interval) -> list[AxisPart]:
         return [
             self._part(axis, span) if at + 2 == dim else self._whole(axis)
             for at, axis in enumerate(self.axes)
         ]
 
-    def _padding_of(self, parts: list[Part]) -> dict[str, Any]:
+    def _padding_of(self, parts: list[AxisPart]) -> dict[str, Any]:
         return {"auto_pad": None, "pads": [part.head for part in parts] + [part.tail for part in parts]}
 
-    def _cropped(self, tile: Tile, local: str, parts: list[Part], dim: int | None, span: Span) -> str:
+    def _cropped(
+        self, tile: TileBuilder, local: str, parts: list[AxisPart], dim: int | None, span: Interval
+    ) -> str:
         box = self.output.box(dim, span)
         return tile.crop(local, (*box[:2], *(part.made for part in parts)), box)
 
 
-class Pool(Window):
-    def infer(self) -> list[Value] | None:
+class Pooling(Window):
+    def infer(self) -> list[ValueInfo] | None:
         source = self.input(0)
         shape = (*source.shape[:2], *self._measure(self.node.get("kernel_shape")))
-        return [Value(shape, source.dtype), Value(shape, np.dtype(np.int64))][: len(self.node.writes)]
+        return [ValueInfo(shape, source.dtype), ValueInfo(shape, np.dtype(np.int64))][: len(self.node.writes)]
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         parts = self._parts(dim, span)
         box = (*self.input(0).box(dim, span)[:2], *(part.rows for part in parts))
         results = tile.repeat(self.node, [tile.take(self.node.inputs[0], box)], **self._padding_of(parts))
@@ -133,12 +136,12 @@ class Pool(Window):
         starts_in_padding = (outputs - 1) * axis.stride >= axis.extent + axis.head
         return axis._replace(outputs=outputs - starts_in_padding)
 
-    def _part(self, axis: Axis, span: Span) -> Part:
+    def _part(self, axis: Axis, span: Interval) -> AxisPart:
         # What a last window overhangs is not padding: an average leaves it out even with count_include_pad.
         part = super()._part(axis, span)
         return part._replace(tail=clamp(axis.tail, 0, part.tail))
 
-    def _global_indices(self, tile: Tile, indices: str, box: Box) -> str:
+    def _global_indices(self, tile: TileBuilder, indices: str, box: Box) -> str:
         """MaxPool numbers the elements of the box that it was given. Widen that one dimension at a time."""
         shape = self.input(0).shape
         spatial = list(range(2, len(shape)))
@@ -160,7 +163,7 @@ class Conv(Window):
     filter_dim = 0
     """The dimension of the weight that runs over output channels. The other of the first two is summed."""
 
-    def infer(self) -> list[Value] | None:
+    def infer(self) -> list[ValueInfo] | None:
         source, weight = self.input(0), self.input(1).shape
         self.groups = self.node.get("group", 1)
         if len(weight) < 3 or self.groups < 1 or weight[0] % self.groups:
@@ -172,7 +175,7 @@ class Conv(Window):
             raise self.unfit(f"it takes {channels} channels, not {source.shape[1]}")
         if self.node.input(2) and self.input(2).shape != (filters,):
             raise self.unfit(f"its bias must have shape ({filters},)")
-        return [Value((source.shape[0], filters, *spatial), source.dtype)]
+        return [ValueInfo((source.shape[0], filters, *spatial), source.dtype)]
 
     def natural_dim(self, mode: str) -> int | None:
         # Cutting a grouped convolution's filters cuts its input channels too, and leaves nothing to sum.
@@ -185,17 +188,17 @@ class Conv(Window):
             return {1: self.filter_dim, 2: 0} if self.groups == 1 else {0: 1, 1: 0, 2: 0}
         return {0: dim}
 
-    def rows(self, dim: int, position: int, span: Span) -> Spans:
+    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         if dim != 1 or self.groups == 1 or position == 2:
             return super().rows(dim, position, span)
         return tuple(boxes[position][1 - position] for _, boxes in self._convolutions(dim, span))
 
-    def weights(self, dim: int | None, span: Span) -> Iterator[tuple[str, Box]]:
+    def weights(self, dim: int | None, span: Interval) -> Iterator[tuple[str, Box]]:
         for _, boxes in self._convolutions(dim, span):
             named = zip(self.node.inputs, boxes, strict=False)
             yield from ((name, box) for name, box in named if self.values.is_constant(name))
 
-    def emit(self, tile: Tile, dim: int | None, span: Span) -> list[str]:
+    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
         parts, results = self._parts(dim, span), []
         for groups, boxes in self._convolutions(dim, span):
             boxes[0] = (*boxes[0][:2], *(part.rows for part in parts))
@@ -217,7 +220,7 @@ class Conv(Window):
             return 0
         return self.output.nbytes // filters * (filters + -filters % _CHANNEL_BLOCK)
 
-    def _convolutions(self, dim: int | None, span: Span) -> Iterator[tuple[int, list[Box]]]:
+    def _convolutions(self, dim: int | None, span: Interval) -> Iterator[tuple[int, list[Box]]]:
         """The number of groups, and the boxes of input, weight and bias, of what makes up `span`.
 
         A span of filters may start and end within a group. Those ends are convolutions of their own.
@@ -239,7 +242,7 @@ class Conv(Window):
             if self.filter_dim == 0:
                 box = weight.box(0, (start, stop))
             else:
-                box = with_span(weight.box(0, read), 1, (offset, min(offset + stop - start, size)))
+                box = with_interval(weight.box(0, read), 1, (offset, min(offset + stop - start, size)))
             yield max(count, 1), [source.box(1, read), box, ((start, stop),)]
             start = stop
 
@@ -271,28 +274,28 @@ class ConvTranspose(Conv):
         total = max(full - outputs, 0)
         return axis._replace(head=(total + (self.padding != "SAME_UPPER")) // 2, outputs=outputs)
 
-    def _part(self, axis: Axis, span: Span) -> Part:
+    def _part(self, axis: Axis, span: Interval) -> AxisPart:
         """Its pads crop the output, and a negative tail is output_padding."""
         start, stop = span[0] + axis.head, span[1] + axis.head
         # A stride longer than the kernel leaves rows that no input reaches. They count with the one before.
         first = clamp((start - max(axis.reach - axis.stride, 0)) // axis.stride, 0, axis.extent - 1)
         last = min((stop - 1) // axis.stride, axis.extent - 1)
-        return Part(
+        return AxisPart(
             (first, last + 1), start - first * axis.stride, last * axis.stride + axis.reach - stop, span
         )
 
-    def _whole(self, axis: Axis) -> Part:
+    def _whole(self, axis: Axis) -> AxisPart:
         return self._part(axis, (0, axis.outputs))
 
-    def _padding_of(self, parts: list[Part]) -> dict[str, Any]:
+    def _padding_of(self, parts: list[AxisPart]) -> dict[str, Any]:
         cropping = super()._padding_of([part._replace(tail=max(part.tail, 0)) for part in parts])
         return cropping | {"output_shape": None, "output_padding": [max(-part.tail, 0) for part in parts]}
 
 
 RULES: dict[str, type[Rule]] = {
-    "AveragePool": Pool,
+    "AveragePool": Pooling,
     "Conv": Conv,
     "ConvTranspose": ConvTranspose,
-    "LpPool": Pool,
-    "MaxPool": Pool,
+    "LpPool": Pooling,
+    "MaxPool": Pooling,
 }

@@ -4,13 +4,14 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..dtypes import Array
-from ..layout.placement import Box
-from .graph import LARGEST_INLINE, Graph, Node
-from .spans import Value, part_of
+from ...dtypes import Array
+from ...layout.boxes import part_of
+from ...layout.placement import Box
+from ..intervals import ValueInfo
+from .nodes import MAX_INLINE_BYTES, Graph, Node
 
 
-class Values(dict[str, Value]):
+class ValueTable(dict[str, ValueInfo]):
     """By name. A tensor whose shape depends on the data is missing."""
 
     def __init__(self, graph: Graph) -> None:
@@ -28,20 +29,20 @@ class Values(dict[str, Value]):
         return array if box is None else part_of(array, self[name].box(), box)
 
     def fix(self, name: str, array: Array) -> None:
-        self[name], self._folded[name] = Value(array.shape, array.dtype), array
+        self[name], self._folded[name] = ValueInfo(array.shape, array.dtype), array
 
-    def declare(self, name: str, value: Value) -> None:
+    def declare(self, name: str, value: ValueInfo) -> None:
         """A tensor without elements has nothing to compute, so it counts as a constant."""
         self[name] = value
         if not value.nbytes:
             self.fix(name, np.empty(value.shape, value.dtype))
 
-    def inferred(self, node: Node) -> list[Value] | None:
+    def inferred(self, node: Node) -> list[ValueInfo] | None:
         """What ONNX says that a node writes, if it can tell. Raises its InferenceError."""
         small = {
             name: self.constant(name)
             for name in node.reads
-            if self.is_constant(name) and self[name].nbytes <= LARGEST_INLINE
+            if self.is_constant(name) and self[name].nbytes <= MAX_INLINE_BYTES
         }
         inputs = {name: self[name] for name in node.reads if name not in small}
         model = self.graph.model_of([node.proto], inputs, small, ())
@@ -50,7 +51,7 @@ class Values(dict[str, Value]):
         return [found[name] for name in node.writes] if found.keys() >= set(node.writes) else None
 
 
-def _static(info: onnx.ValueInfoProto) -> Value | None:
+def _static(info: onnx.ValueInfoProto) -> ValueInfo | None:
     tensor = info.type.tensor_type
     if not tensor.HasField("shape") or tensor.elem_type in (0, onnx.TensorProto.STRING):
         return None
@@ -58,4 +59,6 @@ def _static(info: onnx.ValueInfoProto) -> Value | None:
         return None
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     # NumPy's own kinds are those that can pass in and out of a session.
-    return Value(tuple(dim.dim_value for dim in tensor.shape.dim), dtype) if dtype.isbuiltin == 1 else None
+    return (
+        ValueInfo(tuple(dim.dim_value for dim in tensor.shape.dim), dtype) if dtype.isbuiltin == 1 else None
+    )

@@ -5,19 +5,20 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..layout import Layout, Plan, plan
-from ..layout.mesh import line_of
-from ..layout.placement import Box, Boxes, Placement
-from ..layout.planner.move import Move
-from .cuts import Cuts
-from .pieces import Division, Piece
-from .rules import SUM, Rule
+from ...layout import Layout, Plan, plan
+from ...layout.boxes import shape_of
+from ...layout.mesh import line_of
+from ...layout.placement import Box, Boxes, Placement
+from ...layout.planner.move import Move
+from ..intervals import Interval, Intervals, ValueInfo, length, merged, portion, without
+from ..rules import SUM, Rule
+from .cut_dims import CutDims
+from .pieces import Piece, PieceSearch
+from .receptive_field import CostEstimate, receptive_field
 from .settings import Settings
-from .spans import Span, Spans, Value, length, merged, portion, shape_of, without
-from .walks import Estimate, walk
 
 
-class Margin(NamedTuple):
+class Halo(NamedTuple):
     """At most one box for each rank, and a move into it from each placement that holds the tensor."""
 
     boxes: dict[int, Box]
@@ -35,37 +36,37 @@ class Usage(NamedTuple):
 class Domain:
     """The rows that all ranks together compute and read, for band `band` of `bands` of the outputs."""
 
-    def __init__(self, cuts: Cuts, band: int = 0, bands: int = 1) -> None:
+    def __init__(self, cuts: CutDims, band: int = 0, bands: int = 1) -> None:
         trace, targets = cuts.trace, {}
         for rule in trace.rules:
             if set(trace.graph.outputs).intersection(rule.node.writes):
                 extent = rule.extent(cuts.dims[rule])
                 targets[rule] = merged([(extent * band // bands, extent * (band + 1) // bands)])
-        walked = walk(cuts, trace.rules, targets)
-        self.rules = walked.spans
-        self.inputs: dict[str, Spans] = {
+        field = receptive_field(cuts, trace.rules, targets)
+        self.rules = field.spans
+        self.inputs: dict[str, Intervals] = {
             name: ((0, trace.values[name].extent(cuts.stored[name])),) for name in trace.inputs
         }
-        self.is_local = walked.is_local and all(cuts.dims[rule] not in (None, SUM) for rule in trace.rules)
+        self.is_local = field.is_local and all(cuts.dims[rule] not in (None, SUM) for rule in trace.rules)
         if bands == 1:  # rows that nothing reads keep their place, so that a tensor has a plain layout
             self.rules = {rule: ((0, rule.extent(cuts.dims[rule])),) for rule in trace.rules}
             return
         for name in trace.inputs:
-            if (needs := walked.needs.get(name, {})).keys() <= {cuts.stored[name]}:
+            if (needs := field.needs.get(name, {})).keys() <= {cuts.stored[name]}:
                 self.inputs[name] = needs.get(cuts.stored[name], ())
 
 
-def divide(cuts: Cuts, settings: Settings, domain: Domain) -> Division:
+def search_pieces(cuts: CutDims, settings: Settings, domain: Domain) -> PieceSearch:
     values = cuts.values
     inputs = sum(
         values[name].bytes_of(cuts.stored[name], settings.typical_share(rows))
         for name, rows in domain.inputs.items()
     )
-    return Division(cuts, settings, domain.rules, inputs)
+    return PieceSearch(cuts, settings, domain.rules, inputs)
 
 
 class Schedule:
-    def __init__(self, cuts: Cuts, settings: Settings, domain: Domain, pieces: Sequence[Piece]) -> None:
+    def __init__(self, cuts: CutDims, settings: Settings, domain: Domain, pieces: Sequence[Piece]) -> None:
         self.cuts, self.values, self.settings = cuts, cuts.values, settings
         self.domain, self.pieces = domain, pieces
         self._writers = {name: rule for rule in cuts.trace.rules for name in rule.node.writes}
@@ -81,7 +82,7 @@ class Schedule:
             return Layout(line_of(self.settings.ranks))
         return self.settings.layout(self.cuts.stored[name])
 
-    def targets(self, piece: int, rank: int) -> dict[Rule, Spans]:
+    def targets(self, piece: int, rank: int) -> dict[Rule, Intervals]:
         return {rule: self.shares(self.domain.rules[rule])[rank] for rule in self.pieces[piece].exports}
 
     def summation(self, name: str) -> Plan:
@@ -116,10 +117,10 @@ class Schedule:
         for piece in pieces:
             received = fetched = 0
             for (name, dim), needs in self.needs(piece).items():
-                for margin in margins(self.placements(name), values[name], dim, needs):
-                    received += _received(margin.moves, rank, values[name])
+                for halo in halos(self.placements(name), values[name], dim, needs):
+                    received += _received(halo.moves, rank, values[name])
                     fetched += (
-                        math.prod(shape_of(margin.boxes.get(rank, ((0, 0),)))) * values[name].dtype.itemsize
+                        math.prod(shape_of(halo.boxes.get(rank, ((0, 0),)))) * values[name].dtype.itemsize
                     )
             for rule, names in self.pieces[piece].exports.items():
                 for name in filter(values.__contains__, names):
@@ -137,13 +138,13 @@ class Schedule:
         elements = sum(math.prod(placement.local_shape(rank)) for placement in self.placements(name))
         return elements * self.values[name].dtype.itemsize
 
-    def _estimate(self, piece: int, rank: int) -> Estimate:
-        estimate, targets = Estimate(self.cuts, self.settings), self.targets(piece, rank)
+    def _estimate(self, piece: int, rank: int) -> CostEstimate:
+        estimate, targets = CostEstimate(self.cuts, self.settings), self.targets(piece, rank)
         for rule in reversed(self.pieces[piece].rules):
             estimate.step(rule, targets.get(rule, ()))
         return estimate
 
-    def _tiles(self, piece: int, rank: int) -> list[tuple[Spans, ...]]:
+    def _tiles(self, piece: int, rank: int) -> list[tuple[Intervals, ...]]:
         """For each tile, its rows of each of the piece's exports."""
         estimate, targets = self.estimate(piece, rank), self.targets(piece, rank)
         if not (rows := estimate.rows):
@@ -167,12 +168,12 @@ class Schedule:
         coarsest = min((extent for extent in extents.values() if extent > 1), default=finest)
         return 1 << max(round(math.log2(finest / coarsest)), 0)
 
-    def _needs(self, piece: int) -> dict[tuple[str, int | None], tuple[Spans, ...]]:
+    def _needs(self, piece: int) -> dict[tuple[str, int | None], tuple[Intervals, ...]]:
         """The rows that each rank reads of a tensor, by its name and the dimension that they lie along."""
         ranks = self.settings.ranks
-        found: dict[tuple[str, int | None], list[Spans]] = {}
+        found: dict[tuple[str, int | None], list[Intervals]] = {}
         for rank in ranks:
-            for name, dim, spans in walk(
+            for name, dim, spans in receptive_field(
                 self.cuts, self.pieces[piece].rules, self.targets(piece, rank)
             ).inputs():
                 found.setdefault((name, dim), [()] * len(ranks))[rank] = spans
@@ -201,7 +202,7 @@ def box_of(placement: Placement, rank: int) -> Box | None:
     return tuple((runs[0].start, runs[0].stop) for runs in region)
 
 
-def whole_rows(placement: Placement, rank: int, dim: int | None) -> Span | None:
+def whole_rows(placement: Placement, rank: int, dim: int | None) -> Interval | None:
     """The rows along `dim` that a rank holds, if it holds them entirely and nothing else."""
     if (box := box_of(placement, rank)) is None:
         return None
@@ -210,7 +211,7 @@ def whole_rows(placement: Placement, rank: int, dim: int | None) -> Span | None:
     return (0, 1) if dim is None else box[dim]
 
 
-def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: Spans) -> Spans:
+def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: Intervals) -> Intervals:
     for source in sources:
         if rows := whole_rows(source, rank, dim):
             needed = without(needed, rows)
@@ -218,9 +219,9 @@ def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: Sp
 
 
 @functools.lru_cache(maxsize=1024)
-def margins(
-    sources: tuple[Placement, ...], value: Value, dim: int | None, needs: tuple[Spans, ...]
-) -> list[Margin]:
+def halos(
+    sources: tuple[Placement, ...], value: ValueInfo, dim: int | None, needs: tuple[Intervals, ...]
+) -> list[Halo]:
     """What the ranks need beyond the whole rows that they hold, which they use where they lie."""
     slots: list[dict[int, Box]] = []
     for rank, needed in enumerate(needs):
@@ -230,10 +231,10 @@ def margins(
             slot[rank] = value.box(dim, span)
     targets = [Boxes(value.shape, slot) for slot in slots]
     return [
-        Margin(slot, [Move(source, target) for source in sources])
+        Halo(slot, [Move(source, target) for source in sources])
         for slot, target in zip(slots, targets, strict=True)
     ]
 
 
-def _received(moves: Sequence[Move], rank: int, value: Value) -> int:
+def _received(moves: Sequence[Move], rank: int, value: ValueInfo) -> int:
     return sum(transfer.size for move in moves for transfer in move.receives(rank)) * value.dtype.itemsize

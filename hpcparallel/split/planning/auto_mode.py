@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from .cuts import Cuts
-from .schedules import Domain, Schedule, divide
+from ..intervals import length
+from .cut_dims import CutDims
+from .schedule import Domain, Schedule, search_pieces
 from .settings import Settings
-from .spans import length
 from .tracing import Trace
 
 # A mode is passed over if its busiest rank has this many times the work that it has in another.
@@ -14,17 +14,17 @@ _UNEVEN = 1.2
 _SLOWER = 1.5
 
 
-def cuts_for(trace: Trace, settings: Settings) -> Iterator[Cuts]:
+def cuts_for(trace: Trace, settings: Settings) -> Iterator[CutDims]:
     """Those of the mode, or for `auto` those of each mode, in the order that settles a tie."""
     modes = ("N", "H", "W", "COUT", "CIN") if settings.mode == "auto" else (settings.mode,)
-    return (Cuts(trace, mode, len(settings.rates)) for mode in modes)
+    return (CutDims(trace, mode, len(settings.rates)) for mode in modes)
 
 
 def schedule_for(trace: Trace, settings: Settings) -> Schedule:
     times: dict[Schedule, float] = {}
     for cuts in cuts_for(trace, settings):
-        division = divide(cuts, settings, domain := Domain(cuts))
-        times[Schedule(cuts, settings, domain, division.pieces)] = division.time
+        search = search_pieces(cuts, settings, domain := Domain(cuts))
+        times[Schedule(cuts, settings, domain, search.pieces)] = search.time
     if len(times) == 1:
         return next(iter(times))
     memory = {schedule: peak_memory(schedule) for schedule in times}

@@ -5,11 +5,11 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ArgumentError
-from ..layout import Blocks, Layout
-from ..layout.mesh import line_of
-from ..layout.shapes import is_list, whole_number
-from .spans import Spans, length, portion
+from ...errors import ArgumentError
+from ...layout import Blocks, Layout
+from ...layout.mesh import line_of
+from ...layout.shapes import is_list, whole_number
+from ..intervals import Intervals, length, portion
 
 MODES = ("N", "H", "W", "CIN", "COUT", "auto", None)
 CHANNEL_MODES = ("CIN", "COUT")
@@ -45,13 +45,13 @@ class Settings:
         cut = Blocks("x", weights=self.rates if len(set(self.rates)) > 1 else None)
         return Layout(line_of(self.ranks), *[None] * dim, cut)
 
-    def shares(self, rows: Spans) -> list[Spans]:
+    def shares(self, rows: Intervals) -> list[Intervals]:
         """Each rank's part of `rows`."""
         placement = self.layout(0).place((length(rows),))
         runs = [(placement.region_of(rank) or ((),))[0] for rank in self.ranks]
         return [portion(rows, own[0].start, own[-1].stop) if own else () for own in runs]
 
-    def typical_share(self, rows: Spans) -> Spans:
+    def typical_share(self, rows: Intervals) -> Intervals:
         """The largest share, with as many neighbours as a rank can have."""
         total = length(rows)
         size = min(total, math.ceil(total * max(self.rates) / sum(self.rates)))

@@ -8,17 +8,17 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .cuts import Cuts
-from .rules import SUM, Rule, Unknown
+from ..intervals import Intervals
+from ..rules import SUM, Rule, Unknown
+from .cut_dims import CutDims
+from .receptive_field import CostEstimate
 from .settings import CHANNEL_MODES, Settings
-from .spans import Spans
-from .walks import Estimate
 
 # Times, as the multiply-adds that a core does meanwhile: about 50 in a nanosecond.
 _PIECE, _TILE = 2e7, 2e6
 _BYTE_WRITTEN, _BYTE_READ, _BYTE_RECEIVED = 60, 30, 50
 
-_LONGEST_PIECE = 200  # operators; it keeps the search linear in the size of the model
+_MAX_PIECE_LENGTH = 200  # operators; it keeps the search linear in the size of the model
 
 # Whoever sets the tile wants little memory, so only plans near the smallest are then considered.
 _NEAR_FACTOR, _NEAR_BYTES = 1.25, 32 << 20
@@ -35,16 +35,18 @@ class Piece(NamedTuple):
         return " to ".join(str(rule.node) for rule in dict.fromkeys((self.rules[0], self.rules[-1])))
 
 
-class _Option(NamedTuple):
+class _Candidate(NamedTuple):
     start: int
     time: float
     memory: int
 
 
-class Division:
+class PieceSearch:
     """`domain` has the rows of each rule that all ranks together compute."""
 
-    def __init__(self, cuts: Cuts, settings: Settings, domain: dict[Rule, Spans], resident: int) -> None:
+    def __init__(
+        self, cuts: CutDims, settings: Settings, domain: dict[Rule, Intervals], resident: int
+    ) -> None:
         self._cuts, self._settings, self._rules = cuts, settings, cuts.trace.rules
         rules, count = self._rules, len(self._rules)
         self._shares = [settings.typical_share(domain[rule]) for rule in rules]
@@ -97,8 +99,8 @@ class Division:
                 changes[self._last_reads[name] + 1] -= value.bytes_of(dim, share)
         return [resident := resident + change for change in changes]
 
-    def _pieces_up_to(self, end: int) -> Iterator[_Option]:
-        estimate, barrier, convolutions = Estimate(self._cuts, self._settings), -1, 0
+    def _pieces_up_to(self, end: int) -> Iterator[_Candidate]:
+        estimate, barrier, convolutions = CostEstimate(self._cuts, self._settings), -1, 0
         for at in reversed(range(end)):
             rule = self._rules[at]
             convolutions += rule.is_convolution and self._cuts.dims[rule] is not None
@@ -108,10 +110,10 @@ class Division:
             estimate.step(rule, self._shares[at] if self._exports(rule, end) else ())
             if at in self._starts:
                 yield self._option(at, estimate)
-                if end - at >= _LONGEST_PIECE:
+                if end - at >= _MAX_PIECE_LENGTH:
                     return
 
-    def _option(self, start: int, estimate: Estimate) -> _Option:
+    def _option(self, start: int, estimate: CostEstimate) -> _Candidate:
         cuts, received = self._cuts, 0
         for name, dim, spans in estimate.share.inputs():
             value, stored = cuts.values[name], cuts.stored[name]
@@ -122,9 +124,11 @@ class Division:
             )
         moving = _BYTE_WRITTEN * estimate.written + _BYTE_READ * estimate.read + _BYTE_RECEIVED * received
         memory = self._held[start] + received + estimate.share.written + estimate.memory
-        return _Option(start, _PIECE + _TILE * estimate.tiles + estimate.work + moving, memory)
+        return _Candidate(start, _PIECE + _TILE * estimate.tiles + estimate.work + moving, memory)
 
-    def _best(self, combine: Callable[[float, _Option], float]) -> tuple[float, list[tuple[_Option, int]]]:
+    def _best(
+        self, combine: Callable[[float, _Candidate], float]
+    ) -> tuple[float, list[tuple[_Candidate, int]]]:
         """The least that `combine` makes of a sequence of pieces, and those pieces with their ends."""
         costs, last = {0: 0.0}, {}
         for end, options in self._options.items():

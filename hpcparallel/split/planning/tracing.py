@@ -6,25 +6,25 @@ from collections.abc import Mapping
 import numpy as np
 from onnx.shape_inference import InferenceError
 
-from ..dtypes import Array
-from .graph import Graph, Node
-from .rules import PARAMETERS, Rule, Unknown, rule_for
-from .sessions import Engine, Session
-from .spans import Value
-from .values import Values
+from ...dtypes import Array
+from ..graph.nodes import Graph, Node
+from ..graph.sessions import Session, SessionConfig
+from ..graph.values import ValueTable
+from ..intervals import ValueInfo
+from ..rules import PARAMETERS, Rule, Unknown, rule_for
 
 # A constant is on every rank. One that grows with the image, such as a mask, is computed like the rest.
-_MOST_GROWTH = 1 << 20
+_MAX_GROWTH = 1 << 20
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Trace:
     """`rules` are the nodes that are left to run, in order. Those of type `Unknown` come last."""
 
-    def __init__(self, graph: Graph, inputs: Mapping[str, Value | Array]) -> None:
-        self.graph, self.values = graph, Values(graph)
+    def __init__(self, graph: Graph, inputs: Mapping[str, ValueInfo | Array]) -> None:
+        self.graph, self.values = graph, ValueTable(graph)
         for name, given in inputs.items():
-            if isinstance(given, Value):
+            if isinstance(given, ValueInfo):
                 self.values.declare(name, given)
             else:
                 self.values.fix(name, given)
@@ -62,16 +62,16 @@ class Trace:
             values.declare(name, value)
         return rule if any(value.nbytes for value in written) else None
 
-    def _folds(self, node: Node, written: list[Value] | None) -> bool:
+    def _folds(self, node: Node, written: list[ValueInfo] | None) -> bool:
         values = self.values
         if node.op.startswith(_RANDOM) or not all(map(values.is_constant, node.reads)):
             return False
         read = sum(values[name].nbytes for name in node.reads)
-        if sum(value.nbytes for value in written or ()) > 8 * read + _MOST_GROWTH:
+        if sum(value.nbytes for value in written or ()) > 8 * read + _MAX_GROWTH:
             return False
         constants = {name: values.constant(name) for name in node.reads}
         model = self.graph.model_of([node.proto], {}, constants, node.writes)
-        results = Session(Engine(), model, constants, str(node)).run({})
+        results = Session(SessionConfig(), model, constants, str(node)).run({})
         if not all(isinstance(result, np.ndarray) for result in results):
             return False
         for name, result in zip(node.writes, results, strict=True):
@@ -86,4 +86,4 @@ def shaping_inputs(graph: Graph) -> set[str]:
         shaping.update(node.input(position) for position in PARAMETERS.get(node.op, ()))
         if node.op not in ("Shape", "Size") and shaping.intersection(node.writes):
             shaping.update(node.reads)
-    return shaping & {port.name for port in graph.inputs}
+    return shaping & {spec.name for spec in graph.inputs}

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..layout.planner.costs import show_bytes
-from .rules import SUM, Rule, Unknown
-from .schedules import Schedule, Usage, lacking
-from .spans import Spans, length
+from ...layout.planner.costs import show_bytes
+from ..intervals import Intervals, length
+from ..rules import SUM, Rule, Unknown
+from .schedule import Schedule, Usage, lacking
 
-_MOST_RANKS_LISTED = 16
+_MAX_RANKS_LISTED = 16
 
 
 def explain(schedule: Schedule) -> str:
     settings, cuts = schedule.settings, schedule.cuts
     ranks = settings.ranks
-    listed = list(ranks) if len(ranks) <= _MOST_RANKS_LISTED else sorted({0, 1, settings.fastest, ranks[-1]})
+    listed = list(ranks) if len(ranks) <= _MAX_RANKS_LISTED else sorted({0, 1, settings.fastest, ranks[-1]})
     usages = {rank: schedule.usage(rank) for rank in listed}
     picked = ", picked by auto" if settings.mode == "auto" else ""
     pieces = _count(len(schedule.pieces), "piece")
@@ -87,7 +87,7 @@ def _piece(schedule: Schedule, piece: int, usages: dict[int, Usage]) -> Iterator
     )
 
 
-def _spans(spans: Spans, dim: int | None) -> str:
+def _spans(spans: Intervals, dim: int | None) -> str:
     if spans and dim is None:
         return "all"
     return ",".join(f"{start}:{stop}" for start, stop in spans) or "none"

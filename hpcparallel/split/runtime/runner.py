@@ -1,43 +1,86 @@
-"""Running a schedule: for each piece, fetch the rows that a rank lacks, and compute its tiles."""
+"""Turning some rows of a piece into an ONNX model."""
 
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import onnx
+import xxhash
 
-from .. import dtypes
-from ..comm import CommContext, broadcast_json, check_collective, prepare, propagate_errors, run_move
-from ..dtypes import Array
-from ..errors import UnsupportedError
-from ..layout.placement import Box, Placement
-from .programs import Program, build_program
-from .rules import SUM, Rule
-from .schedules import Schedule, box_of, margins, whole_rows
-from .sessions import Engine, Session
-from .settings import CHANNEL_MODES
-from .spans import Spans, common, contains, part_of, shape_of, within
+from ... import dtypes
+from ...comm import CommContext, broadcast_json, check_collective, prepare, propagate_errors, run_move
+from ...dtypes import Array
+from ...errors import UnsupportedError
+from ...layout.boxes import contains, intersection, part_of, shape_of, slices_within
+from ...layout.placement import Box, Placement
+from ..graph.builder import TileBuilder
+from ..graph.sessions import Session, SessionConfig
+from ..intervals import Interval, Intervals
+from ..planning.cut_dims import CutDims
+from ..planning.pieces import Piece
+from ..planning.receptive_field import receptive_field
+from ..planning.schedule import Schedule, box_of, halos, whole_rows
+from ..planning.settings import CHANNEL_MODES
+from ..rules import SUM, Rule
 
-Stored: TypeAlias = list[tuple[Placement, Array]]
+LocalBlocks: TypeAlias = list[tuple[Placement, Array]]
 """A tensor, or a band of one, as placements with this rank's block of each."""
 
 _Parts: TypeAlias = list[tuple[Box, Array]]
 
 # The first, middle and last tiles differ in their padding. Each session has a copy of the piece's weights.
-_MOST_SESSIONS = 6
-_MOST_PROGRAMS = 256
+_MAX_SESSIONS = 6
+_MAX_PROGRAMS = 256
 
 _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
 
 
+class Program(NamedTuple):
+    """How to feed a tile's model, and where its results go. Equal models have equal signatures."""
+
+    signature: str
+    reads: dict[str, tuple[str, int | None, Box]]
+    tables: dict[str, Array]
+    writes: list[tuple[Rule, str, Box | None]]
+
+
+def build_program(
+    cuts: CutDims, piece: Piece, targets: Sequence[Intervals]
+) -> tuple[Program, onnx.ModelProto, dict[str, Array]]:
+    """`targets` has the rows of each of the piece's exports. Also gives the model, and its constants."""
+    values, tile = cuts.values, TileBuilder(cuts.values)
+    wanted = dict(zip(piece.exports, targets, strict=True))
+    field, reads, writes = receptive_field(cuts, piece.rules, wanted), {}, []
+
+    def box_of(rule: Rule, name: str, span: Interval) -> Box | None:
+        dim = cuts.dims[rule]
+        return values[name].box(None if dim == SUM else dim, span) if name in values else None
+
+    for name, dim, spans in field.inputs():
+        for box in (values[name].box(dim, span) for span in spans):
+            reads[tile.read(name, box)] = (name, dim, box)
+    for rule in piece.rules:
+        for span in field.spans[rule]:
+            for name, local in zip(rule.node.writes, rule.emit(tile, cuts.dims[rule], span), strict=True):
+                tile.provide(name, box_of(rule, name, span) or (), local)
+    for rule, names in piece.exports.items():
+        writes += [(rule, name, box_of(rule, name, span)) for name in names for span in wanted[rule]]
+    for _, name, written in writes:
+        tile.write(tile.take(name, written))
+    model = tile.model()
+    signature = xxhash.xxh3_128_hexdigest(model.SerializeToString())
+    return Program(signature, reads, tile.tables, writes), model, tile.constants
+
+
 class Runner:
     """Keeps the sessions for one list of pieces. Each band of a file has a schedule of its own."""
 
-    def __init__(self, context: CommContext, engine: Engine, schedule: Schedule) -> None:
-        self._context, self._engine, self.schedule = context, engine, schedule
+    def __init__(self, context: CommContext, config: SessionConfig, schedule: Schedule) -> None:
+        self._context, self._engine, self.schedule = context, config, schedule
         self._cuts, self._values = schedule.cuts, schedule.values
         self._sessions: list[dict[str, Session]] = [{} for _ in schedule.pieces]
-        self._programs: list[dict[tuple[Spans, ...], Program]] = [{} for _ in schedule.pieces]
+        self._programs: list[dict[tuple[Intervals, ...], Program]] = [{} for _ in schedule.pieces]
 
     def keep_weights(self) -> None:
         """In the channel modes, let go of the other ranks' weights. Not collective."""
@@ -51,7 +94,10 @@ class Runner:
         weights.keep({name: list(needed.get(name, ())) for name in read})
 
     def run(
-        self, schedule: Schedule, stored: dict[str, Stored], progress: Callable[[float], None] | None = None
+        self,
+        schedule: Schedule,
+        stored: dict[str, LocalBlocks],
+        progress: Callable[[float], None] | None = None,
     ) -> None:
         """Collective. Adds the outputs to `stored`. `progress` is told each fraction of the work done."""
         rank = self._context.rank
@@ -75,19 +121,19 @@ class Runner:
             for rule, names in exports.items():
                 stored.update({name: self._finish(schedule, rule, name, results.pop(name)) for name in names})
 
-    def _fetch(self, tensor: Stored, name: str, dim: int | None, needs: tuple[Spans, ...]) -> _Parts:
+    def _fetch(self, tensor: LocalBlocks, name: str, dim: int | None, needs: tuple[Intervals, ...]) -> _Parts:
         context, value = self._context, self._values[name]
         parts = [
             (value.box(dim, rows), block)
             for placement, block in tensor
             if (rows := whole_rows(placement, context.rank, dim))
         ]
-        for margin in margins(tuple(placement for placement, _ in tensor), value, dim, needs):
-            block = np.empty(margin.moves[0].target.local_shape(context.rank), value.dtype)
-            for move, (_, source) in zip(margin.moves, tensor, strict=True):
+        for halo in halos(tuple(placement for placement, _ in tensor), value, dim, needs):
+            block = np.empty(halo.moves[0].target.local_shape(context.rank), value.dtype)
+            for move, (_, source) in zip(halo.moves, tensor, strict=True):
                 run_move(context, move, source, block)
-            if context.rank in margin.boxes:
-                parts.append((margin.boxes[context.rank], block))
+            if context.rank in halo.boxes:
+                parts.append((halo.boxes[context.rank], block))
         return parts
 
     def _allocate(self, schedule: Schedule, rule: Rule, name: str) -> list[tuple[Box | None, Array]]:
@@ -104,7 +150,7 @@ class Runner:
     def _compute(
         self,
         piece: int,
-        targets: tuple[Spans, ...],
+        targets: tuple[Intervals, ...],
         held: dict[tuple[str, int | None], _Parts],
         results: dict[str, list[tuple[Box | None, Array]]],
     ) -> None:
@@ -121,11 +167,11 @@ class Runner:
             if self._cuts.dims[rule] == SUM:
                 block += result
             else:
-                block[within(own, box)] = result
+                block[slices_within(own, box)] = result
 
     def _finish(
         self, schedule: Schedule, rule: Rule, name: str, parts: list[tuple[Box | None, Array]]
-    ) -> Stored:
+    ) -> LocalBlocks:
         context, blocks = self._context, [block for _, block in parts]
         if name not in self._values:
             told = [(block.shape, dtypes.to_json(block.dtype)) for block in blocks]
@@ -141,15 +187,15 @@ class Runner:
             blocks = [share]
         return list(zip(schedule.placements(name), blocks, strict=True))
 
-    def _program(self, piece: int, targets: tuple[Spans, ...]) -> tuple[Program, Session]:
+    def _program(self, piece: int, targets: tuple[Intervals, ...]) -> tuple[Program, Session]:
         sessions, program = self._sessions[piece], self._programs[piece].get(targets)
         if program is None or program.signature not in sessions:
             program, model, constants = build_program(self._cuts, self.schedule.pieces[piece], targets)
-            _remember(self._programs[piece], targets, program, _MOST_PROGRAMS)
+            _remember(self._programs[piece], targets, program, _MAX_PROGRAMS)
             if program.signature not in sessions:
                 what = str(self.schedule.pieces[piece])
                 sessions[program.signature] = Session(self._engine, model, constants, what)
-        _remember(sessions, program.signature, session := sessions[program.signature], _MOST_SESSIONS)
+        _remember(sessions, program.signature, session := sessions[program.signature], _MAX_SESSIONS)
         return program, session
 
 
@@ -159,8 +205,8 @@ def _assemble(parts: _Parts, box: Box) -> Array:
             return np.asarray(part_of(block, own, box), order="C")
     joined = np.empty(shape_of(box), parts[0][1].dtype)
     for own, block in parts:
-        if shared := common(own, box):
-            joined[within(box, shared)] = block[within(own, shared)]
+        if shared := intersection(own, box):
+            joined[slices_within(box, shared)] = block[slices_within(own, shared)]
     return joined
 
 

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from .cuts import Cuts
-from .rules import SUM, Rule, Unknown
+from ..intervals import Intervals, length, merged, portion
+from ..rules import SUM, Rule, Unknown
+from .cut_dims import CutDims
 from .settings import Settings
-from .spans import Spans, length, merged, portion
 
 
-class Walk:
+class ReceptiveField:
     """Takes rules last to first. `needs` is what those taken so far read from outside."""
 
-    def __init__(self, cuts: Cuts) -> None:
+    def __init__(self, cuts: CutDims) -> None:
         self._cuts, self._values = cuts, cuts.values
-        self.spans: dict[Rule, Spans] = {}
-        self.needs: dict[str, dict[int | None, Spans]] = {}
+        self.spans: dict[Rule, Intervals] = {}
+        self.needs: dict[str, dict[int | None, Intervals]] = {}
         self.work = 0.0
         self.read = self.written = self._peak = 0
         self.is_local = True
@@ -26,7 +26,7 @@ class Walk:
         """About the most bytes that a session holds to run all this at once."""
         return self._peak + max(self.read, self.written)
 
-    def step(self, rule: Rule, target: Spans = ()) -> None:
+    def step(self, rule: Rule, target: Intervals = ()) -> None:
         """`target` is what the rule must compute besides what later ones need of it."""
         dim, values = self._cuts.dims[rule], self._values
         extent, rows, freed = rule.extent(dim), list(target), 0
@@ -48,11 +48,11 @@ class Walk:
             held = size + rule.scratch if dim == SUM else int((size + rule.scratch) * part)
             self._peak = max(self._peak, self.read + held)
 
-    def inputs(self) -> Iterator[tuple[str, int | None, Spans]]:
+    def inputs(self) -> Iterator[tuple[str, int | None, Intervals]]:
         for name, by_dim in self.needs.items():
             yield from ((name, dim, spans) for dim, spans in by_dim.items() if spans)
 
-    def _need(self, name: str, dim: int | None, spans: Spans) -> None:
+    def _need(self, name: str, dim: int | None, spans: Intervals) -> None:
         by_dim = self.needs.setdefault(name, {})
         before = by_dim.get(dim, ())
         by_dim[dim] = merged(before + spans)
@@ -60,21 +60,21 @@ class Walk:
             self.read += value.bytes_of(dim, by_dim[dim]) - value.bytes_of(dim, before)
 
 
-def walk(cuts: Cuts, rules: Sequence[Rule], targets: dict[Rule, Spans]) -> Walk:
-    result = Walk(cuts)
+def receptive_field(cuts: CutDims, rules: Sequence[Rule], targets: dict[Rule, Intervals]) -> ReceptiveField:
+    result = ReceptiveField(cuts)
     for rule in reversed(rules):
         result.step(rule, targets.get(rule, ()))
     return result
 
 
-class Estimate:
+class CostEstimate:
     """The costs of a rank's share in any number of tiles, from those of the share and of one row."""
 
-    def __init__(self, cuts: Cuts, settings: Settings) -> None:
-        self.share, self._row, self._settings = Walk(cuts), Walk(cuts), settings
+    def __init__(self, cuts: CutDims, settings: Settings) -> None:
+        self.share, self._row, self._settings = ReceptiveField(cuts), ReceptiveField(cuts), settings
         self.rows = 0
 
-    def step(self, rule: Rule, target: Spans) -> None:
+    def step(self, rule: Rule, target: Intervals) -> None:
         self.rows = max(self.rows, length(target))
         self.share.step(rule, target)
         self._row.step(rule, portion(target, length(target) // 2, length(target) // 2 + 1))

@@ -12,24 +12,25 @@ import onnx
 import xxhash
 from onnx import helper, numpy_helper
 
-from ..dtypes import Array
-from ..errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
-from ..layout.limits import MAX_DIMENSIONS
-from ..layout.placement import Box
-from .outlines import check_parts, parse_outline
-from .spans import Value, contains, part_of
+from ...dtypes import Array
+from ...errors import CorruptionError, Error, StorageError, UnsupportedError, also_a
+from ...layout.boxes import contains, part_of
+from ...layout.limits import MAX_DIMENSIONS
+from ...layout.placement import Box
+from ..intervals import ValueInfo
+from .lazy_onnx import check_parts, parse_lazily
 
-_MOST_SPARSE_BYTES = 256 << 20
+_MAX_SPARSE_BYTES = 256 << 20
 
 
-class _Stored(NamedTuple):
+class _WeightLocation(NamedTuple):
     """Where a weight is in a file, with the file's size and time."""
 
     path: Path
     offset: int
     stamp: tuple[int, int]
 
-    def mapped(self, value: Value) -> Array:
+    def mapped(self, value: ValueInfo) -> Array:
         if _stamp(self.path) != self.stamp:
             raise StorageError(
                 f"{self.path} has changed since the model was loaded, and this rank needs weights from it.\n"
@@ -42,7 +43,7 @@ class _Stored(NamedTuple):
         return flat.reshape(value.shape)
 
 
-class Source:
+class ModelSource:
     """Where a model comes from: a path, its bytes or a ModelProto."""
 
     def __init__(self, model: Any) -> None:
@@ -57,7 +58,7 @@ class Source:
         self.folder = self._data.parent if isinstance(self._data, Path) else Path.cwd()
         self.files = {self._data} if isinstance(self._data, Path) else set()
         """Its own, and those of the weights that have been found."""
-        self.left: dict[str, _Stored] = {}
+        self.left: dict[str, _WeightLocation] = {}
         """The weights whose data `parse` leaves in the file."""
         if isinstance(self._data, bytes):
             self.digest = xxhash.xxh3_64_hexdigest(self._data)
@@ -73,11 +74,15 @@ class Source:
             with self.decoding():
                 check_parts(memoryview(self._data))
                 return onnx.load_model_from_string(self._data)
-        data = _Stored(self._data, 0, self._stamp).mapped(Value(self._stamp[:1], np.dtype(np.uint8)))
+        data = _WeightLocation(self._data, 0, self._stamp).mapped(
+            ValueInfo(self._stamp[:1], np.dtype(np.uint8))
+        )
         with self.decoding():
             check_parts(data.data)
-            model, offsets = parse_outline(data.data)
-        self.left = {name: _Stored(self._data, offset, self._stamp) for name, offset in offsets.items()}
+            model, offsets = parse_lazily(data.data)
+        self.left = {
+            name: _WeightLocation(self._data, offset, self._stamp) for name, offset in offsets.items()
+        }
         return model
 
     def damaged(self, fault: object) -> CorruptionError:
@@ -99,10 +104,10 @@ class Source:
 class Weights:
     """The constants of a model. What a rank has let go of is read again if another shape calls for it."""
 
-    def __init__(self, source: Source, model: onnx.ModelProto) -> None:
+    def __init__(self, source: ModelSource, model: onnx.ModelProto) -> None:
         self._source = source
-        self.values: dict[str, Value] = {}
-        self._stored: dict[str, _Stored] = {}
+        self.values: dict[str, ValueInfo] = {}
+        self._stored: dict[str, _WeightLocation] = {}
         self._held: dict[str, list[tuple[Box, Array]]] = {}
         self._take_in(model)
 
@@ -144,7 +149,9 @@ class Weights:
             for name, tensor in _constants_of(model.graph):
                 if len(tensor.dims) > MAX_DIMENSIONS:
                     raise self._source.damaged(f"weight {name!r} has {len(tensor.dims):,} dimensions.")
-                value = Value(tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)))
+                value = ValueInfo(
+                    tuple(tensor.dims), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+                )
                 self.values[name] = value
                 if min(value.shape, default=0) < 0:
                     raise self._source.damaged(f"weight {name!r} has shape {value.shape}.")
@@ -158,7 +165,7 @@ class Weights:
                     array = numpy_helper.to_array(tensor, str(self._source.folder))
                     self._held[name] = [(value.box(), array.reshape(value.shape))]
 
-    def _locate(self, name: str, tensor: onnx.TensorProto) -> _Stored:
+    def _locate(self, name: str, tensor: onnx.TensorProto) -> _WeightLocation:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = Path(entries["location"]), int(entries.get("offset", 0))
         if location.is_absolute() or ".." in location.parts:
@@ -170,7 +177,7 @@ class Weights:
                 f"weight {name!r} takes {nbytes:,} bytes from byte {offset:,} of {path}, which has "
                 f"{stamp[0]:,}, and its length is given as {entries.get('length')}."
             )
-        return _Stored(path, offset, stamp)
+        return _WeightLocation(path, offset, stamp)
 
 
 def _constants_of(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
@@ -179,12 +186,12 @@ def _constants_of(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProt
     for node in graph.node:
         if node.op_type == "Constant" and not node.domain and node.attribute[0].name == "value":
             yield node.output[0], node.attribute[0].t
-    room = _MOST_SPARSE_BYTES
+    room = _MAX_SPARSE_BYTES
     for sparse in graph.sparse_initializer:
         values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
         room -= abs(math.prod(sparse.dims[:MAX_DIMENSIONS])) * values.itemsize
         if room < 0:
-            raise ValueError(f"its sparse weights take more than {_MOST_SPARSE_BYTES >> 20} MiB when dense.")
+            raise ValueError(f"its sparse weights take more than {_MAX_SPARSE_BYTES >> 20} MiB when dense.")
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = values
         yield sparse.values.name, numpy_helper.from_array(dense)

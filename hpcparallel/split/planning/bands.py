@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .choosing import cuts_for, evenest, peak_memory
-from .cuts import Cuts
-from .schedules import Domain, Schedule, divide
+from .auto_mode import cuts_for, evenest, peak_memory
+from .cut_dims import CutDims
+from .schedule import Domain, Schedule, search_pieces
 from .settings import CHANNEL_MODES, Settings
 from .tracing import Trace
 
@@ -57,7 +57,7 @@ def _best(trace: Trace, settings: Settings) -> Bands | None:
     return found[evenest([schedule for schedule, bands in found.items() if bands.memory <= room])[0]]
 
 
-def _sized(cuts: Cuts, settings: Settings) -> Bands:
+def _sized(cuts: CutDims, settings: Settings) -> Bands:
     trace = cuts.trace
     most = max(cuts.values[name].extent(cuts.stored[name]) for name in trace.graph.outputs)
     nbytes = sum(cuts.values[name].nbytes for name in (*trace.inputs, *trace.graph.outputs))
@@ -72,8 +72,8 @@ def _sized(cuts: Cuts, settings: Settings) -> Bands:
     return bands
 
 
-def _measured(cuts: Cuts, settings: Settings, number: int) -> Bands:
+def _measured(cuts: CutDims, settings: Settings, number: int) -> Bands:
     domain = Domain(cuts, number // 2, number)
-    division = divide(cuts, settings, domain)
-    schedule = Schedule(cuts, settings, domain, division.pieces)
-    return Bands(number, schedule, number * division.time, peak_memory(schedule))
+    search = search_pieces(cuts, settings, domain)
+    schedule = Schedule(cuts, settings, domain, search.pieces)
+    return Bands(number, schedule, number * search.time, peak_memory(schedule))

@@ -2,11 +2,11 @@
 
 import math
 
-from .rules import SUM, Rule, Unknown, dim_of
+from ..rules import SUM, Rule, Unknown, dim_of
 from .tracing import Trace
 
 
-class Cuts:
+class CutDims:
     """Convolutions and pooling give a mode its meaning. Other operators carry on their inputs' cut."""
 
     def __init__(self, trace: Trace, mode: str | None, ranks: int) -> None:

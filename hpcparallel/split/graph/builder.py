@@ -9,22 +9,23 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..dtypes import Array
-from ..layout.placement import Box
-from .graph import Node
-from .spans import Spans, Value, contains, shape_of, within
-from .values import Values
+from ...dtypes import Array
+from ...layout.boxes import contains, shape_of, slices_within
+from ...layout.placement import Box
+from ..intervals import Intervals, ValueInfo
+from .nodes import Node
+from .values import ValueTable
 
 
-class Tile:
+class TileBuilder:
     """Rules add nodes to it. They ask for tensors by global name and box, and get local names.
 
     Local names hold no positions, so tiles that differ only in where they lie have equal graphs.
     """
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: ValueTable) -> None:
         self.values, self.opset = values, values.graph.opset
-        self._inputs: dict[str, Value] = {}
+        self._inputs: dict[str, ValueInfo] = {}
         self.tables: dict[str, Array] = {}
         self.constants: dict[str, Array] = {}
         self._nodes: list[onnx.NodeProto] = []
@@ -35,7 +36,7 @@ class Tile:
 
     def read(self, name: str, box: Box) -> str:
         """Make part of a tensor an input of the tile."""
-        self._inputs[local := self._new_name()] = Value(shape_of(box), self.values[name].dtype)
+        self._inputs[local := self._new_name()] = ValueInfo(shape_of(box), self.values[name].dtype)
         self.provide(name, box, local)
         return local
 
@@ -65,7 +66,7 @@ class Tile:
             self._nodes.append(helper.make_node("Identity", [self.take(name)], [name]))
             self._computed.add(name)
 
-    def pick(self, name: str, dim: int, spans: Spans, rows: Array) -> str:
+    def pick(self, name: str, dim: int, spans: Intervals, rows: Array) -> str:
         """These rows of a tensor, in this order. They all lie in `spans`."""
         local = self.join([self.take(name, self.values[name].box(dim, span)) for span in spans], dim)
         held = np.concatenate([np.arange(*span) for span in spans])
@@ -74,7 +75,7 @@ class Tile:
         return self.add("Gather", local, self.table(np.searchsorted(held, rows)), axis=dim)
 
     def crop(self, local: str, held: Box, box: Box) -> str:
-        cuts = [(dim, cut) for dim, cut in enumerate(within(held, box)) if held[dim] != box[dim]]
+        cuts = [(dim, cut) for dim, cut in enumerate(slices_within(held, box)) if held[dim] != box[dim]]
         if not cuts:
             return local
         lists = {
@@ -97,7 +98,7 @@ class Tile:
     def table(self, array: Array) -> str:
         """Numbers that differ from tile to tile, and so are fed to the graph."""
         self.tables[local := self._new_name()] = np.array(array, order="C")
-        self._inputs[local] = Value(array.shape, array.dtype)
+        self._inputs[local] = ValueInfo(array.shape, array.dtype)
         return local
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:

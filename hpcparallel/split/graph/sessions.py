@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from ..device import blocks
-from ..dtypes import Array
-from ..errors import ArgumentError, DeviceError, Error, UnsupportedError
-from .graph import Graph, is_inline
+from ...device import blocks
+from ...dtypes import Array
+from ...errors import ArgumentError, DeviceError, Error, UnsupportedError
+from .nodes import Graph, is_inline
 
 _CPU = "CPUExecutionProvider"
 _PROVIDERS: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -27,7 +27,7 @@ _PROVIDERS: dict[str, tuple[str, str, dict[str, Any]]] = {
 _ONLY_FATAL = 4  # failures come back as exceptions, so the log would only repeat them on every rank
 
 
-class Engine:
+class SessionConfig:
     """A device, and the threads that a rank may use."""
 
     def __init__(self, device: str = "cpu", threads: int = 1) -> None:
@@ -49,10 +49,10 @@ class Session:
     """`constants` are those that `Graph.model_of` was given, and `what` names the model in errors."""
 
     def __init__(
-        self, engine: Engine, model: onnx.ModelProto, constants: Mapping[str, Array], what: str
+        self, config: SessionConfig, model: onnx.ModelProto, constants: Mapping[str, Array], what: str
     ) -> None:
         self._what = what
-        options = _options(engine.threads)
+        options = _options(config.threads)
         self._weights = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
             for name, array in constants.items()
@@ -64,19 +64,19 @@ class Session:
             self._session = onnxruntime.InferenceSession(
                 model.SerializeToString(),
                 options,
-                [(engine.provider, engine.settings)],
+                [(config.provider, config.settings)],
                 enable_fallback=False,
             )
-        if engine.provider not in self._session.get_providers():
+        if config.provider not in self._session.get_providers():
             raise DeviceError(
-                f"ONNX Runtime could not start its {engine.provider} on {engine.device}.\n"
+                f"ONNX Runtime could not start its {config.provider} on {config.device}.\n"
                 "Check that the vendor's libraries are the versions that it was built for."
             )
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _ONLY_FATAL
-        if engine.device.startswith("cuda"):  # there, each session has an arena of its own
+        if config.device.startswith("cuda"):  # there, each session has an arena of its own
             self._run_options.add_run_config_entry(
-                "memory.enable_memory_arena_shrinkage", f"gpu:{engine.settings['device_id']}"
+                "memory.enable_memory_arena_shrinkage", f"gpu:{config.settings['device_id']}"
             )
 
     def run(self, feeds: Mapping[str, Array]) -> list[Any]:

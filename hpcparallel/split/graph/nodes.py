@@ -1,8 +1,8 @@
 """An ONNX model as sorted nodes, apart from its weights."""
 
 import functools
+import graphlib
 import heapq
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +11,15 @@ import onnx
 import onnx.inliner
 from onnx import external_data_helper, helper, numpy_helper
 
-from ..dtypes import Array, DType
-from ..errors import UnsupportedError
-from .spans import Value
-from .weights import Source, Weights
+from ...dtypes import Array, DType
+from ...errors import UnsupportedError
+from ..intervals import ValueInfo
+from .weights import ModelSource, Weights
 
 # Shape inference reads constants such as pads and scales, so these must be inside a model.
-LARGEST_INLINE = 1024
+MAX_INLINE_BYTES = 1024
 
-MOST_NODES = 100_000
+MAX_NODES = 100_000
 
 
 class Node:
@@ -48,7 +48,7 @@ class Node:
         return f'{self.op} "{self.proto.name or self.writes[0]}"'
 
 
-class Port(NamedTuple):
+class InputSpec(NamedTuple):
     """An input as the model declares it. A dynamic extent is a name."""
 
     name: str
@@ -62,13 +62,13 @@ class Port(NamedTuple):
 
 class Graph:
     def __init__(self, model: Any) -> None:
-        self.source = source = Source(model)
+        self.source = source = ModelSource(model)
         proto = source.parse()
         if not proto.graph.output or not proto.opset_import:
             raise source.damaged("it has no graph with outputs, or no operator set.")
         with source.decoding():
-            if proto.functions and _count_nodes(proto) > MOST_NODES:
-                raise ValueError(f"it has more than {MOST_NODES:,} nodes, with its functions written out.")
+            if proto.functions and _count_nodes(proto) > MAX_NODES:
+                raise ValueError(f"it has more than {MAX_NODES:,} nodes, with its functions written out.")
         self.weights = Weights(source, proto)
         with source.decoding():
             if proto.functions:
@@ -77,7 +77,9 @@ class Graph:
             self._opsets = {entry.domain: entry.version for entry in proto.opset_import}
             self.opset = self._opsets.get("", self._opsets.get("ai.onnx", 0))
             self._ir_version = max(proto.ir_version, 4)  # before that, a weight had to be an input too
-            self.inputs = [_port(info) for info in proto.graph.input if info.name not in self.weights.values]
+            self.inputs = [
+                _input_spec(info) for info in proto.graph.input if info.name not in self.weights.values
+            ]
             self.outputs = [info.name for info in proto.graph.output]
             for info in proto.graph.output:
                 if info.type.WhichOneof("value"):
@@ -87,7 +89,7 @@ class Graph:
     def model_of(
         self,
         nodes: Iterable[onnx.NodeProto],
-        inputs: Mapping[str, Value | Port],
+        inputs: Mapping[str, ValueInfo | InputSpec],
         constants: Mapping[str, Array],
         outputs: Iterable[str],
     ) -> onnx.ModelProto:
@@ -108,10 +110,10 @@ class Graph:
 
     def outline(self) -> onnx.ModelProto:
         """The whole model with its large weights as inputs: enough for ONNX Runtime to find its faults."""
-        inputs: dict[str, Value | Port] = {port.name: port for port in self.inputs}
+        inputs: dict[str, ValueInfo | InputSpec] = {spec.name: spec for spec in self.inputs}
         constants = {}
         for name, value in self.weights.values.items():
-            if value.nbytes > LARGEST_INLINE:
+            if value.nbytes > MAX_INLINE_BYTES:
                 inputs[name] = value
             else:
                 constants[name] = self.weights.read(name)
@@ -135,14 +137,13 @@ class Graph:
 
     def _sorted(self, nodes: Sequence[Node]) -> list[Node]:
         """The nodes that lead to an output, each after those that it reads, else in the file's order."""
-        given = {port.name for port in self.inputs} | self.weights.values.keys()
+        given = {spec.name for spec in self.inputs} | self.weights.values.keys()
         writers: dict[str, int] = {}
         for place, node in enumerate(nodes):
             for name in node.writes:
                 if name in given or writers.setdefault(name, place) != place:
                     raise self.source.damaged(f"{name!r} is defined twice.")
         waits: dict[int, set[int]] = {}
-        followers = defaultdict(list)
         names = list(self.outputs)
         while names:
             if (name := names.pop()) in given:
@@ -151,23 +152,24 @@ class Graph:
                 raise self.source.damaged(f"{name!r} is used, but nothing defines it.")
             if (place := writers[name]) not in waits:
                 waits[place] = {writers[read] for read in nodes[place].reads if read in writers}
-                for earlier in waits[place]:
-                    followers[earlier].append(place)
                 names += nodes[place].reads
-        ready, order = sorted(place for place in waits if not waits[place]), []
-        while ready:
-            order.append(place := heapq.heappop(ready))
-            for later in followers[place]:
-                waits[later].remove(place)
-                if not waits[later]:
-                    heapq.heappush(ready, later)
-        if len(order) < len(waits):
-            raise self.source.damaged("its nodes form a cycle.")
-        return [nodes[place] for place in order]
+        sorter = graphlib.TopologicalSorter(waits)
+        try:
+            sorter.prepare()
+        except graphlib.CycleError:
+            raise self.source.damaged("its nodes form a cycle.") from None
+        ready: list[int] = []
+        order = []
+        while sorter.is_active():
+            for place in sorter.get_ready():
+                heapq.heappush(ready, place)
+            sorter.done(place := heapq.heappop(ready))
+            order.append(nodes[place])
+        return order
 
 
 def is_inline(array: Array) -> bool:
-    return array.nbytes <= LARGEST_INLINE or array.dtype.kind not in "biuf"
+    return array.nbytes <= MAX_INLINE_BYTES or array.dtype.kind not in "biuf"
 
 
 def _initializer(name: str, array: Array) -> onnx.TensorProto:
@@ -191,14 +193,14 @@ def _require_numbers(info: onnx.ValueInfoProto) -> None:
         )
 
 
-def _port(info: onnx.ValueInfoProto) -> Port:
+def _input_spec(info: onnx.ValueInfoProto) -> InputSpec:
     _require_numbers(info)
     tensor = info.type.tensor_type
     shape = tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim)
     # Unnamed extents must not pass for one and the same.
     shape = tuple(f"?{place}" if extent == "?" else extent for place, extent in enumerate(shape))
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    return Port(info.name, dtype, shape if tensor.HasField("shape") else None)
+    return InputSpec(info.name, dtype, shape if tensor.HasField("shape") else None)
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -7,38 +7,38 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..comm import Group, propagate_errors
-from ..device import blocks
-from ..errors import ArgumentError
-from ..layout.shapes import as_shape
-from ..tensor import ShardedTensor
+from ...comm import Group, propagate_errors
+from ...device import blocks
+from ...errors import ArgumentError
+from ...layout.shapes import as_shape
+from ...tensor import ShardedTensor
+from ..graph.nodes import Graph
+from ..graph.sessions import SessionConfig
+from ..intervals import ValueInfo
+from ..planning.auto_mode import schedule_for
+from ..planning.schedule import Schedule
+from ..planning.settings import Settings
+from ..planning.tracing import Trace, shaping_inputs
 from .arguments import check_input, fixed_shape, require_all
-from .choosing import schedule_for
-from .graph import Graph
-from .running import Runner, Stored
-from .schedules import Schedule
-from .sessions import Engine
-from .settings import Settings
-from .spans import Value
-from .tracing import Trace, shaping_inputs
+from .runner import LocalBlocks, Runner
 
 # An input that decides shapes, such as the pads of a Pad, has at most a few numbers for each dimension.
-_LARGEST_SHAPING = 64
+_MAX_SHAPING_SIZE = 64
 
 
-class _Given(NamedTuple):
+class _InputKey(NamedTuple):
     """An input as far as a plan depends on it."""
 
-    value: Value
+    value: ValueInfo
     data: bytes | None
 
 
-_Inputs: TypeAlias = tuple[_Given, ...]
+_Inputs: TypeAlias = tuple[_InputKey, ...]
 
 
-class Split:
-    def __init__(self, group: Group, graph: Graph, settings: Settings, engine: Engine) -> None:
-        self.group, self.graph, self.settings, self.engine = group, graph, settings, engine
+class Executor:
+    def __init__(self, group: Group, graph: Graph, settings: Settings, config: SessionConfig) -> None:
+        self.group, self.graph, self.settings, self.config = group, graph, settings, config
         self._shaping = shaping_inputs(graph)
         self._planned = functools.lru_cache(maxsize=8)(functools.partial(_plan, graph, settings))
         self._runners: dict[Schedule, Runner] = {}
@@ -59,7 +59,7 @@ class Split:
         with propagate_errors(context, "SplitModel") as agreement:
             schedule = self._planned(key := self._described(known))
             runner = self._runner(schedule)
-            stored: dict[str, Stored] = {
+            stored: dict[str, LocalBlocks] = {
                 name: [(tensor.layout.place(tensor.shape), blocks.on_host(tensor.local))]
                 for name, tensor in tensors.items()
             }
@@ -70,28 +70,32 @@ class Split:
             self._result(schedule, place, stored, tensors, device) for place in range(len(self.graph.outputs))
         )
 
-    def shapes_others(self, name: str, tensor: Value | ShardedTensor) -> bool:
+    def shapes_others(self, name: str, tensor: ValueInfo | ShardedTensor) -> bool:
         """Whether a plan needs the values of this input."""
         return (
-            name in self._shaping and len(tensor.shape) <= 2 and math.prod(tensor.shape) <= _LARGEST_SHAPING
+            name in self._shaping and len(tensor.shape) <= 2 and math.prod(tensor.shape) <= _MAX_SHAPING_SIZE
         )
 
     def _described(self, given: Mapping[str, Any]) -> _Inputs:
-        fixed = {port.name: shape for port in self.graph.inputs if (shape := fixed_shape(port)) is not None}
+        fixed = {spec.name: shape for spec in self.graph.inputs if (shape := fixed_shape(spec)) is not None}
         require_all(self.graph, given := fixed | dict(given))
         described = []
-        for port in self.graph.inputs:
-            each: Any = given[port.name]
+        for spec in self.graph.inputs:
+            each: Any = given[spec.name]
             is_tensor = hasattr(each, "shape") and hasattr(each, "dtype")
-            value = Value(tuple(each.shape), each.dtype) if is_tensor else Value(as_shape(each), port.dtype)
-            check_input(port, value)
-            if not self.shapes_others(port.name, value):
-                described.append(_Given(value, None))
+            value = (
+                ValueInfo(tuple(each.shape), each.dtype)
+                if is_tensor
+                else ValueInfo(as_shape(each), spec.dtype)
+            )
+            check_input(spec, value)
+            if not self.shapes_others(spec.name, value):
+                described.append(_InputKey(value, None))
             elif isinstance(each, np.ndarray | np.generic):
-                described.append(_Given(value, each.tobytes()))
+                described.append(_InputKey(value, each.tobytes()))
             else:
                 raise ArgumentError(
-                    f"The values of input {port.name!r} decide the model's shapes.\n"
+                    f"The values of input {spec.name!r} decide the model's shapes.\n"
                     "Give it as a NumPy array, in place of its shape."
                 )
         return tuple(described)
@@ -99,7 +103,7 @@ class Split:
     def _runner(self, schedule: Schedule) -> Runner:
         """Sessions hold weights, so only those of the last two shapes are kept."""
         if not (runner := self._runners.pop(schedule, None)):
-            runner = Runner(self.group.context, self.engine, schedule)
+            runner = Runner(self.group.context, self.config, schedule)
             runner.keep_weights()
         self._runners = dict(list(self._runners.items())[-1:]) | {schedule: runner}
         return runner
@@ -108,7 +112,7 @@ class Split:
         self,
         schedule: Schedule,
         place: int,
-        stored: dict[str, Stored],
+        stored: dict[str, LocalBlocks],
         inputs: dict[str, ShardedTensor],
         device: str,
     ) -> ShardedTensor:
@@ -128,7 +132,7 @@ class Split:
 
 def _plan(graph: Graph, settings: Settings, inputs: _Inputs) -> Schedule:
     known = {
-        port.name: value if data is None else np.frombuffer(data, value.dtype).reshape(value.shape)
-        for port, (value, data) in zip(graph.inputs, inputs, strict=True)
+        spec.name: value if data is None else np.frombuffer(data, value.dtype).reshape(value.shape)
+        for spec, (value, data) in zip(graph.inputs, inputs, strict=True)
     }
     return schedule_for(Trace(graph, known), settings)

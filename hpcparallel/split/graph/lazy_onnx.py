@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper
 
-from ..layout.limits import MAX_DIMENSIONS
+from ...layout.limits import MAX_DIMENSIONS
 
 # A message of 2 bytes takes some 200 once it is parsed.
-MOST_PARTS = 1_000_000
+MAX_PARTS = 1_000_000
 _COUNTS_AS = {"GraphProto": 10, "NodeProto": 10, "TensorProto": 10, "FunctionProto": 10, "AttributeProto": 3}
-_DEEPEST = 100  # as in protobuf
+_MAX_DEPTH = 100  # as in protobuf
 
-_SMALLEST_LEFT = 1 << 16
+_MIN_LAZY_BYTES = 1 << 16
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _BYTES_FIELDS = (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER)
 
@@ -38,18 +38,18 @@ def check_parts(data: memoryview) -> None:
     count, pending = 0, [(_Field(0, 0, 0, len(data)), onnx.ModelProto.DESCRIPTOR, 0)]
     while pending:
         within, kind, depth = pending.pop()
-        if depth > _DEEPEST:
-            raise ValueError(f"its parts are nested more than {_DEEPEST} deep.")
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"its parts are nested more than {_MAX_DEPTH} deep.")
         inner = _inner_kinds(kind)
         for field in _parts(data, within, kind):
             count += _COUNTS_AS.get(inner[field.number].name, 1) if field.number in inner else 1
-            if count > MOST_PARTS:
-                raise ValueError(f"it has more than {MOST_PARTS:,} parts, such as nodes and attributes.")
+            if count > MAX_PARTS:
+                raise ValueError(f"it has more than {MAX_PARTS:,} parts, such as nodes and attributes.")
             if field.number in inner and field.content < field.stop:
                 pending.append((field, inner[field.number], depth + 1))
 
 
-def parse_outline(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
+def parse_lazily(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
     """The model, and for each weight whose data it lacks, the offset of that."""
     model, offsets = onnx.ModelProto(), {}
     for graph in _fields_numbered(data, _Field(0, 0, 0, len(data)), model, model.GRAPH_FIELD_NUMBER):
@@ -64,7 +64,7 @@ def parse_outline(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
 
 
 def _is_large_array(tensor: onnx.TensorProto, field: _Field) -> bool:
-    if (size := field.stop - field.content) < _SMALLEST_LEFT or len(tensor.dims) > MAX_DIMENSIONS:
+    if (size := field.stop - field.content) < _MIN_LAZY_BYTES or len(tensor.dims) > MAX_DIMENSIONS:
         return False
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return dtype.kind in "biufc" and size == math.prod(tensor.dims) * dtype.itemsize

@@ -5,39 +5,40 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import storage
-from ..comm import Group
-from ..errors import ArgumentError
-from ..layout import Layout
-from ..layout.placement import Box, Placement
-from ..storage.saving import create_several
-from ..tensor import ShardedTensor
+from ... import storage
+from ...comm import Group
+from ...errors import ArgumentError
+from ...layout import Layout
+from ...layout.boxes import shape_of, slices_within
+from ...layout.placement import Box, Placement
+from ...storage.saving import create_several
+from ...tensor import ShardedTensor
+from ..graph.nodes import Graph, InputSpec
+from ..intervals import ValueInfo
+from ..planning.schedule import box_of
 from .arguments import check_input
-from .graph import Graph, Port
-from .running import Stored
-from .schedules import box_of
-from .spans import Value, shape_of, within
+from .runner import LocalBlocks
 
-Place: TypeAlias = tuple[str | os.PathLike[str], str | None]
+TensorPath: TypeAlias = tuple[str | os.PathLike[str], str | None]
 """A file, and the name of a tensor in it."""
 
 
 class InputFile:
     """With `adapt`, it takes the model's dtype, and leading dimensions of one index that the file lacks."""
 
-    def __init__(self, port: Port, place: Place, adapt: bool) -> None:
+    def __init__(self, spec: InputSpec, place: TensorPath, adapt: bool) -> None:
         self._place, info = place, storage.info(*place)
-        self._added = max(len(port.shape or ()) - len(info.shape), 0) if adapt else 0
+        self._added = max(len(spec.shape or ()) - len(info.shape), 0) if adapt else 0
         is_convertible = adapt and info.dtype.kind in "biuf"
-        dtype = port.dtype if is_convertible or info.dtype.newbyteorder("=") == port.dtype else info.dtype
-        self.value = Value((1,) * self._added + info.shape, dtype)
+        dtype = spec.dtype if is_convertible or info.dtype.newbyteorder("=") == spec.dtype else info.dtype
+        self.value = ValueInfo((1,) * self._added + info.shape, dtype)
         try:
-            check_input(port, self.value)
+            check_input(spec, self.value)
         except ArgumentError as error:
             hint = (
                 "" if adapt else " To convert a file as it is read, and add leading dimensions, use --adapt."
             )
-            is_curable = dtype != port.dtype or len(info.shape) < len(port.shape or ())
+            is_curable = dtype != spec.dtype or len(info.shape) < len(spec.shape or ())
             error.args = (f"{os.fspath(place[0])} can't be used. {error}{hint * is_curable}",)
             raise
 
@@ -52,12 +53,12 @@ class InputFile:
 class OutputFiles(contextlib.ExitStack):
     """Each file appears when the `with` block ends without an error. All its methods are collective."""
 
-    def __init__(self, names: Sequence[str], places: Sequence[Place], group: Group) -> None:
+    def __init__(self, names: Sequence[str], places: Sequence[TensorPath], group: Group) -> None:
         super().__init__()
         self._group, self._names = group, _datasets(names, places)
         self._files: dict[int, storage.TensorFile] = {}
 
-    def start(self, values: Sequence[Value | None]) -> None:
+    def start(self, values: Sequence[ValueInfo | None]) -> None:
         """Start the files of which all outputs have a known shape."""
         for path, names in self._names.items():
             tensors = [(name, *value, None) for output, name in names.items() if (value := values[output])]
@@ -67,11 +68,11 @@ class OutputFiles(contextlib.ExitStack):
                 self._files.update(zip(names, files, strict=True))
 
     def write(self, tensors: Sequence[ShardedTensor]) -> None:
-        self.start([Value(tensor.shape, tensor.dtype) for tensor in tensors])
+        self.start([ValueInfo(tensor.shape, tensor.dtype) for tensor in tensors])
         for output, tensor in enumerate(tensors):
             self._files[output].write(tensor)
 
-    def write_band(self, output: int, band: Stored) -> None:
+    def write_band(self, output: int, band: LocalBlocks) -> None:
         for placement, block in band:
             box, layout = _covered(placement)
             shard = block.reshape(layout.local_shape(shape_of(box), self._group.rank))  # if empty, it differs
@@ -79,8 +80,8 @@ class OutputFiles(contextlib.ExitStack):
             self._files[output].write(tensor, at=[start for start, _ in box])
 
 
-def check_places(graph: Graph, sources: Sequence[Place], targets: Sequence[Place]) -> None:
-    names = [port.name for port in graph.inputs]
+def check_paths(graph: Graph, sources: Sequence[TensorPath], targets: Sequence[TensorPath]) -> None:
+    names = [spec.name for spec in graph.inputs]
     if (len(sources), len(targets)) != (len(names), len(graph.outputs)):
         raise ArgumentError(
             f"The model has inputs {names} and outputs {graph.outputs}, but the command names "
@@ -100,7 +101,7 @@ def check_places(graph: Graph, sources: Sequence[Place], targets: Sequence[Place
             )
 
 
-def _datasets(names: Sequence[str], places: Sequence[Place]) -> dict[str, dict[int, str]]:
+def _datasets(names: Sequence[str], places: Sequence[TensorPath]) -> dict[str, dict[int, str]]:
     """For each file, the numbers of its outputs and their names there, by default the model's."""
     files: dict[str, dict[int, str]] = {}
     for output, (path, name) in enumerate(places):
@@ -108,12 +109,12 @@ def _datasets(names: Sequence[str], places: Sequence[Place]) -> dict[str, dict[i
     return files
 
 
-class _Part(NamedTuple):
+class _CoveredBox(NamedTuple):
     box: Box
     layout: Layout
 
 
-def _covered(placement: Placement, skipped: int = 0) -> _Part:
+def _covered(placement: Placement, skipped: int = 0) -> _CoveredBox:
     """The box that a placement's shards make up, and their layout in it, without some leading dimensions."""
     boxes = {
         rank: box[skipped:] for rank in placement.mesh.ranks if (box := box_of(placement, rank)) is not None
@@ -121,4 +122,6 @@ def _covered(placement: Placement, skipped: int = 0) -> _Part:
     boxes = boxes or {0: tuple((0, extent) for extent in placement.shape[skipped:])}
     dims = zip(*boxes.values(), strict=True)
     whole = tuple((min(spans)[0], max(stop for _, stop in spans)) for spans in dims)
-    return _Part(whole, Layout.from_boxes({rank: within(whole, box) for rank, box in boxes.items()}))
+    return _CoveredBox(
+        whole, Layout.from_boxes({rank: slices_within(whole, box) for rank, box in boxes.items()})
+    )

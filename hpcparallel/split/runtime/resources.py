@@ -12,7 +12,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from ..comm import CommContext, allgather_ints, allgather_json
+from ...comm import CommContext, allgather_ints, allgather_json
 
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -21,13 +21,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _USABLE = 0.75
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     threads: int
     memory: int
     """The least that any rank has, so that all make the same plan."""
 
 
-def share_of_node(context: CommContext) -> Share:
+def share_of_node(context: CommContext) -> NodeShare:
     """Collective."""
     host, cores = socket.gethostname(), sorted(os.sched_getaffinity(0))
     everyone = allgather_json(context, [host, cores])
@@ -40,7 +40,7 @@ def share_of_node(context: CommContext) -> Share:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
         threads = min(threads, int(asked))
     memory = min([min(_free_bytes(), default=1 << 40) // ranks, *_free_address_space()])
-    return Share(threads, int(allgather_ints(context, max(int(memory * _USABLE), 1)).min()))
+    return NodeShare(threads, int(allgather_ints(context, max(int(memory * _USABLE), 1)).min()))
 
 
 def threads_among(cores: list[int], neighbours: list[list[int]], usable: float, ranks: int) -> int:

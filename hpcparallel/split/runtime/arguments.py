@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import ArgumentError, also_a
-from ..layout import Shape
-from .graph import Graph, Port
-from .spans import Value
+from ...errors import ArgumentError, also_a
+from ...layout import Shape
+from ..graph.nodes import Graph, InputSpec
+from ..intervals import ValueInfo
 
 
 def by_name(graph: Graph, given: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """Inputs come in the model's order, by keyword, or as one dict."""
-    names = [port.name for port in graph.inputs]
+    names = [spec.name for spec in graph.inputs]
     if len(given) == 1 and isinstance(only := given[0], Mapping):
         given, named = [], {**only, **named}
     matched = dict(zip(names, given, strict=False))
@@ -23,26 +23,26 @@ def by_name(graph: Graph, given: Sequence[Any], named: Mapping[str, Any]) -> dic
 
 
 def require_all(graph: Graph, inputs: Mapping[str, Any]) -> None:
-    if missing := [port for port in graph.inputs if port.name not in inputs]:
+    if missing := [spec for spec in graph.inputs if spec.name not in inputs]:
         raise ArgumentError(
             f"The model's input {missing[0].name!r}, {missing[0]}, was not given.\n"
-            f"Give all of {[port.name for port in graph.inputs]}, in that order or by name."
+            f"Give all of {[spec.name for spec in graph.inputs]}, in that order or by name."
         )
 
 
-def fixed_shape(port: Port) -> Shape | None:
-    extents = [extent for extent in port.shape or () if isinstance(extent, int)]
-    return tuple(extents) if port.shape is not None and len(extents) == len(port.shape) else None
+def fixed_shape(spec: InputSpec) -> Shape | None:
+    extents = [extent for extent in spec.shape or () if isinstance(extent, int)]
+    return tuple(extents) if spec.shape is not None and len(extents) == len(spec.shape) else None
 
 
-def check_input(port: Port, value: Value) -> None:
-    takes = f"The model's input {port.name!r} is {port}"
-    if port.shape is not None and len(port.shape) != len(value.shape):
+def check_input(spec: InputSpec, value: ValueInfo) -> None:
+    takes = f"The model's input {spec.name!r} is {spec}"
+    if spec.shape is not None and len(spec.shape) != len(value.shape):
         raise ArgumentError(
-            f"{takes}, with {len(port.shape)} dimensions, but shape {value.shape} has {len(value.shape)}.\n"
+            f"{takes}, with {len(spec.shape)} dimensions, but shape {value.shape} has {len(value.shape)}.\n"
             "Reshape the input: a convolution takes a batch, channels, and then the spatial dimensions."
         )
-    for dim, (declared, extent) in enumerate(zip(port.shape or (), value.shape, strict=False)):
+    for dim, (declared, extent) in enumerate(zip(spec.shape or (), value.shape, strict=False)):
         if isinstance(declared, int) and declared != extent:
             is_channels = dim == 1 and len(value.shape) > 2
             fault = f"{extent} channels" if is_channels else f"{extent} in dimension {dim}"
@@ -50,6 +50,6 @@ def check_input(port: Port, value: Value) -> None:
             raise ArgumentError(
                 f"{takes}, but shape {value.shape} has {fault}.\nGive it {declared} there{remedy}."
             )
-    if value.dtype != port.dtype:
-        message = f"{takes}, but it was given {value.dtype}.\nConvert it with .astype('{port.dtype}')."
+    if value.dtype != spec.dtype:
+        message = f"{takes}, but it was given {value.dtype}.\nConvert it with .astype('{spec.dtype}')."
         raise also_a(ArgumentError, TypeError, message)
