@@ -39,6 +39,7 @@ from .tensor import (
     full,
     zeros,
 )
+from .tensor.ops import fft
 
 if TYPE_CHECKING:
     from .layout import mindspore
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
     from .storage import create, info, load, save
     from .storage.resharding import reshard
-    from .tensor import fft
 
 __version__ = "0.1.0"
 
@@ -57,7 +57,7 @@ _HOMES = {
     "split": ["SplitModel"],
     "pipeline": ["DROP", "Pipeline", "State"],
 }
-_MODULES = {"fft": "tensor.fft", "mindspore": "layout.mindspore"}
+_MODULES = {"mindspore": "layout.mindspore"}
 
 __all__ = [
     "ANY",

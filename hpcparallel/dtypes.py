@@ -91,3 +91,8 @@ def _specification(description: Any) -> Any:
     if not isinstance(description, str) or not _PLAIN.fullmatch(description):
         raise UnsupportedError(f"{reprlib.repr(description)} does not describe a dtype.")
     return description
+
+
+def accumulation_dtype(dtype: DType) -> DType:
+    """Return the dtype to accumulate in: float32 for the floats that are narrower."""
+    return np.dtype(np.float32) if is_extended(dtype) or dtype.char == "e" else dtype

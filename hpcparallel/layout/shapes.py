@@ -88,3 +88,17 @@ def digits_of(index: int, extents: Sequence[int]) -> tuple[int, ...]:
 def c_strides(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
     """Strides of a row-major array."""
     return tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def expand_index(index: Any, shape: Shape, what: str) -> tuple[list[Any], bool]:
+    """Return an entry for each dimension, with any None left in place, and whether `index` has a `...`."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [at for at, entry in enumerate(entries) if entry is ...]
+    if len(ellipses) > 1:
+        raise IndexingError(f"{what} may have at most one `...`, unlike {index!r}.")
+    named = sum(entry is not None for entry in entries) - len(ellipses)
+    if named > len(shape):
+        raise IndexingError(f"{what} has {named} entries, but shape {shape} has {len(shape)} dimensions.")
+    at = ellipses[0] if ellipses else len(entries)
+    entries[at : at + 1] = [slice(None)] * (len(shape) - named)
+    return entries, bool(ellipses)

@@ -1,4 +1,4 @@
-"""How a channel carries a ShardedTensor from its producers to its consumers."""
+"""Carries a ShardedTensor through a channel, from its producers to its consumers."""
 
 import json
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ from .sharded import ShardedTensor
 
 
 class TensorCarrier:
+    """The carrier that channels use for a ShardedTensor, which `comm` does not know."""
+
     def carries(self, value: Any) -> bool:
         return isinstance(value, ShardedTensor)
 
@@ -29,7 +31,7 @@ class TensorCarrier:
             )
         layout, block = value.layout.on_ranks(ranks), value.local
         add_between_peers(
-            move, plan(value.shape, layout, _landing(channel, value.shape)).steps[0], block, block
+            move, plan(value.shape, layout, _target_layout(channel, value.shape)).steps[0], block, block
         )
         device = value.device.partition(":")[0]
         return json.dumps([value.shape, dtypes.to_json(block.dtype), layouts.to_json(layout), device])
@@ -46,7 +48,7 @@ class TensorCarrier:
             )
         extents, dtype, source, device = json.loads(notices[channel.producers[0]])
         shape = tuple(extents)
-        layout = _landing(channel, shape)
+        layout = _target_layout(channel, shape)
         local_shape = layout.local_shape(shape, move.context.rank)
         block = blocks.empty_shard(local_shape, dtypes.from_json(dtype), blocks.resolve(device))
         add_between_peers(move, plan(shape, layouts.from_json(source), layout).steps[0], block, block)
@@ -56,5 +58,5 @@ class TensorCarrier:
         )
 
 
-def _landing(channel: Channel, shape: Shape) -> Layout:
+def _target_layout(channel: Channel, shape: Shape) -> Layout:
     return channel.layout or layouts.slabs(channel.consumers, len(shape))

@@ -1,4 +1,4 @@
-"""Ways to make a ShardedTensor."""
+"""The functions that make a ShardedTensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,17 +25,40 @@ from ..layout import Layout, Shape, plan
 from ..layout.from_shards import fit_to_shards, shape_contribution, shard_matches
 from ..layout.mesh import line_of
 from ..layout.shapes import ShapeLike, as_shape
-from .mapping import from_callback
-from .operands import NumpyErrors, shard_of
+from .primitives.callbacks import compute_shards
+from .primitives.operands import NumpyErrors
+from .primitives.replicated import shard_of
 from .sharded import ShardedTensor
 
 
 def distribute(
     array: Any, layout: Layout, root: int | None = None, *, group: Group | None = None
 ) -> ShardedTensor:
-    """Cut an array into shards. Collective.
+    """Cut an array into shards.
 
-    Without `root`, every rank passes the same array and no data moves. With it, only the root's is read.
+    Collective.
+
+    Parameters
+    ----------
+    array : array_like
+        The whole tensor. Without `root`, every rank passes the same array, and no data moves.
+    layout : Layout
+        How to cut the tensor.
+    root : int, optional
+        The only rank whose array is read. The other ranks may pass None.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+
+    Returns
+    -------
+    ShardedTensor
+
+    Examples
+    --------
+    >>> rows = hp.Layout(world.mesh("x"), "x")
+    >>> t = hp.distribute(np.ones((4, 3)) if world.rank == 0 else None, rows, root=0)
+    >>> t.local.shape
+    (2, 3)
     """
     group = as_group(group)
     context = group.context
@@ -73,10 +96,30 @@ def distribute(
 def from_local(
     block: Any, layout: Layout, *, shape: ShapeLike | None = None, group: Group | None = None
 ) -> ShardedTensor:
-    """Wrap each rank's block as its shard, without copying. Collective.
+    """Make a tensor from each rank's block, without copying.
 
-    Without `shape`, the blocks' sizes set the cuts. A rank outside the mesh passes None or an empty block.
-    If the layout has a pending sum, each block is that rank's addend. Replicas are trusted to be equal.
+    Collective. If the layout has a pending sum, each block is that rank's addend. Replicas are not compared.
+
+    Parameters
+    ----------
+    block : array or None
+        This rank's shard. A rank outside the mesh passes None or an empty block.
+    layout : Layout
+        How the tensor is cut.
+    shape : int or tuple of int, optional
+        The shape of the whole tensor. Without it, the sizes of the blocks set the cuts.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+
+    Returns
+    -------
+    ShardedTensor
+
+    Examples
+    --------
+    >>> rows = hp.Layout(world.mesh("x"), "x")
+    >>> hp.from_local(np.full(world.rank + 1, world.rank), rows).gather()
+    array([0, 1, 1])
     """
     group = as_group(group)
     context = group.context
@@ -101,7 +144,10 @@ def from_local(
 
 
 def _fitted(layout: Layout, own: Shape, ndim: int, group: Group) -> tuple[Layout, Shape]:
-    """Collective. The ranks list all their blocks only for boxes, or if the cuts must list their sizes."""
+    """Return the layout and the shape that the ranks' blocks imply. Collective.
+
+    Every rank learns all the blocks' shapes only for boxes, or if the blocks are not the layout's own.
+    """
     context = group.context
     if layout.boxes is None:
         with guard_collective(context, "from_local"):
@@ -135,7 +181,27 @@ def empty(
     group: Group | None = None,
     device: str = "cpu",
 ) -> ShardedTensor:
-    """A tensor whose values are not set. Collective."""
+    """Return a tensor whose values are not set.
+
+    Collective.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+        The shape of the whole tensor.
+    layout : Layout
+        How to cut the tensor.
+    dtype : dtype
+        The type of the elements.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+    device : str
+        "cpu", "cuda" or "ascend", with or without a number.
+
+    Returns
+    -------
+    ShardedTensor
+    """
     return _new("empty", shape, layout, dtype, group, device, lambda tensor: None)
 
 
@@ -147,7 +213,32 @@ def zeros(
     group: Group | None = None,
     device: str = "cpu",
 ) -> ShardedTensor:
-    """A tensor of zeros. Collective."""
+    """Return a tensor of zeros.
+
+    Collective.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+        The shape of the whole tensor.
+    layout : Layout
+        How to cut the tensor.
+    dtype : dtype
+        The type of the elements.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+    device : str
+        "cpu", "cuda" or "ascend", with or without a number.
+
+    Returns
+    -------
+    ShardedTensor
+
+    Examples
+    --------
+    >>> hp.zeros(3, hp.Layout(world.mesh("x"), "x")).gather()
+    array([0., 0., 0.])
+    """
     return _new(
         "zeros", shape, layout, dtype, group, device, lambda t: blocks.fill(t.local, np.zeros((), t.dtype))
     )
@@ -162,7 +253,29 @@ def full(
     group: Group | None = None,
     device: str = "cpu",
 ) -> ShardedTensor:
-    """A tensor filled with a value, or an array that broadcasts, before or after the layout. Collective."""
+    """Return a tensor that is filled with a value.
+
+    Collective. `fill_value` and `layout` may be given in either order.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+        The shape of the whole tensor.
+    fill_value : scalar or array_like
+        An array must broadcast to `shape`.
+    layout : Layout
+        How to cut the tensor.
+    dtype : dtype, optional
+        The default is the dtype of `fill_value`.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+    device : str
+        "cpu", "cuda" or "ascend", with or without a number.
+
+    Returns
+    -------
+    ShardedTensor
+    """
     if isinstance(fill_value, Layout):
         fill_value, layout = layout, fill_value
 
@@ -171,17 +284,17 @@ def full(
             is_plain = type(fill_value) is np.ndarray and not fill_value.dtype.hasobject
             values = fill_value if is_plain else np.full(np.shape(fill_value), fill_value, tensor.dtype)
             if values.ndim:
-                np.broadcast_to(values, tensor.shape)  # it raises unless they fit
+                np.broadcast_to(values, tensor.shape)  # This raises unless the shapes fit.
                 values = shard_of(values, tensor)
             if tensor.local.size:
-                blocks.fill(tensor.local, values if _takes_the_value(tensor) else 0)
+                blocks.fill(tensor.local, values if _holds_the_value(tensor) else 0)
 
     if dtype is None:
         with check_collective(as_group(group).context, "full"), NumpyErrors("full"):
             dtype = np.asarray(fill_value).dtype
     if type(fill_value) is not np.ndarray:
         return _new("full", shape, layout, dtype, group, device, fill)
-    # A rank converts only its own part, so that can fail on it alone.
+    # Each rank converts only its own part, so the conversion can fail on one rank alone.
     return _new("full", shape, layout, dtype, group, device, fill, propagate_errors)
 
 
@@ -194,24 +307,49 @@ def fromfunction(
     group: Group | None = None,
     device: str = "cpu",
 ) -> ShardedTensor:
-    """The tensor whose element (i, j, ...) is `fn(i, j, ...)`. Collective.
+    """Return the tensor whose element (i, j, ...) is `fn(i, j, ...)`.
 
-    `fn` gets this rank's global indices as integer arrays that broadcast against each other, as those of
-    `np.ix_` do. Its result is converted to `dtype`, if one is given.
+    Collective.
+
+    Parameters
+    ----------
+    fn : callable
+        It gets this rank's global indices as integer arrays, which broadcast as those of `np.ix_` do.
+    shape : int or tuple of int
+        The shape of the whole tensor.
+    layout : Layout
+        How to cut the tensor.
+    dtype : dtype, optional
+        If given, the result of `fn` is converted to it.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+    device : str
+        "cpu", "cuda" or "ascend", with or without a number.
+
+    Returns
+    -------
+    ShardedTensor
+
+    Examples
+    --------
+    >>> rows = hp.Layout(world.mesh("x"), "x")
+    >>> hp.fromfunction(lambda i, j: 10 * i + j, (2, 2), rows).gather()
+    array([[ 0,  1],
+           [10, 11]])
     """
-    frame = empty(shape, layout, np.uint8, group=group)  # never touched, so it takes no memory
+    frame = empty(shape, layout, np.uint8, group=group)  # It is never written, so it takes no memory.
 
     def compute() -> Block:
         values = np.asarray(fn(*np.ix_(*map(frame.coords, range(frame.ndim)))), dtype)
         block = np.array(np.broadcast_to(values, frame.local.shape), order="C")
-        return block if _takes_the_value(frame) else np.zeros_like(block)
+        return block if _holds_the_value(frame) else np.zeros_like(block)
 
-    result = from_callback("fromfunction", frame, compute, dtypes.as_dtype(dtype))
+    result = compute_shards("fromfunction", frame, compute, dtypes.as_dtype(dtype))
     return result if device == "cpu" else result.to(device)
 
 
-def _takes_the_value(tensor: ShardedTensor) -> bool:
-    """Of the addends of a new pending sum, that at coordinate 0 has the value."""
+def _holds_the_value(tensor: ShardedTensor) -> bool:
+    """Return whether this rank stores the value. In a pending sum, only the first addend does."""
     mesh = tensor.layout.mesh
     coords = dict(zip(mesh.names, mesh.coords(tensor.group.rank) or (), strict=False))
     return not any(coords.get(axis) for axis in tensor.layout.partial)

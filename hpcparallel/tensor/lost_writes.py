@@ -1,7 +1,7 @@
-"""Noticing a write to a copy, such as `t[1:]`, that NumPy would have made a view.
+"""Warns of a write to a copy, such as `t[1:]`, where NumPy would have made a view.
 
-A write takes `_block` off such a copy, so that whatever next reaches for the values has to put it back, and
-counts as a read. Other tensors pay nothing for this.
+A write removes the cached `_block` from such a copy. The next use of the values restores it, and so counts
+as a read. If the copy is freed with a write still unread, the write was lost. Other tensors pay nothing.
 """
 
 from __future__ import annotations
@@ -11,16 +11,13 @@ import sys
 import warnings
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from ..errors import LostWriteWarning
 
-if TYPE_CHECKING:
-    from .sharded import ShardedTensor
 
-
-class Watch:
-    """What is known of one copy. It outlives the copy, to report on it."""
+class WriteWatch:
+    """The state of one watched copy. It outlives the copy, so that it can warn when the copy is freed."""
 
     __slots__ = ("is_armed", "originals", "process", "unread", "what")
 
@@ -31,7 +28,8 @@ class Watch:
         """The file, line and globals of the last write, until something reads it."""
 
     def report(self) -> None:
-        if self.unread and self.process == os.getpid():  # not a forked child, whose parent may yet read it
+        # A forked child stays silent, because its parent may still read the copy.
+        if self.unread and self.process == os.getpid():
             path, line, names = self.unread
             warnings.warn_explicit(
                 f"This write is lost: it went to {self.what} a ShardedTensor, which is a copy where NumPy "
@@ -45,21 +43,37 @@ class Watch:
             )
 
 
-def instead_of_view(copy: ShardedTensor, original: ShardedTensor, what: str) -> ShardedTensor:
-    """Watch `copy`, and return it. `what` is as in "a slice of"."""
+class Watchable(Protocol):
+    """What this module uses of a ShardedTensor."""
+
+    _shard: Any
+    _watch: WriteWatch | None
+
+    @property
+    def is_member(self) -> bool: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+AnyWatchable = TypeVar("AnyWatchable", bound=Watchable)
+
+
+def watch_copy(copy: AnyWatchable, original: Watchable, what: str) -> AnyWatchable:
+    """Start watching `copy`, and return it. `what` describes it, as in "a slice of"."""
     if copy is not original:
         earlier = (
             [each for each in original._watch.originals if each() is not None] if original._watch else []
         )
-        copy.__dict__["_watch"] = Watch(what, [weakref.ref(original._shard), *earlier])
+        copy.__dict__["_watch"] = WriteWatch(what, [weakref.ref(original._shard), *earlier])
     return copy
 
 
-def note_write(t: ShardedTensor) -> None:
-    """Call this last, since the work of writing also reaches for the values."""
+def note_write(t: Watchable) -> None:
+    """Record a write. Call this last, because the writing itself also uses `_block`."""
     if (watch := t._watch) is None:
         return
-    # With the originals gone, as after `t = t[1:]`, a view would do no more than the copy does.
+    # If the originals are gone, as after `t = t[1:]`, nobody could see the write through a view either.
     is_alone = watch.originals[0]() is None and all(each() is None for each in watch.originals)
     if is_alone or not (watch.is_armed or (t.is_member and t.size)):
         stop_watching(t)
@@ -68,22 +82,22 @@ def note_write(t: ShardedTensor) -> None:
         watch.is_armed, watch.process = True, os.getpid()
         weakref.finalize(t, watch.report)
     frame = sys._getframe(1)
-    while frame.f_back and not is_users(frame):
+    while frame.f_back and not is_user_code(frame):
         frame = frame.f_back
     watch.unread = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
     t.__dict__.pop("_block", None)
 
 
-def note_read(t: ShardedTensor) -> None:
+def note_read(t: Watchable) -> None:
     if t._watch:
         t._watch.unread = None
 
 
-def stop_watching(t: ShardedTensor) -> None:
-    """For a tensor whose memory may be read without it from now on."""
+def stop_watching(t: Watchable) -> None:
+    """Stop watching a tensor whose memory may now be read without going through it."""
     note_read(t)
     t.__dict__["_watch"] = None
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_code(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("hpcparallel", "numpy")

@@ -16,17 +16,38 @@ from ..layout import Layout
 from .lost_writes import note_write, stop_watching
 from .sharded import ShardedTensor, check_out, check_redistribution
 
-# Above this, the two copies to and from a kept move's tensors cost more than the move saves.
+# A kept move copies its input and its result. For larger shards, that costs more than it saves.
 _LARGEST_SHARD_KEPT = 256 << 10
 _MOST_MOVES_KEPT = 16
 
 
 class Redistribution:
-    """Moves the current values of `t` into `layout`, as often as you like. Making one is collective.
+    """A move of a tensor into another layout, prepared once and run as often as you like.
 
-    The ranks agree, plan and allocate here, and never again. The result lands in `.out`, which is `out` or
-    else a new tensor. Within a node, senders write straight into a new one, so each element is copied once;
-    broadcasts and sums stay MPI's. `max_buffer` is as in `redistribute`. A `with` block closes the move.
+    Collective. The ranks agree, plan and allocate here, and never again. A `with` block closes the move.
+
+    Parameters
+    ----------
+    t : ShardedTensor
+        The source. Each run moves its current values.
+    layout : Layout
+        The layout of the result.
+    out : ShardedTensor, optional
+        The tensor that each run fills. Leave it out if you can: the ranks of a node then write straight
+        into a new one, so each element is copied once. Broadcasts and sums always go through MPI.
+    max_buffer : int, optional
+        How many bytes a rank may hold beside the two shards. The default is 32 MiB.
+
+    Examples
+    --------
+    >>> mesh = world.mesh("x")
+    >>> t = hp.zeros((4, 4), hp.Layout(mesh, "x"))
+    >>> with hp.Redistribution(t, hp.Layout(mesh, None, "x")) as move:
+    ...     for step in range(2):
+    ...         t += 1
+    ...         print(move.run().sum())
+    16.0
+    32.0
     """
 
     def __init__(
@@ -61,22 +82,39 @@ class Redistribution:
         return self._out
 
     def run(self) -> ShardedTensor:
-        """Move the values, and return `out`. Collective."""
+        """Move the current values.
+
+        Collective.
+
+        Returns
+        -------
+        ShardedTensor
+            `out`.
+        """
         self._ready().run()
         self._has_run = True
         note_write(self._out)
         return self._out
 
     def start(self) -> None:
-        """Begin a run. Collective, but it waits for no rank.
+        """Begin a run.
 
-        Until the run has ended you may read `t` and make other calls, but not write `t` or touch `out`.
-        It advances only within hpcparallel's calls, and not within your own MPI calls.
+        Collective, but it waits for no rank. Until the run has ended, you may read `t` and make other calls,
+        but not write `t` or touch `out`. The run advances only within hpcparallel's calls, and not within
+        your own MPI calls.
         """
         self._task = self._ready().start()
 
     def test(self) -> bool:
-        """Advance the run that was started, and say whether it has ended. Not collective."""
+        """Advance the run that was started.
+
+        Not collective.
+
+        Returns
+        -------
+        bool
+            Whether the run has ended.
+        """
         advance_background()  # a peer may be waiting for another move first
         if self._task and not self._task.advance():
             self._out.group.context.poll()
@@ -85,7 +123,15 @@ class Redistribution:
         return True
 
     def wait(self) -> ShardedTensor:
-        """End the run that was started, and return `out`. Ranks may wait for their moves in any order."""
+        """Wait for the end of the run that was started.
+
+        Not collective: ranks may wait for their moves in any order.
+
+        Returns
+        -------
+        ShardedTensor
+            `out`.
+        """
         if self._task:
             self._task.wait()
             self._task, self._has_run = None, True
@@ -95,7 +141,10 @@ class Redistribution:
         return self._out
 
     def close(self) -> None:
-        """End any run that was started, and free the buffers. Not collective. Safe to repeat."""
+        """Wait for any run that was started, and free the buffers.
+
+        Not collective. Safe to repeat.
+        """
         if self._task:
             self.wait()
         self._move = None
@@ -126,9 +175,9 @@ class Redistribution:
 
 
 def redistribute_often(t: ShardedTensor, layout: Layout) -> ShardedTensor:
-    """`t.redistribute(layout)`, for a call that is likely to come again with other tensors. Collective.
+    """Redistribute a tensor, for a call that is likely to be repeated with other tensors. Collective.
 
-    A group on one node keeps its first few small moves. None makes way for another, as making one is slow.
+    A group on one node keeps its first few small moves. It never replaces one, because making one is slow.
     """
     context, key = t.group.context, (t.shape, t.dtype, t.layout, layout)
     if (kept := context.kept_moves.get(key)) is None:

@@ -1,4 +1,4 @@
-"""ShardedTensor, and the ways to move one."""
+"""ShardedTensor: its attributes, and the methods that move it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..comm.runtime.agreement import Fingerprint, agree, fingerprint
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import Array, DType
-from ..errors import ArgumentError, UnsupportedError, unchangeable
+from ..errors import ArgumentError, UnsupportedError, also_a, unchangeable
 from ..layout import Layout, Plan, Shape
 from ..layout.mesh import line_of
 from ..layout.planner.costs import check_max_buffer
@@ -26,15 +26,14 @@ from ..layout.planner.plans import cached_plan
 from ..layout.planner.reshape import layout_after_reshape
 from ..layout.runs import indices_of
 from ..layout.shapes import ShapeLike, as_dimension, reshaped
-from .lost_writes import Watch, instead_of_view, is_users, note_read, note_write, stop_watching
+from .lost_writes import WriteWatch, is_user_code, note_read, note_write, stop_watching, watch_copy
 from .methods import ArrayMethods
 
-if TYPE_CHECKING:
-    from .halos import Boundary, Halo, HaloTensor
+USE_MAP_OR_GATHER = "Use t.map(fn) to work on each shard, or t.gather() for the whole as a NumPy array."
 
 _LARGEST_MOVE_KEPT = 256 << 10
 
-# The attributes that can't be assigned, by what to do instead.
+# These attributes can't be assigned. The error tells the user what to do instead.
 _REMEDIES = {
     name: remedy
     for names, remedy in {
@@ -50,10 +49,10 @@ _REMEDIES = {
 
 
 class _SmallMove(NamedTuple):
-    """A redistribution into `out=` that is too small to pay for being checked and prepared at every call."""
+    """A small redistribution into `out=`. It is kept, since preparing it costs more than running it."""
 
     layout: Layout
-    out: weakref.ref[ShardedTensor]  # or a loop's first tensor would keep all later ones alive
+    out: weakref.ref[ShardedTensor]  # If strong, a loop's first tensor would keep all later ones alive.
     max_buffer: int | None
     fingerprint: Fingerprint
     run: Callable[[], None]
@@ -66,17 +65,35 @@ class _SmallMove(NamedTuple):
 class ShardedTensor(ArrayMethods):
     """A tensor whose elements lie on the ranks of `group` as `layout` says.
 
-    Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Its
-    methods are collective over `group`, ranks outside the mesh included, unless they say otherwise.
+    Make one with `distribute`, `from_local`, `zeros` or `load`. Its attributes need no other rank. Every
+    rank of `group` calls its collective methods, even a rank outside the mesh.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        The shape of the whole tensor.
+    layout : Layout
+        Which indices each rank holds.
+    group : Group
+        The ranks that take part in its collective calls.
+
+    Examples
+    --------
+    >>> t = hp.distribute(np.arange(6).reshape(2, 3), hp.Layout(world.mesh("x"), "x"))
+    >>> t.shape, t.local.shape
+    ((2, 3), (1, 3))
+    >>> (t - t.mean(axis=0)).gather()
+    array([[-1.5, -1.5, -1.5],
+           [ 1.5,  1.5,  1.5]])
     """
 
     shape: Shape
     layout: Layout
     group: Group
     _shard: Block
-    """The same as `_block`, for a look that doesn't count as reading the values."""
+    """The same array as `_block`. Using it does not count as reading the values: see `lost_writes`."""
     _remedies = _REMEDIES
-    _watch: Watch | None = None
+    _watch: WriteWatch | None = None
     _last_small_move: _SmallMove | None = None
 
     def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
@@ -98,14 +115,14 @@ class ShardedTensor(ArrayMethods):
 
     @functools.cached_property
     def _block(self) -> Block:
-        """Runs only after `note_write`."""
+        """The shard. This runs only after `note_write` has removed the cached value, and notes a read."""
         note_read(self)
         return self._shard
 
     @property
     def local(self) -> Block:
         """This rank's shard, not a copy. It has no elements outside the mesh."""
-        if self._watch and is_users(sys._getframe(1)):
+        if self._watch and is_user_code(sys._getframe(1)):
             stop_watching(self)
         return self._block
 
@@ -117,11 +134,13 @@ class ShardedTensor(ArrayMethods):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         dtype: DType = self._shard.dtype
         return dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
@@ -131,11 +150,12 @@ class ShardedTensor(ArrayMethods):
 
     @property
     def itemsize(self) -> int:
+        """The size of one element, in bytes."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        """The size of the whole tensor, with replicas counted once."""
+        """The size of the whole tensor in bytes, with replicas counted once."""
         return self.size * self.itemsize
 
     @property
@@ -150,11 +170,23 @@ class ShardedTensor(ArrayMethods):
 
     @property
     def index(self) -> tuple[Any, ...]:
-        """`whole[t.index]` is `t.local`."""
+        """The index of this rank's shard: `whole[t.index]` equals `t.local`."""
         return self.layout.index(self.shape, self.group.rank)
 
     def coords(self, dim: int) -> Array:
-        """The global indices that this rank holds along `dim`. Not collective."""
+        """Return the global indices that this rank holds along a dimension.
+
+        Not collective.
+
+        Parameters
+        ----------
+        dim : int
+            The dimension.
+
+        Returns
+        -------
+        numpy.ndarray
+        """
         dim = as_dimension(dim, self.ndim)
         region = self.layout.place(self.shape).region_of(self.group.rank)
         return indices_of(region[dim] if region else ())
@@ -162,10 +194,30 @@ class ShardedTensor(ArrayMethods):
     def redistribute(
         self, layout: Layout, *, out: ShardedTensor | None = None, max_buffer: int | None = None
     ) -> ShardedTensor:
-        """The same tensor in another layout, as a new one or in `out`. Collective.
+        """Return the same tensor in another layout.
 
-        Beside the two shards, a rank holds at most `max_buffer` bytes, 32 MiB by default. A pending sum
-        may also hold this rank's part of the total.
+        Collective. With a pending sum, a rank may also hold its part of the total.
+
+        Parameters
+        ----------
+        layout : Layout
+            The new layout.
+        out : ShardedTensor, optional
+            A tensor in that layout to write the result into.
+        max_buffer : int, optional
+            How many bytes a rank may hold beside the two shards. The default is 32 MiB.
+
+        Returns
+        -------
+        ShardedTensor
+            `out`, or else a new tensor.
+
+        Examples
+        --------
+        >>> mesh = world.mesh("x")
+        >>> t = hp.zeros((4, 6), hp.Layout(mesh, "x"))
+        >>> t.local.shape, t.redistribute(hp.Layout(mesh, None, "x")).local.shape
+        ((2, 6), (4, 3))
         """
         context, source = self.group.context, self._block
         if out is not None and (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
@@ -200,7 +252,7 @@ class ShardedTensor(ArrayMethods):
         return out
 
     def _move_again(self, layout: Layout, call: Fingerprint, move: UnboundMove) -> ShardedTensor:
-        """A small redistribution into a new tensor, of a kind that this rank has checked and prepared."""
+        """Run a small redistribution into a new tensor, of a kind that this rank has prepared before."""
         context, source = self.group.context, self._block
         with guard_collective(context, "redistribute"):
             block = np.empty(layout.place(self.shape).local_shape(context.rank), source.dtype)
@@ -211,9 +263,28 @@ class ShardedTensor(ArrayMethods):
     def reshape(
         self, shape: ShapeLike, *more: int, layout: Layout | None = None, max_buffer: int | None = None
     ) -> ShardedTensor:
-        """The same elements, in row-major order, under another shape. Collective.
+        """Return a copy with the same elements, in row-major order, under another shape.
 
-        Without `layout`, each cut stays with its data where it can. A shard with gaps is copied first.
+        Collective. A shard that is not contiguous in memory is copied first.
+
+        Parameters
+        ----------
+        shape, *more : int or tuple of int
+            The new shape, as a tuple or as separate extents. One extent may be -1.
+        layout : Layout, optional
+            The layout of the result. By default, each cut stays with its data where it can.
+        max_buffer : int, optional
+            How many bytes a rank may hold beside the two shards. The default is 32 MiB.
+
+        Returns
+        -------
+        ShardedTensor
+
+        Examples
+        --------
+        >>> t = hp.distribute(np.arange(6).reshape(2, 3), hp.Layout(world.mesh("x"), "x"))
+        >>> t.reshape(3, -1).shape
+        (3, 2)
         """
         context = self.group.context
         with check_collective(context, "reshape") as agreement:
@@ -228,10 +299,29 @@ class ShardedTensor(ArrayMethods):
             out = self._allocate(moved)
             agreement.update(plan=moved, dtype=self.dtype, max_buffer=max_buffer)
             agreement.then(prepare(context, moved, source, out._block, max_buffer).run)
-        return instead_of_view(out, self, "a reshape of")
+        return watch_copy(out, self, "a reshape of")
 
     def gather(self, root: int | None = None) -> Any:
-        """The whole tensor as a NumPy array: on every rank, or on `root`, with None elsewhere. Collective."""
+        """Return the whole tensor as a NumPy array.
+
+        Collective.
+
+        Parameters
+        ----------
+        root : int, optional
+            The only rank that gets the array. By default every rank gets it.
+
+        Returns
+        -------
+        numpy.ndarray or None
+            None on the ranks other than `root`.
+
+        Examples
+        --------
+        >>> t = hp.distribute(np.arange(4), hp.Layout(world.mesh("x"), "x"))
+        >>> t.gather()
+        array([0, 1, 2, 3])
+        """
         context = self.group.context
         with check_collective(context, "gather") as agreement:
             holders = range(context.size) if root is None else (context.check_rank(root, "root"),)
@@ -243,42 +333,23 @@ class ShardedTensor(ArrayMethods):
         return whole if context.rank in holders else None
 
     def to(self, device: str) -> ShardedTensor:
-        """A copy on `device`, which may differ between ranks. Collective.
+        """Return a copy on a device.
 
-        "cuda" or "ascend" without a number picks the device by the rank's place on its node.
+        Collective.
+
+        Parameters
+        ----------
+        device : str
+            It may differ between ranks. "cuda" or "ascend" without a number picks the device by the
+            rank's position on its node.
+
+        Returns
+        -------
+        ShardedTensor
         """
         with check_collective(self.group.context, "to"):
             block = blocks.copy_to(self._block, blocks.resolve(device))
         return ShardedTensor(block, self.shape, self.layout, self.group)
-
-    def with_halo(self, halo: Halo, *, boundary: Boundary = "reflect", cval: Any = 0) -> HaloTensor:
-        """A copy whose shards have ghost cells, already filled. Collective.
-
-        `halo` is an int, or for each dimension an int or `(before, after)`. Boundaries are named as in
-        `scipy.ndimage`, one for all dimensions or one each.
-        """
-        from .halos import with_halo
-
-        return with_halo(self, halo, boundary, cval)
-
-    def map(
-        self,
-        fn: Callable[..., Any],
-        *others: Any,
-        halo: Halo = 0,
-        boundary: Boundary = "reflect",
-        cval: Any = 0,
-        out: ShardedTensor | None = None,
-    ) -> ShardedTensor:
-        """Apply `fn` to each shard, padded by `halo` as in `with_halo`, and trim the result. Collective.
-
-        `fn` gets read-only blocks of this tensor and of the `others`, which are first aligned to it. It
-        may change the dtype, and is skipped on empty shards. If it raises on one rank, all ranks raise.
-        A rank holds a padded copy of each input.
-        """
-        from .mapping import map_blocks
-
-        return map_blocks(self, fn, others, halo, boundary, cval, out)
 
     def _allocate(self, moved: Plan) -> ShardedTensor:
         local_shape = moved.dst.place(moved.new_shape).local_shape(self.group.rank)
@@ -297,6 +368,19 @@ class ShardedTensor(ArrayMethods):
             "Use t.gather() for the whole, t.local for this rank's shard, or t.map(fn)."
         )
 
+    def __iter__(self) -> NoReturn:
+        raise UnsupportedError(
+            "A ShardedTensor can't be iterated over, which would gather it piece by piece.\n"
+            "Index it as t[i], or iterate over t.local or t.gather()."
+        )
+
+    if not TYPE_CHECKING:  # A type checker would conclude that a tensor has every attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and hasattr(np.ndarray, name) and not hasattr(type(self), name):
+                raise also_a(UnsupportedError, AttributeError, not_supported(f"numpy.ndarray.{name}"))
+            return object.__getattribute__(self, name)
+
     def __bool__(self) -> NoReturn:
         raise UnsupportedError("A ShardedTensor has no truth value. Use t.any(), t.all() or t.gather().")
 
@@ -304,18 +388,23 @@ class ShardedTensor(ArrayMethods):
         return f"<ShardedTensor {self.shape} {self.dtype} on {self.device}, in {self.layout!r}>"
 
 
+def not_supported(name: str) -> str:
+    """Return the message for a NumPy function or attribute that has no operation."""
+    return f"{name} is not supported on a ShardedTensor.\n{USE_MAP_OR_GATHER}"
+
+
 def in_layout(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
-    """The tensor itself if it has this layout, else a redistributed copy. Collective only then."""
+    """Return the tensor if it has this layout, or else a redistributed copy. Collective only then."""
     return tensor if tensor.layout == layout else tensor.redistribute(layout)
 
 
 def resolved(tensor: ShardedTensor) -> ShardedTensor:
-    """The tensor with no sum pending. Collective only if there is one."""
+    """Return the tensor with its pending sum taken. Collective only if there is one."""
     return in_layout(tensor, tensor.layout.resolved())
 
 
 def check_redistribution(tensor: ShardedTensor, layout: Layout, max_buffer: int | None) -> tuple[Plan, int]:
-    """The plan, and the limit on its buffers."""
+    """Check the arguments of a redistribution. Return its plan and the limit on its buffers."""
     dtype = tensor._block.dtype
     moved = cached_plan(tensor.shape, tensor.layout, tensor.group.context.check_layout(layout), tensor.shape)
     if tensor.layout.partial or layout.partial:

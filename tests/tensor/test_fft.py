@@ -5,7 +5,7 @@ from owner_map import random_shape
 from random_tensors import assert_matches, random_values, sampled, spread, tolerance_of
 
 import hpcparallel as hp
-from hpcparallel.tensor.long_fft import _square_modulo
+from hpcparallel.tensor.ops.fft.four_step import _square_modulo
 
 KINDS = ("fftn", "ifftn", "rfftn", "irfftn")
 NORMS = (None, "backward", "ortho", "forward")

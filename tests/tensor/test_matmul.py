@@ -7,7 +7,7 @@ from owner_map import numbered
 from random_tensors import DTYPES, assert_matches, random_values, sampled, spread
 
 import hpcparallel as hp
-from hpcparallel.tensor import matmul
+from hpcparallel.tensor.primitives import matmul
 
 pytestmark = pytest.mark.mpi
 

@@ -1,34 +1,65 @@
-"""Running a user's function on each shard."""
+"""`ShardedTensor.map`, which runs a user's function on each shard."""
+
+from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..comm import broadcast_json, check_collective, guard_collective, propagate_errors
+from ..comm import check_collective, guard_collective
 from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
-from ..errors import ArgumentError, MismatchError, UnsupportedError
+from ..errors import ArgumentError, UnsupportedError
 from ..layout.planner.halo import Widths
-from ..layout.runs import interval
-from .halos import Boundary, Halo, boundary_modes, contiguous_where_padded, halo_widths, interior, with_halo
+from .boundaries import Boundary, Halo, boundary_modes, halo_widths
+from .halo import add_ghost_cells, contiguous_where_padded, interior
 from .lost_writes import note_write
-from .operands import home_of, shard_of
+from .primitives.callbacks import compute_shards
+from .primitives.operands import common_group_and_device
+from .primitives.replicated import shard_of
+from .registry import operation
 from .sharded import ShardedTensor, check_out, in_layout
 
 
+@operation(method="map")
 def map_blocks(
     tensor: ShardedTensor,
     fn: Callable[..., Any],
-    others: Sequence[Any],
-    halo: Halo,
-    boundary: Boundary,
-    cval: Any,
-    out: ShardedTensor | None,
+    *others: Any,
+    halo: Halo = 0,
+    boundary: Boundary = "reflect",
+    cval: Any = 0,
+    out: ShardedTensor | None = None,
 ) -> ShardedTensor:
+    """Apply a function to each shard, padded with ghost cells, and trim the result.
+
+    If `fn` raises on one rank, all ranks raise. A rank holds a padded copy of each input.
+
+    Parameters
+    ----------
+    fn : callable
+        It gets read-only blocks of this tensor and of the `others`, and returns one array, of the padded
+        shape or the interior's. It may change the dtype. It is not called for an empty shard.
+    *others : ShardedTensor, array or scalar
+        More arguments for `fn`. Tensors and arrays are first aligned to this tensor.
+    halo : int or sequence
+        How many ghost cells each side gets: an int, or for each dimension an int or `(before, after)`.
+    boundary : str or sequence of str
+        The rule at the tensor's edges, named as in `scipy.ndimage`: one for all dimensions, or one each.
+    cval : scalar
+        The value beyond a "constant" edge.
+    out : ShardedTensor, optional
+        A tensor to write the result into.
+
+    Examples
+    --------
+    >>> t = hp.distribute(np.arange(4), hp.Layout(world.mesh("x"), "x"))
+    >>> t.map(lambda block: block[:-2] + block[2:], halo=1, boundary="wrap").gather()
+    array([4, 2, 4, 2])
+    """
     context = tensor.group.context
     with check_collective(context, "map") as agreement:
         blocks.namespace(tensor.device)
@@ -57,7 +88,7 @@ def map_blocks(
         is_fresh = is_fresh and block.base is None and blocks.is_writable(block)
         return block if is_fresh else blocks.copy_to(block, frame.device)
 
-    result = from_callback("map", frame, compute, tensor.dtype)
+    result = compute_shards("map", frame, compute, tensor.dtype)
     if out is None:
         return in_layout(result, tensor.layout.resolved())
     if into is None:
@@ -67,44 +98,9 @@ def map_blocks(
     return out
 
 
-def from_callback(
-    call: str, frame: ShardedTensor, compute: Callable[[], Block], otherwise: dtypes.DType
-) -> ShardedTensor:
-    """Collective. A tensor laid out as `frame`, with shards from `compute`, which empty ones skip.
-
-    If the whole tensor is empty, nothing tells its dtype, which is then `otherwise`.
-    """
-    context = frame.group.context
-    with propagate_errors(context, call):
-        block = as_plain_block(compute()) if frame.local.size else None
-        if block is not None:
-            blocks.memory_of(block).synchronize()
-    dtype = otherwise
-    if frame.size:
-        teller = _holder_of_first_element(frame)
-        dtype = dtypes.from_json(
-            broadcast_json(context, block is not None and dtypes.to_json(block.dtype), teller)
-        )
-    with check_collective(context, call):
-        if block is None:
-            block = blocks.empty(frame.local.shape, dtype, frame.device)
-        elif block.dtype != dtype:
-            raise MismatchError(
-                f"The function returned {block.dtype} on rank {context.rank}, but {dtype} on rank {teller}.\n"
-                "Return one dtype on all ranks."
-            )
-    return ShardedTensor(block, frame.shape, frame.layout, frame.group)
-
-
-def _holder_of_first_element(tensor: ShardedTensor) -> int:
-    placement = tensor.layout.place(tensor.shape)
-    cells = placement.cells_touching((interval(0, 1),) * tensor.ndim)
-    return placement.holder(next(cell for cell in cells if all(placement.region(cell))), 0)
-
-
 def _check_other(other: Any, tensor: ShardedTensor) -> None:
     if isinstance(other, ShardedTensor):
-        home_of("a map", [tensor, other])
+        common_group_and_device("a map", [tensor, other])
     elif getattr(other, "ndim", 0):
         as_plain_block(other)
     else:
@@ -117,6 +113,7 @@ def _check_other(other: Any, tensor: ShardedTensor) -> None:
 
 
 def _input(value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary, cval: Any) -> Any:
+    """Return what the user's function gets for one argument: a read-only padded block, or a scalar."""
     if not isinstance(value, ShardedTensor):
         if not getattr(value, "ndim", 0):
             return value
@@ -124,7 +121,7 @@ def _input(value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary,
         value = ShardedTensor(shard, frame.shape, frame.layout, frame.group)
     aligned = in_layout(value, frame.layout)
     block = (
-        with_halo(aligned, widths, boundary, cval, is_kept=False).padded
+        add_ghost_cells(aligned, widths, boundary, cval, is_kept=False).padded
         if any(map(any, widths))
         else aligned.local
     ).view()

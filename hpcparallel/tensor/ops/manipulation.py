@@ -1,4 +1,6 @@
-"""Transposing, joining and rolling."""
+"""Transposing, reshaping, joining and rolling."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,20 +8,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..comm import check_collective
-from ..device import blocks
-from ..errors import ArgumentError
-from ..layout.planner.index_maps import AffineRange
-from ..layout.shapes import as_dimension, is_list, whole_number
-from .indexing import allocate, copy_pattern, put, with_dims
-from .lost_writes import instead_of_view
-from .operands import NumpyErrors, Operand, as_array_operand, as_dimensions, described, first_tensor, home_of
-from .result_layouts import carried, cut_dims, resized
-from .sharded import ShardedTensor, resolved
+from ...comm import check_collective
+from ...device import blocks
+from ...errors import ArgumentError
+from ...layout.planner.index_maps import AffineRange
+from ...layout.propagation import cut_dims, propagate_layout, resized
+from ...layout.shapes import as_dimension, is_list, whole_number
+from ..lost_writes import watch_copy
+from ..primitives.operands import (
+    NumpyErrors,
+    Operand,
+    as_array_operand,
+    as_dimensions,
+    common_group_and_device,
+    first_tensor,
+    signatures_of,
+)
+from ..primitives.slices import allocate, copy_pattern, with_dims, write_slices
+from ..registry import Collective, call_numpy_function, operation
+from ..sharded import ShardedTensor, resolved
 
 
+@operation(np.transpose, collective=Collective.IF_PENDING)
 def transpose(a: ShardedTensor, axes: Any = None) -> ShardedTensor:
-    """The cuts go with their dimensions, so nothing passes between ranks."""
+    """Return a copy with its dimensions reordered. Each cut follows its dimension."""
     blocks.namespace(a.device)
     order = tuple(reversed(range(a.ndim))) if axes is None else as_dimensions(axes, a.ndim)
     if len(order) != a.ndim:
@@ -28,39 +40,67 @@ def transpose(a: ShardedTensor, axes: Any = None) -> ShardedTensor:
         )
     t, shape = resolved(a), tuple(a.shape[dim] for dim in order)
     block = blocks.copy_to(t.local.transpose(order) if order else t.local, t.device)
-    result = ShardedTensor(block, shape, carried(t.layout, t.shape, order, shape), t.group)
-    return instead_of_view(result, a, "a transpose of")
+    result = ShardedTensor(block, shape, propagate_layout(t.layout, t.shape, order, shape), t.group)
+    return watch_copy(result, a, "a transpose of")
 
 
+@operation(method="transpose", collective=Collective.IF_PENDING)
+def _transpose_method(t: ShardedTensor, *axes: Any) -> ShardedTensor:
+    """Return a copy with its dimensions reordered. Each cut follows its dimension.
+
+    Parameters
+    ----------
+    *axes : int or tuple of int
+        The new order of the dimensions. By default they are reversed.
+    """
+    order = axes[0] if len(axes) == 1 else axes or None
+    result: ShardedTensor = call_numpy_function(np.transpose, (t, order), {})
+    return result
+
+
+@operation(method="T", is_property=True, collective=Collective.IF_PENDING)
+def _reverse_dimensions(t: ShardedTensor) -> ShardedTensor:
+    """Return a copy with the dimensions reversed."""
+    return t.transpose()
+
+
+@operation(np.swapaxes, collective=Collective.IF_PENDING)
 def swapaxes(a: ShardedTensor, axis1: int, axis2: int) -> ShardedTensor:
+    """Return a copy with two dimensions exchanged."""
     first, second = as_dimension(axis1, a.ndim), as_dimension(axis2, a.ndim)
     return transpose(a, [{first: second, second: first}.get(dim, dim) for dim in range(a.ndim)])
 
 
+@operation(np.moveaxis, collective=Collective.IF_PENDING)
 def moveaxis(a: ShardedTensor, source: Any, destination: Any) -> ShardedTensor:
+    """Return a copy with some dimensions moved."""
     with NumpyErrors("moveaxis"):
         return transpose(a, np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
+@operation(np.reshape)
 def reshape(a: ShardedTensor, shape: Any) -> ShardedTensor:
+    """Call `t.reshape(shape)`."""
     return a.reshape(shape)
 
 
+@operation(np.concatenate)
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Any = "same_kind"
 ) -> ShardedTensor:
-    """The result is cut as the largest tensor that is cut, so that a small replica never gathers the rest."""
+    """Join tensors and arrays along a dimension. The result is cut like the largest tensor that is cut."""
     context = first_tensor(arrays).group.context
     with check_collective(context, "concatenate") as agreement, NumpyErrors("concatenate"):
         parts = [as_array_operand(each) for each in arrays]
-        blocks.namespace(home_of("concatenate", parts)[1])
+        blocks.namespace(common_group_and_device("concatenate", parts)[1])
         dim = 0 if axis is None else _joining_dimension(parts, axis)
         dtype = np.concatenate(
             [np.empty(0, part.dtype) for part in parts], dtype=dtype, casting=casting
         ).dtype
-        agreement.update(parts=described(parts), axis=None if axis is None else dim, dtype=dtype)
+        agreement.update(parts=signatures_of(parts), axis=None if axis is None else dim, dtype=dtype)
     if axis is None:
         parts = [part if part.ndim == 1 else part.reshape(-1) for part in parts]
+    # If a small replicated tensor set the layout, every rank would get the whole result.
     lead = max(
         (part for part in parts if isinstance(part, ShardedTensor)),
         key=lambda part: (bool(cut_dims(part.layout, part.shape)), part.size),
@@ -71,13 +111,18 @@ def concatenate(
     for part in parts:
         picks = [range(extent) for extent in shape]
         picks[dim] = range(start, start := start + part.shape[dim])
-        put(result, tuple(picks), part.astype(dtype, copy=False) if isinstance(part, ShardedTensor) else part)
+        write_slices(
+            result, tuple(picks), part.astype(dtype, copy=False) if isinstance(part, ShardedTensor) else part
+        )
     return result
 
 
+@operation(np.stack)
 def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: DTypeLike | None = None) -> ShardedTensor:
+    """Join tensors and arrays along a new dimension."""
+
     def with_new_dim(part: Operand) -> Operand:
-        blocks.namespace(home_of("stack", arrays)[1])
+        blocks.namespace(common_group_and_device("stack", arrays)[1])
         dim = as_dimension(axis, part.ndim + 1)
         if isinstance(part, ShardedTensor):
             return with_dims(part, (*range(dim), None, *range(dim, part.ndim)))
@@ -96,7 +141,9 @@ def _joining_dimension(parts: list[Operand], axis: int) -> int:
     return dim
 
 
+@operation(np.roll)
 def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
+    """Shift the elements cyclically, in the same layout."""
     if axis is None and a.ndim != 1:
         return roll(a.reshape(-1), shift).reshape(a.shape, layout=a.layout.resolved())
     with check_collective(a.group.context, "roll") as agreement:
@@ -104,7 +151,7 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
         for each_shift, each_axis in _paired(shift, 0 if axis is None else axis):
             dim = as_dimension(each_axis, a.ndim)
             shifts[dim] = (shifts[dim] + whole_number(each_shift, "A shift", None)) % max(1, a.shape[dim])
-        agreement.update(tensor=described([a]), shifts=tuple(shifts))
+        agreement.update(tensor=signatures_of([a]), shifts=tuple(shifts))
     a = resolved(a)
     result = allocate(a, a.shape, a.layout, a.dtype)
     pattern = tuple(

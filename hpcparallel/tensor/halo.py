@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,21 +15,27 @@ from ..comm.runtime.metadata import lease_tag
 from ..comm.runtime.progress import Task
 from ..device import blocks
 from ..device.blocks import Block
-from ..errors import ArgumentError, LayoutError, UnsupportedError
+from ..dtypes import accumulation_dtype
+from ..errors import LayoutError, UnsupportedError
 from ..layout import Blocks, Layout, Shape
-from ..layout.planner.halo import BOUNDARIES, HaloMove, Widths
-from ..layout.shapes import is_list, whole_number
-from .constants import held_as
-from .operands import NumpyErrors, widened
-from .result_layouts import cut_dims
+from ..layout.planner.halo import HaloMove, Widths
+from ..layout.propagation import cut_dims
+from .boundaries import Boundary, Halo, as_fill_value, boundary_modes, halo_widths
+from .primitives.operands import NumpyErrors
+from .registry import operation
 from .sharded import ShardedTensor, resolved
-
-Halo: TypeAlias = int | Sequence[int | Sequence[int]]
-Boundary: TypeAlias = str | Sequence[str]
 
 
 class HaloTensor(ShardedTensor):
-    """A ShardedTensor whose `.local` is the interior of `.padded`. Made by `with_halo`."""
+    """A ShardedTensor whose `.local` is the interior of `.padded`. Made by `with_halo`.
+
+    Attributes
+    ----------
+    halo : tuple of (int, int)
+        How many ghost cells each dimension has, before and after the interior.
+    boundary : tuple of str
+        The rule at the edges of each dimension.
+    """
 
     halo: Widths
     boundary: tuple[str, ...]
@@ -40,7 +46,7 @@ class HaloTensor(ShardedTensor):
     def __init__(self, like: ShardedTensor, halo: Widths, boundary: tuple[str, ...], cval: Any) -> None:
         vars(self).update(halo=halo, boundary=boundary)
         is_used = any(mode == "constant" and any(width) for mode, width in zip(boundary, halo, strict=True))
-        self._cval = held_as(cval if is_used else 0, like.dtype) if "constant" in boundary else None
+        self._cval = as_fill_value(cval if is_used else 0, like.dtype) if "constant" in boundary else None
         self._moves = _halo_moves(like.layout, like.shape, halo, boundary)
         padded_shape = self._moves[-1].target.local_shape(like.group.rank)
         self._padded = blocks.empty_shard(padded_shape, like.dtype, like.device)
@@ -62,10 +68,28 @@ class HaloTensor(ShardedTensor):
             self._padded[...] = values
 
     def update_halo(self, *, wait: bool = True) -> Sending:
-        """Fill the ghost cells again, corners included. Collective, but a rank talks only to its neighbours.
+        """Fill the ghost cells again, corners included.
 
-        With `wait=False` it copies what the neighbours need and returns, so you may compute on the interior
-        or change it. Read the ghost cells only after `.wait()` on the result.
+        Collective, but a rank talks only to its neighbours.
+
+        Parameters
+        ----------
+        wait : bool
+            If false, the call copies what the neighbours need and returns, so you may compute on the
+            interior or change it. Read the ghost cells only after `.wait()` on the result.
+
+        Returns
+        -------
+        Sending
+            A handle with `.wait()` and `.test()`.
+
+        Examples
+        --------
+        >>> h = hp.zeros(4, hp.Layout(world.mesh("x"), "x")).with_halo(1, boundary="wrap")
+        >>> h.local += 1
+        >>> h.update_halo(wait=False).wait()
+        >>> h.padded
+        array([1., 1., 1., 1.])
         """
         filling = self._ready(self._filling)
         filling.snapshot = not wait
@@ -76,11 +100,12 @@ class HaloTensor(ShardedTensor):
         return Sending(self._update)
 
     def accumulate_halo(self) -> None:
-        """Add each ghost cell to the cell that it stands for, then zero it: the adjoint of `update_halo`.
+        """Add each ghost cell to the cell that it stands for, and then zero it.
 
-        Collective, but a rank talks only to its neighbours. Values beyond a constant edge are dropped.
+        Collective, but a rank talks only to its neighbours. This is the adjoint of `update_halo`. Values
+        beyond a constant edge are dropped.
         """
-        if widened(self.dtype).kind not in "biufcm":
+        if accumulation_dtype(self.dtype).kind not in "biufcm":
             raise UnsupportedError(
                 f"Ghost cells of dtype {self.dtype} can't be added up. Use a numeric dtype."
             )
@@ -94,7 +119,7 @@ class HaloTensor(ShardedTensor):
         return move
 
     def _prepare(self, is_kept: bool) -> None:
-        """Each move grows the part of the padded block that is filled. The adjoints shrink it again."""
+        """Prepare the moves. Each one fills more of the padded block, and the adjoints run in reverse."""
         filling, summing, padded = self._filling, self._summing, self._padded
         filling.may_snapshot = is_kept
         for index in self._beyond_constant_edges():
@@ -111,7 +136,7 @@ class HaloTensor(ShardedTensor):
             filled = grown
         if not is_kept:
             return
-        summing.staging = filling.staging  # they never run together
+        summing.staging = filling.staging  # The two never run at the same time.
         for stage in reversed(stages):
             add_between_peers(summing, *stage, adds=True)
         zero = np.zeros((), self.dtype)
@@ -119,12 +144,12 @@ class HaloTensor(ShardedTensor):
             summing.add_local(functools.partial(blocks.fill, blocks.view(padded, index), zero), padded)
 
     def _connect(self) -> None:
-        """Collective, once agreed."""
+        """Lease a tag, and fill the ghost cells. Collective, once the ranks have agreed."""
         self._filling.lease = self._summing.lease = lease_tag(self.group.context)
         self._filling.run()
 
     def _ghost_cells(self) -> list[Block]:
-        """Views of each side's, once any update has arrived."""
+        """Wait for any update, and return a view of the ghost cells on each side."""
         self._ready(self._filling)
         return [blocks.view(self._padded, index) for index in self._ghosts()]
 
@@ -147,10 +172,36 @@ class HaloTensor(ShardedTensor):
                 yield (*whole, slice(-outside, None))
 
 
-def with_halo(
+@operation(method="with_halo")
+def with_halo(t: ShardedTensor, halo: Halo, *, boundary: Boundary = "reflect", cval: Any = 0) -> HaloTensor:
+    """Return a copy whose shards have ghost cells, already filled.
+
+    Parameters
+    ----------
+    halo : int or sequence
+        How many ghost cells each side gets: an int, or for each dimension an int or `(before, after)`.
+    boundary : str or sequence of str
+        The rule at the tensor's edges, named as in `scipy.ndimage`: one for all dimensions, or one each.
+    cval : scalar
+        The value beyond a "constant" edge.
+
+    Returns
+    -------
+    HaloTensor
+
+    Examples
+    --------
+    >>> h = hp.zeros((4, 3), hp.Layout(world.mesh("x"), "x")).with_halo((1, 0))
+    >>> h.local.shape, h.padded.shape
+    ((2, 3), (4, 3))
+    """
+    return add_ghost_cells(t, halo, boundary, cval)
+
+
+def add_ghost_cells(
     tensor: ShardedTensor, halo: Halo, boundary: Boundary, cval: Any, is_kept: bool = True
 ) -> HaloTensor:
-    """Collective. A tensor that isn't kept has its ghost cells filled just once, and needs fewer buffers."""
+    """Return a padded copy. Collective. Unless it `is_kept`, it is filled once and needs fewer buffers."""
     tensor, context = resolved(tensor), tensor.group.context
     with check_collective(context, "with_halo") as agreement, NumpyErrors("with_halo"):
         widths, modes = halo_widths(halo, tensor.ndim), boundary_modes(boundary, tensor.ndim)
@@ -172,9 +223,10 @@ def with_halo(
 
 @functools.lru_cache(maxsize=64)
 def _halo_moves(layout: Layout, shape: Shape, widths: Widths, modes: tuple[str, ...]) -> tuple[HaloMove, ...]:
-    """Whole dimensions are padded first, which needs no other rank.
+    """Return the moves that fill the ghost cells.
 
-    A face then goes to a neighbour with those ghost cells, as one piece: for slabs, a run of memory.
+    Dimensions that are not cut are padded first, which needs no other rank. A face then goes to a neighbour
+    in one piece, with those ghost cells. For slabs, that piece is contiguous in memory.
     """
     cut, placement = cut_dims(layout, shape), layout.place(shape)
     own, shared = (
@@ -194,35 +246,9 @@ def interior(widths: Widths, local_shape: Shape) -> tuple[slice, ...]:
 
 
 def contiguous_where_padded(layout: Layout, widths: Widths) -> Layout:
+    """Return the layout with plain blocks in place of any other cut of a padded dimension."""
     cuts = [
         Blocks(cut.axes) if cut and any(width) and not isinstance(cut, Blocks) else cut
         for cut, width in zip(layout.cuts, widths, strict=False)
     ]
     return layout if tuple(cuts) == layout.cuts else Layout(layout.mesh, *cuts, partial=layout.partial)
-
-
-def halo_widths(halo: Any, ndim: int) -> Widths:
-    widths = []
-    for width in _one_each(halo, ndim, "halo"):
-        pair = tuple(width) if is_list(width) else (width, width)
-        if len(pair) != 2:
-            raise ArgumentError(f"A dimension's halo is an int or (before, after), not {width!r}.")
-        widths.append((whole_number(pair[0], "A halo"), whole_number(pair[1], "A halo")))
-    return tuple(widths)
-
-
-def boundary_modes(boundary: Any, ndim: int) -> tuple[str, ...]:
-    names = _one_each(boundary, ndim, "boundary")
-    if unknown := [name for name in names if not isinstance(name, str) or name not in BOUNDARIES]:
-        raise ArgumentError(f"A boundary is one of {list(BOUNDARIES)}, not {unknown[0]!r}.")
-    return tuple(BOUNDARIES[name] for name in names)
-
-
-def _one_each(given: Any, ndim: int, name: str) -> list[Any]:
-    entries = list(given) if is_list(given) else [given] * ndim
-    if len(entries) != ndim:
-        raise ArgumentError(
-            f"{name}={given!r} has {len(entries)} entries, but the tensor has {ndim} dimensions.\n"
-            "Give one value for all dimensions, or one for each."
-        )
-    return entries

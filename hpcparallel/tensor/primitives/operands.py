@@ -1,39 +1,39 @@
-"""The operands of an operation: checking them, and bringing each rank the part that it computes with."""
+"""Checks the operands of an operation, and brings each rank the part that it computes with."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..comm import Group, check_collective, prepare
-from ..comm.messaging.wire import as_plain_block
-from ..device import blocks
-from ..device.blocks import Block
-from ..dtypes import DType, is_extended
-from ..errors import ArgumentError, Error, UnsupportedError, also_a
-from ..layout import Layout, Mesh, Shape
-from ..layout.mesh import same_members
-from ..layout.placement import Boxes
-from ..layout.planner.move import Move
-from ..layout.runs import interval
-from ..layout.shapes import as_dimension, is_list
-from .picking import picked
-from .result_layouts import Origins, broadcast_origins, carried, cut_dims
-from .sharded import ShardedTensor, in_layout, resolved
+from ...comm import Group, check_collective, prepare
+from ...comm.messaging.wire import as_plain_block
+from ...device import blocks
+from ...errors import ArgumentError, Error, UnsupportedError, also_a
+from ...layout import Layout, Shape
+from ...layout.placement import Boxes
+from ...layout.planner.move import Move
+from ...layout.propagation import broadcast_origins, cut_dims, propagate_layout
+from ...layout.shapes import as_dimension, is_list
+from ..sharded import ShardedTensor, in_layout, resolved
+from .replicated import is_replicated, own_part
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+TensorOrScalar: TypeAlias = Any
+"""A ShardedTensor, or a NumPy scalar on every rank if no dimension is left."""
 
 Operand: TypeAlias = Any
 """A ShardedTensor, an array that every rank has whole, or a scalar."""
 
-INSTEAD = "Use t.map(fn) to work on each shard, or t.gather() for the whole as a NumPy array."
 
 # Python's numbers must stay as they are: NumPy promotes them more weakly than arrays.
 SCALARS = (bool, int, float, complex, np.generic, type(None))
 
 
 class NumpyErrors:
-    """Within it, what NumPy refuses is raised as an error of ours that is also of NumPy's type."""
+    """A context that turns NumPy's errors into ours. Each can still be caught as NumPy's type."""
 
     __slots__ = ("_call",)
 
@@ -69,8 +69,8 @@ def first_tensor(values: Iterable[Any]) -> ShardedTensor:
     return next(each for each in values if isinstance(each, ShardedTensor))
 
 
-def home_of(call: str, operands: Iterable[Operand]) -> tuple[Group, str]:
-    """The group and the device that the tensors among `operands` must share."""
+def common_group_and_device(call: str, operands: Iterable[Operand]) -> tuple[Group, str]:
+    """Return the group and the device of the tensors among `operands`, which must share both."""
     first, *others = (each for each in operands if isinstance(each, ShardedTensor))
     group, device = first.group, first.device
     for other in others:
@@ -87,8 +87,8 @@ def home_of(call: str, operands: Iterable[Operand]) -> tuple[Group, str]:
     return group, device
 
 
-def described(operands: Iterable[Operand]) -> tuple[Any, ...]:
-    """What all ranks must agree on about some operands."""
+def signatures_of(operands: Iterable[Operand]) -> tuple[Any, ...]:
+    """Return the shapes, dtypes and layouts that all ranks must agree on."""
     return tuple(
         tuple(getattr(each, name) for name in ("shape", "dtype", "layout") if hasattr(each, name))
         for each in operands
@@ -96,7 +96,7 @@ def described(operands: Iterable[Operand]) -> tuple[Any, ...]:
 
 
 def as_dimensions(axis: Any, ndim: int) -> tuple[int, ...]:
-    """The dimensions that an `axis` argument names, in its order. None is all of them."""
+    """Return the dimensions that an `axis` argument names, in its order. None names all of them."""
     if axis is None:
         return tuple(range(ndim))
     dims = tuple(as_dimension(each, ndim) for each in (axis if is_list(axis) else (axis,)))
@@ -105,19 +105,10 @@ def as_dimensions(axis: Any, ndim: int) -> tuple[int, ...]:
     return dims
 
 
-def widened(dtype: DType) -> DType:
-    """The dtype to accumulate in: float32 for the floats that are narrower."""
-    return np.dtype(np.float32) if is_extended(dtype) or dtype.char == "e" else dtype
+def align_operand(value: Operand, layout: Layout, shape: Shape, group: Group, device: str) -> Any:
+    """Return the part of `value` that broadcasts against this rank's shard of `shape` in `layout`.
 
-
-def on_device(block: Block, device: str) -> Block:
-    return block if blocks.device_of(block) == device else blocks.copy_to(block, device)
-
-
-def aligned(value: Operand, layout: Layout, shape: Shape, group: Group, device: str) -> Any:
-    """The part of `value` that broadcasts against this rank's shard of `shape` in `layout`.
-
-    It may share memory with `value`. Collective only if a tensor's shards aren't already those parts.
+    The part may share memory with `value`. Collective only if `must_move` says so.
     """
     if isinstance(value, SCALARS):
         return value
@@ -126,62 +117,37 @@ def aligned(value: Operand, layout: Layout, shape: Shape, group: Group, device: 
     origins = broadcast_origins(value.shape, shape)
     if isinstance(value, ShardedTensor):
         value = resolved(value)
-    if is_everywhere(value, layout.mesh):
+    if is_replicated(value, layout.mesh):
         return own_part(value, layout, shape, origins, group.rank, device)
     if layout.boxes is None or cut_dims(layout, shape) <= set(origins):
-        return in_layout(value, carried(layout, shape, origins, value.shape)).local
+        return in_layout(value, propagate_layout(layout, shape, origins, value.shape)).local
     with check_collective(group.context, "broadcasting") as agreement:
         move = _to_projected_boxes(value.layout, value.shape, layout, shape)
         block = blocks.empty(move.target.local_shape(group.rank), value.dtype, device)
-        agreement.update(operand=described([value]), shape=shape, layout=layout)
+        agreement.update(operand=signatures_of([value]), shape=shape, layout=layout)
         agreement.then(prepare(group.context, move, value.local, block).run)
     return block
 
 
 def must_move(value: Operand, layout: Layout, shape: Shape) -> bool:
-    """Whether `aligned` is collective for this operand. All ranks get the same answer."""
+    """Return whether `align_operand` is collective for this operand. All ranks get the same answer."""
     if not isinstance(value, ShardedTensor) or (value.layout == layout and value.shape == shape):
         return False
     if value.layout.partial:
         return True
-    if is_everywhere(value, layout.mesh):
+    if is_replicated(value, layout.mesh):
         return False
     origins = broadcast_origins(value.shape, shape)
     can_follow = layout.boxes is None or cut_dims(layout, shape) <= set(origins)
-    return not can_follow or value.layout != carried(layout, shape, origins, value.shape)
-
-
-def is_everywhere(value: Operand, mesh: Mesh) -> bool:
-    """Whether every rank of `mesh` has all of `value`."""
-    if not isinstance(value, ShardedTensor):
-        return True
-    layout = value.layout
-    covers = layout.mesh.size == value.group.size or same_members(layout.mesh, mesh)
-    return covers and not layout.partial and not cut_dims(layout, value.shape)
-
-
-def own_part(whole: Operand, layout: Layout, shape: Shape, origins: Origins, rank: int, device: str) -> Block:
-    """Of an operand that `is_everywhere`, the indices that `rank` holds of `shape` along `origins`."""
-    region = layout.place(shape).region_of(rank)
-    if region is None:
-        return blocks.empty((0,) * max(1, whole.ndim), whole.dtype, device)
-    block = whole.local if isinstance(whole, ShardedTensor) else whole
-    blocks.namespace(blocks.device_of(block))
-    held = (
-        interval(0, n) if dim is None else region[dim] for dim, n in zip(origins, block.shape, strict=True)
-    )
-    return on_device(picked(block, tuple(held)), device)
-
-
-def shard_of(whole: Block, like: ShardedTensor) -> Block:
-    """This rank's part of an array that broadcasts to the shape of `like`, on the array's own device."""
-    origins = broadcast_origins(whole.shape, like.shape)
-    return own_part(whole, like.layout, like.shape, origins, like.group.rank, blocks.device_of(whole))
+    return not can_follow or value.layout != propagate_layout(layout, shape, origins, value.shape)
 
 
 @functools.lru_cache(maxsize=64)
 def _to_projected_boxes(source: Layout, own: Shape, layout: Layout, shape: Shape) -> Move:
-    """Boxes overlap once a dimension is dropped, which a placement allows and a layout doesn't."""
+    """Return the move to the boxes of `layout`, less the dimensions that the operand lacks.
+
+    Such boxes may overlap. A placement allows that, but a layout does not.
+    """
     placement, origins = layout.place(shape), broadcast_origins(own, shape)
     assert isinstance(placement, Boxes)
     boxes = {

@@ -1,7 +1,7 @@
-"""The Fourier transform of a vector that is cut, which has no other dimension to hand its cut to.
+"""Transforms a vector that is cut. It has no other dimension to move the cut to.
 
-It is folded into a matrix (the four-step method). A length with no factor to fold by is turned into a
-convolution of a length that has one (Bluestein's method), for which a rank holds about 12 shards.
+The vector is folded into a matrix (the four-step method). If its length has no suitable factor, the transform
+becomes a convolution of a length that has one (Bluestein's method). A rank then holds about 12 shards.
 """
 
 import math
@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from ..device import blocks
-from ..dtypes import Array
-from ..layout import Layout
-from . import fft
-from .creation import fromfunction, zeros
-from .local_fft import floating
-from .result_layouts import even_blocks, resized
-from .sharded import ShardedTensor, in_layout
+from ....device import blocks
+from ....dtypes import Array
+from ....layout import Layout
+from ....layout.propagation import even_blocks, resized
+from ...creation import fromfunction, zeros
+from ...sharded import ShardedTensor, in_layout
+from .local import working_dtype
+from .pencils import FftSpec, transform_pencils
 
 
-def transform_line(kind: str, t: ShardedTensor, length: int, norm: str | None) -> ShardedTensor:
-    """Collective. The result is cut as `t` is."""
+def transform_vector(kind: str, t: ShardedTensor, length: int, norm: str | None) -> ShardedTensor:
+    """Return the transform, cut like `t`. Collective."""
     is_inverse = kind in ("ifftn", "irfftn")
-    values: Any = t.astype(np.result_type(floating(t.dtype), np.complex64))
+    values: Any = t.astype(np.result_type(working_dtype(t.dtype), np.complex64))
     if kind == "irfftn":
         half = _padded(values, length // 2 + 1)
         values = np.concatenate([half, half[(length - 1) // 2 : 0 : -1].conj()])
@@ -42,14 +42,19 @@ def _forward(t: ShardedTensor) -> Any:
     if rows < min(t.layout.mesh.size, math.isqrt(length) // 2):
         return _by_convolution(t)
     by_rows = t.layout
-    matrix = fft.fftn(t.reshape(rows, -1, layout=Layout(by_rows.mesh, None, "x")), axes=0)
-    matrix *= _turned(matrix, lambda row, column: row * column, length)
-    return fft.fftn(matrix, axes=1).T.reshape(length, layout=by_rows)
+    matrix = _along(t.reshape(rows, -1, layout=Layout(by_rows.mesh, None, "x")), 0)
+    matrix *= _twiddles(matrix, lambda row, column: row * column, length)
+    return _along(matrix, 1).T.reshape(length, layout=by_rows)
+
+
+def _along(matrix: ShardedTensor, dim: int) -> Any:
+    spec = FftSpec("fftn", {dim: matrix.shape[dim]}, None, None)
+    return transform_pencils(spec, matrix, may_overwrite=False)
 
 
 def _by_convolution(t: ShardedTensor) -> Any:
     (length,) = t.shape
-    chirp: Any = _turned(t, lambda index: _square_modulo(index, 2 * length), 2 * length)
+    chirp: Any = _twiddles(t, lambda index: _square_modulo(index, 2 * length), 2 * length)
     room = 1 << (2 * length - 2).bit_length()
     kernel = _padded(chirp.conj(), room)
     kernel[: room - length : -1] = kernel[1:length]
@@ -57,8 +62,8 @@ def _by_convolution(t: ShardedTensor) -> Any:
     return _forward(product.conj())[:length].conj() * chirp / room
 
 
-def _turned(like: ShardedTensor, steps: Callable[..., Array], period: int) -> ShardedTensor:
-    """exp(-2 pi i steps / period), where `steps` is a function of the indices."""
+def _twiddles(like: ShardedTensor, steps: Callable[..., Array], period: int) -> ShardedTensor:
+    """Return exp(-2 pi i steps / period), where `steps` is a function of the indices."""
     real = np.result_type(np.finfo(like.dtype).dtype, np.float64).type
     unit = -8j * np.arctan(real(1)) / period
     return fromfunction(
@@ -72,7 +77,7 @@ def _turned(like: ShardedTensor, steps: Callable[..., Array], period: int) -> Sh
 
 
 def _square_modulo(numbers: Array, modulus: int) -> Array:
-    """In digits of 16 bits, since the square of an index can overflow."""
+    """Square in digits of 16 bits, because the square of an index can overflow."""
     total = np.zeros_like(numbers)
     for shift in (32, 16, 0):
         total = ((total << 16) + numbers * (numbers >> shift & 0xFFFF)) % modulus
@@ -80,7 +85,7 @@ def _square_modulo(numbers: Array, modulus: int) -> Array:
 
 
 def _padded(t: Any, length: int) -> ShardedTensor:
-    """Cropped, or padded with zeros, in even blocks."""
+    """Return the vector cropped or padded with zeros, in even blocks."""
     layout = even_blocks(t.layout.mesh, (length,), [0])
     if t.shape[0] >= length:
         return in_layout(t if t.shape[0] == length else t[:length], layout)

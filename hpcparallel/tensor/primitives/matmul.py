@@ -1,42 +1,31 @@
-"""Matrix products, in panels.
+"""Multiplies two matrices in panels.
 
-Of the two operands and the result, the largest stays where it is, and the other two go by in panels along
-the one dimension that it lacks. If the result stays, it adds up the panels' products. If an operand stays,
-each product is a pending sum over the axes that cut the inner dimension.
+The largest of the two operands and the result stays where it is. The other two move in panels, along the
+dimension that the largest lacks. If the result stays, it adds up the products of the panels. If an operand
+stays, each product is a pending sum over the mesh axes that cut the inner dimension.
 """
 
 import functools
 import importlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..comm import check_collective
-from ..device import blocks
-from ..device.blocks import Block
-from ..dtypes import DType
-from ..errors import ArgumentError, UnsupportedError
-from ..layout import Layout, Mesh, Shape
-from ..layout.cuts import Cut
-from .indexing import allocate, put, take, with_dims
-from .operands import (
-    INSTEAD,
-    NumpyErrors,
-    Operand,
-    as_array_operand,
-    described,
-    home_of,
-    is_everywhere,
-    own_part,
-    widened,
-)
-from .result_layouts import also_cut_by, axes_of, cut_dims, even_blocks
-from .sharded import ShardedTensor, check_out, in_layout, resolved
+from ...device import blocks
+from ...device.blocks import Block
+from ...dtypes import DType
+from ...layout import Layout, Mesh, Shape
+from ...layout.cuts import Cut
+from ...layout.propagation import also_cut_by, axes_of, cut_dims, even_blocks
+from ..sharded import ShardedTensor, in_layout
+from .operands import Operand
+from .replicated import is_replicated, own_part
+from .slices import allocate, read_slices, write_slices
 
 PANEL_BYTES = 8 << 20
-_NARROWEST_PANEL = 128  # below this, BLAS waits for memory
+_NARROWEST_PANEL = 128  # With narrower panels, memory bandwidth limits BLAS.
 _FEWEST_PANELS = 4
 
 # The three dimensions of the work: result[ROW, COLUMN] adds up a[ROW, INNER] * b[INNER, COLUMN].
@@ -44,8 +33,8 @@ _ROW, _INNER, _COLUMN = range(3)
 _A, _B, _RESULT = (_ROW, _INNER), (_INNER, _COLUMN), (_ROW, _COLUMN)
 
 
-class _Work(NamedTuple):
-    """How the work is shared out. The `walked` dimension is whole, and is gone through in panels."""
+class _PanelPlan(NamedTuple):
+    """How the product is shared among ranks. The `walked` dimension is not cut, but split into panels."""
 
     extents: Shape
     mesh: Mesh
@@ -61,65 +50,14 @@ class _Work(NamedTuple):
         return tuple(panel if dim == self.walked else range(self.extents[dim]) for dim in dims)
 
 
-def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
-    a, b = as_array_operand(x1), as_array_operand(x2)
-    lead = next((each for each in (a, b) if isinstance(each, ShardedTensor)), None)
-    if lead is None:
-        raise UnsupportedError(
-            "A product of two arrays can't be written into a ShardedTensor.\nUse t[...] = a @ b."
-        )
-    with check_collective(lead.group.context, "matmul") as agreement, NumpyErrors("matmul"):
-        blocks.namespace(home_of("matmul", [a, b])[1])
-        _check_shapes(a.shape, b.shape)
-        dtype = np.matmul(np.empty(0, a.dtype), np.empty(0, b.dtype)).dtype
-        if out is not None:
-            _check_target(out, lead, a.shape[:-1] + b.shape[1:], dtype)
-        agreement.update(operands=described([a, b, out]))
-    kept = (0,) * (a.ndim - 1) + (1,) * (b.ndim - 1)
-    product = _multiply(_as_matrix(a, (None, 0)), _as_matrix(b, (0, None)), lead, widened(dtype))
-    result = with_dims(product, kept).astype(dtype, copy=False)
-    if out is not None:
-        out[...] = result
-        return out
-    return result if kept else result.gather()[()]
-
-
-def dot(a: Any, b: Any) -> Any:
-    return (
-        matmul(a, b) if np.ndim(a) and np.ndim(b) else np.multiply(as_array_operand(a), as_array_operand(b))
-    )
-
-
-def _check_shapes(a: Shape, b: Shape) -> None:
-    if len(a) > 2 or len(b) > 2:
-        raise UnsupportedError(
-            f"@ multiplies matrices and vectors, not stacks: these have shapes {a} and {b}.\n{INSTEAD}"
-        )
-    if not a or not b or a[-1] != b[0]:
-        raise ArgumentError(
-            f"@ needs the last extent on its left to be the first on its right, unlike shapes {a} and {b}."
-        )
-
-
-def _check_target(out: Any, lead: ShardedTensor, shape: Shape, dtype: DType) -> None:
-    like = ShardedTensor(lead.local, shape, lead.layout, lead.group)
-    fits = isinstance(out, ShardedTensor) and np.can_cast(dtype, out.dtype, "same_kind")
-    check_out(out, like, getattr(out, "layout", lead.layout), out.dtype if fits else dtype)
-
-
-def _as_matrix(value: Operand, origins: tuple[int | None, ...]) -> Operand:
-    if isinstance(value, ShardedTensor):
-        return resolved(value) if value.ndim == 2 else with_dims(resolved(value), origins)
-    return value if value.ndim == 2 else value[tuple(None if dim is None else slice(None) for dim in origins)]
-
-
-def _multiply(a: Operand, b: Operand, lead: ShardedTensor, dtype: DType) -> ShardedTensor:
-    work = _share_out((*a.shape, b.shape[1]), getattr(a, "layout", None), getattr(b, "layout", None))
+def multiply_in_panels(a: Operand, b: Operand, lead: ShardedTensor, dtype: DType) -> ShardedTensor:
+    """Return `a @ b` in `dtype`, with the group and device of `lead`. Collective."""
+    work = _plan_panels((*a.shape, b.shape[1]), getattr(a, "layout", None), getattr(b, "layout", None))
     result = allocate(lead, (a.shape[0], b.shape[1]), work.result, dtype)
     if not math.prod(work.extents):
         blocks.fill(result.local, 0)
         return result
-    left, right = _Factor(a, _A, work, result), _Factor(b, _B, work, result)
+    left, right = _PanelSource(a, _A, work, result), _PanelSource(b, _B, work, result)
     is_summed = work.layout(_RESULT) != work.result
     for panel in _panels(work, dtype, needed=left.travels or right.travels or is_summed):
         factors = left.part(panel), right.part(panel)
@@ -127,14 +65,17 @@ def _multiply(a: Operand, b: Operand, lead: ShardedTensor, dtype: DType) -> Shar
             _product_into(result.local, *factors, add=panel.start > 0)
         else:
             _place_product(work, panel, factors, result)
-        del factors  # before the next panel arrives
+        del factors  # Free this panel before the next one arrives.
     blocks.synchronize(result.device)
     return result
 
 
 @functools.lru_cache(maxsize=256)
-def _share_out(extents: Shape, a: Layout | None, b: Layout | None) -> _Work:
-    """An array has no layout. The result's rows are cut as those of `a`, and its columns as those of `b`."""
+def _plan_panels(extents: Shape, a: Layout | None, b: Layout | None) -> _PanelPlan:
+    """Plan a product.
+
+    An array has no layout. The result's rows are cut like `a`, and its columns like `b`.
+    """
     shapes = {dims: tuple(extents[dim] for dim in dims) for dims in (_RESULT, _A, _B)}
     grids = {
         dims: layout
@@ -151,14 +92,14 @@ def _share_out(extents: Shape, a: Layout | None, b: Layout | None) -> _Work:
     layouts = {_RESULT: result} | sharded
     staying = max(layouts, key=sizes.__getitem__)
     cuts = tuple(layouts[staying].cut(staying.index(dim)) if dim in staying else None for dim in range(3))
-    return _Work(extents, mesh, cuts, next(dim for dim in range(3) if dim not in staying), result)
+    return _PanelPlan(extents, mesh, cuts, next(dim for dim in range(3) if dim not in staying), result)
 
 
 def _result_layout(mesh: Mesh, shape: Shape, a: Layout | None, b: Layout | None) -> Layout:
     rows = a.cut(0) if a and shape[0] > 1 else None
     columns = b.cut(1) if b and shape[1] > 1 else None
     cuts = [rows, None if set(axes_of(rows)) & set(axes_of(columns)) else columns]
-    # Whatever else cuts an operand goes on to cut the result, which might not fit otherwise.
+    # The other axes that cut an operand also cut the result, or the result might not fit in memory.
     used = axes_of(*(a.cuts if a else ()), *(b.cuts if b else ()))
     spare = [axis for axis in mesh.names if axis in used and axis not in axes_of(*cuts)]
     if hosts := [dim for dim in (0, 1) if shape[dim] > 1]:
@@ -168,7 +109,7 @@ def _result_layout(mesh: Mesh, shape: Shape, a: Layout | None, b: Layout | None)
     return Layout(mesh, *cuts)
 
 
-def _panels(work: _Work, dtype: DType, needed: bool) -> Iterator[range]:
+def _panels(work: _PanelPlan, dtype: DType, needed: bool) -> Iterator[range]:
     extent = width = work.extents[work.walked]
     if needed:
         per_index = sum(
@@ -181,14 +122,16 @@ def _panels(work: _Work, dtype: DType, needed: bool) -> Iterator[range]:
     return (range(start, min(start + width, extent)) for start in range(0, extent, width))
 
 
-class _Factor:
-    """An operand, which hands this rank its part of each panel."""
+class _PanelSource:
+    """An operand, which gives this rank its part of each panel."""
 
-    def __init__(self, value: Operand, dims: tuple[int, int], work: _Work, result: ShardedTensor) -> None:
+    def __init__(
+        self, value: Operand, dims: tuple[int, int], work: _PanelPlan, result: ShardedTensor
+    ) -> None:
         self._value, self._dims, self._work, self._dtype = value, dims, work, result.dtype
         self._layout = work.layout(dims)
         self._held: Block | None = None
-        if is_everywhere(value, work.mesh):
+        if is_replicated(value, work.mesh):
             self._held = own_part(value, self._layout, value.shape, (0, 1), result.group.rank, result.device)
         elif work.walked not in dims or value.layout == self._layout:
             self._held = in_layout(value, self._layout).local
@@ -197,7 +140,7 @@ class _Factor:
         self.travels = self._held is None or self._held.dtype != self._dtype
 
     def part(self, panel: range) -> Block:
-        """Collective."""
+        """Return this rank's part of a panel. Collective."""
         if self._held is None:
             block = self._fetched(panel)
         else:
@@ -211,15 +154,17 @@ class _Factor:
         picks, layout, mesh = self._work.picks(self._dims, panel), self._layout, self._work.mesh
         sharing = [axis for axis in mesh.names if axis not in axes_of(*layout.cuts)]
         if math.prod(mesh.axes[axis] for axis in sharing) <= 2:
-            return take(self._value, picks, layout).local
-        # A panel has few owners. They scatter it, and an Allgather does the rest.
+            return read_slices(self._value, picks, layout).local
+        # Few ranks own a panel. They scatter it, and then an Allgather gives it to all that need it.
         cuts = [layout.cut(0), layout.cut(1)]
         host = max((dim for dim in (0, 1) if cuts[dim] is None), key=lambda dim: len(picks[dim]))
         cuts[host] = also_cut_by(None, sharing)
-        return take(self._value, picks, Layout(mesh, *cuts)).redistribute(layout).local
+        return read_slices(self._value, picks, Layout(mesh, *cuts)).redistribute(layout).local
 
 
-def _place_product(work: _Work, panel: range, factors: tuple[Block, Block], result: ShardedTensor) -> None:
+def _place_product(
+    work: _PanelPlan, panel: range, factors: tuple[Block, Block], result: ShardedTensor
+) -> None:
     picks = work.picks(_RESULT, panel)
     product = allocate(result, tuple(map(len, picks)), work.layout(_RESULT), result.dtype)
     _product_into(product.local, *factors, add=False)
@@ -228,7 +173,7 @@ def _place_product(work: _Work, panel: range, factors: tuple[Block, Block], resu
         if spare := [axis for axis in axes_of(*result.layout.cuts) if axis not in axes_of(*cuts)]:
             cuts[_RESULT.index(work.walked)] = also_cut_by(None, spare)
         product = product.redistribute(Layout(work.mesh, *cuts))
-    put(result, picks, product)
+    write_slices(result, picks, product)
 
 
 def _product_into(target: Block, left: Block, right: Block, add: bool) -> None:

@@ -6,11 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..device import blocks
-from ..device.blocks import Block
-from ..dtypes import DType
-from ..layout import Shape
-from .operands import widened
+from ....device import blocks
+from ....device.blocks import Block
+from ....dtypes import DType, accumulation_dtype
+from ....layout import Shape
 
 # SciPy passes over the whole array once for each axis. A batch of this size stays in cache throughout.
 BATCH_BYTES = 256 << 10
@@ -19,20 +18,24 @@ _SHORTEST_RUN = 1 << 10
 _Batch: TypeAlias = tuple[slice, ...]
 
 
-def floating(dtype: DType) -> DType:
-    """The dtype in which values are transformed: single precision stays single."""
-    return widened(dtype).newbyteorder("=") if widened(dtype).kind in "fc" else np.dtype(np.float64)
+def working_dtype(dtype: DType) -> DType:
+    """Return the dtype that values are transformed in. Single precision stays single."""
+    return (
+        accumulation_dtype(dtype).newbyteorder("=")
+        if accumulation_dtype(dtype).kind in "fc"
+        else np.dtype(np.float64)
+    )
 
 
-class LocalTransform(NamedTuple):
+class LocalFft(NamedTuple):
     kind: str
     lengths: list[int]
     dims: list[int]
     norm: str | None
 
     def apply(self, block: Block, shape: Shape, may_overwrite: bool) -> Block:
-        """The transformed block, which has `shape`."""
-        device, precision = blocks.device_of(block), floating(block.dtype)
+        """Return the transformed block, which has `shape`."""
+        device, precision = blocks.device_of(block), working_dtype(block.dtype)
         xp = blocks.namespace(device)
         dtype = (
             np.finfo(precision).dtype if self.kind == "irfftn" else np.result_type(precision, np.complex64)
@@ -64,14 +67,14 @@ class LocalTransform(NamedTuple):
     def _whole(self, block: Block, may_overwrite: bool) -> Block:
         library = importlib.import_module("scipy.fft" if isinstance(block, np.ndarray) else "cupyx.scipy.fft")
         lengths, dims = self.lengths, self.dims
-        block = block.astype(floating(block.dtype), copy=False)
+        block = block.astype(working_dtype(block.dtype), copy=False)
         if self.kind == "irfftn" and may_overwrite and len(dims) > 1:  # irfftn would make a copy to work in
             block = library.ifftn(block, lengths[:-1], dims[:-1], self.norm, overwrite_x=True)
             lengths, dims = lengths[-1:], dims[-1:]
         return getattr(library, self.kind)(block, lengths, dims, self.norm, overwrite_x=may_overwrite)
 
     def _batches(self, block: Block) -> list[_Batch]:
-        """Along the first of the other dimensions that gives small batches with long runs of memory."""
+        """Split the block along an untransformed dimension, into small batches with long contiguous runs."""
         counts = {
             dim: max(
                 BATCH_BYTES * extent // block.nbytes,
@@ -86,7 +89,7 @@ class LocalTransform(NamedTuple):
 
 
 def _can_shrink_in_place(block: Block, shape: Shape, dtype: DType, batched_dim: int) -> bool:
-    """Whether a result that is a little smaller, as real values are, can follow behind the batches read."""
+    """Return whether a slightly smaller result, such as real values, can overwrite batches already read."""
     is_in_memory_order = block.flags.c_contiguous and batched_dim == 0
     return bool(
         is_in_memory_order and 0.9 * block.nbytes <= math.prod(shape) * dtype.itemsize <= block.nbytes

@@ -1,13 +1,13 @@
-"""The layout of a result, worked out from those of its operands."""
+"""Works out the layout of a result from the layouts of its operands."""
 
 import functools
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
-from ..layout import Blocks, Layout, Mesh, Shape
-from ..layout.cuts import Cut
-from ..layout.mesh import line_of
-from ..layout.placement import Boxes, Grid
+from . import Blocks, Layout, Mesh, Shape
+from .cuts import Cut
+from .mesh import line_of
+from .placement import Boxes, Grid
 
 Origins: TypeAlias = tuple[int | None, ...]
 """For each dimension of a result, the operand's dimension that it comes from, or None for a whole one."""
@@ -15,18 +15,18 @@ Origins: TypeAlias = tuple[int | None, ...]
 
 @functools.lru_cache(maxsize=256)
 def cut_dims(layout: Layout, shape: Shape) -> frozenset[int]:
-    """The dimensions of which some rank of the mesh holds only a part."""
+    """Return the dimensions of which some rank of the mesh holds only a part."""
     placement = layout.place(shape)
     if isinstance(placement, Grid):
         return frozenset(dim for dim, axes in enumerate(placement.dim_axes) if axes)
     assert isinstance(placement, Boxes)
     cut = {dim for box in placement.boxes for dim, ends in enumerate(box) if ends != (0, shape[dim])}
-    # Any boxes tile an empty shape, but they might overlap if its empty dimension were to grow or go.
+    # An empty dimension counts as cut: the boxes might overlap if it grew or were dropped.
     return frozenset(cut and cut | {dim for dim, extent in enumerate(shape) if not extent})
 
 
 def have_equal_shards(a: Layout, b: Layout, shape: Shape) -> bool:
-    """Whether two layouts differ at most in where they put mesh axes of size 1."""
+    """Return whether two layouts differ at most in where they put mesh axes of size 1."""
     dims = cut_dims(a, shape)
     if (a.mesh, a.boxes, a.partial, dims) != (b.mesh, b.boxes, b.partial, cut_dims(b, shape)):
         return False
@@ -34,10 +34,10 @@ def have_equal_shards(a: Layout, b: Layout, shape: Shape) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def carried(layout: Layout, shape: Shape, origins: Origins, new_shape: Shape) -> Layout:
-    """Each cut follows its dimension into `new_shape`. The axes of one that is left behind replicate.
+def propagate_layout(layout: Layout, shape: Shape, origins: Origins, new_shape: Shape) -> Layout:
+    """Return the layout in which each cut follows its dimension into `new_shape`.
 
-    Boxes that can't follow give way to even blocks.
+    The axes that cut a dropped dimension now replicate. Boxes that can't follow become even blocks.
     """
     if shape == new_shape and origins == tuple(range(len(shape))):
         return layout
@@ -63,12 +63,12 @@ def carried(layout: Layout, shape: Shape, origins: Origins, new_shape: Shape) ->
 
 
 def resized(layout: Layout, shape: Shape, new_shape: Shape) -> Layout:
-    """The same cuts, on other extents."""
-    return carried(layout, shape, tuple(range(len(shape))), new_shape)
+    """Return the same cuts for other extents."""
+    return propagate_layout(layout, shape, tuple(range(len(shape))), new_shape)
 
 
 def even_blocks(mesh: Mesh, shape: Shape, dims: Collection[int]) -> Layout:
-    """Blocks of the longest of `dims` over the ranks of `mesh`. With no `dims`, replicas."""
+    """Cut the longest of `dims` evenly over the ranks of `mesh`. With no `dims`, replicate."""
     line = line_of(mesh.ranks)
     return Layout(line, *[None] * max(dims, key=shape.__getitem__), "x") if dims else Layout(line)
 
@@ -78,13 +78,16 @@ def axes_of(*cuts: Cut | None) -> tuple[str, ...]:
 
 
 def also_cut_by(cut: Cut | None, axes: Sequence[str]) -> Cut | None:
-    """Even blocks over the axes of `cut`, and then over `axes`."""
+    """Return even blocks over the axes of `cut`, and then over `axes`."""
     return Blocks((*axes_of(cut), *axes)) if axes else cut
 
 
 @functools.lru_cache(maxsize=256)
 def broadcast_layout(operands: tuple[tuple[Layout, Shape], ...], shape: Shape) -> Layout:
-    """That of the first operand of full shape. Failing one, the cuts of as many as fit together."""
+    """Return the layout of the first operand that has the result's shape.
+
+    If none has, merge the operands' compatible cuts.
+    """
     for layout, own in operands:
         if own == shape:
             return layout.resolved()
@@ -103,14 +106,14 @@ def broadcast_layout(operands: tuple[tuple[Layout, Shape], ...], shape: Shape) -
 
 
 def broadcast_origins(own: Shape, shape: Shape) -> Origins:
-    """For each dimension of `own`, that of `shape` which it lines up with, or None if it is stretched."""
+    """Return the dimension of `shape` that each dimension of `own` lines up with, or None if stretched."""
     return tuple(dim if shape[dim] == n else None for dim, n in enumerate(own, len(shape) - len(own)))
 
 
 def _stretched(layout: Layout, own: Shape, shape: Shape) -> Layout:
     lined_up = broadcast_origins(own, shape)
     origins = tuple(lined_up.index(dim) if dim in lined_up else None for dim in range(len(shape)))
-    return carried(layout, own, origins, shape)
+    return propagate_layout(layout, own, origins, shape)
 
 
 def _for_any_extent(cut: Cut | None) -> Cut | None:

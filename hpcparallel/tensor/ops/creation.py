@@ -1,0 +1,64 @@
+"""New tensors that are modelled on an existing one."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...device import blocks
+from ..primitives.elementwise import apply_function, elementwise
+from ..registry import Collective, operation
+from ..sharded import ShardedTensor
+
+
+@operation(np.copy, method="copy", collective=Collective.NEVER)
+def copy(a: ShardedTensor) -> ShardedTensor:
+    """Return a copy in the same layout, without any ghost cells."""
+    return ShardedTensor(blocks.copy_to(a.local, a.device), a.shape, a.layout, a.group)
+
+
+@operation(method="__copy__", collective=Collective.NEVER)
+def _shallow_copy(t: ShardedTensor) -> ShardedTensor:
+    return copy(t)
+
+
+@operation(method="__deepcopy__", collective=Collective.NEVER)
+def _deep_copy(t: ShardedTensor, memo: object) -> ShardedTensor:
+    return copy(t)
+
+
+@operation(np.empty_like, collective=Collective.NEVER)
+def empty_like(a: ShardedTensor, dtype: DTypeLike | None = None) -> ShardedTensor:
+    """Return a tensor whose values are not set, with the shape and layout of `a`."""
+    return _filled_like("empty_like", a, dtype)
+
+
+@operation(np.zeros_like, collective=Collective.NEVER)
+def zeros_like(a: ShardedTensor, dtype: DTypeLike | None = None) -> ShardedTensor:
+    """Return a tensor of zeros, with the shape and layout of `a`."""
+    return _filled_like("zeros_like", a, dtype)
+
+
+@operation(np.ones_like, collective=Collective.NEVER)
+def ones_like(a: ShardedTensor, dtype: DTypeLike | None = None) -> ShardedTensor:
+    """Return a tensor of ones, with the shape and layout of `a`."""
+    return _filled_like("ones_like", a, dtype)
+
+
+@operation(np.full_like, collective=Collective.IF_MOVING)
+def full_like(a: ShardedTensor, fill_value: Any, dtype: DTypeLike | None = None) -> ShardedTensor:
+    """Return a tensor filled with `fill_value`, with the shape and layout of `a`."""
+
+    def fill(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> None:
+        xp.copyto(into[0], parts[0], casting="unsafe")
+
+    return elementwise("full_like", fill, [fill_value], empty_like(a, dtype))
+
+
+def _filled_like(name: str, a: ShardedTensor, dtype: DTypeLike | None) -> ShardedTensor:
+    # The values are not read, so a pending sum need not be taken.
+    addend = ShardedTensor(a.local, a.shape, a.layout.resolved(), a.group)
+    return apply_function(name, addend, dtype=dtype)

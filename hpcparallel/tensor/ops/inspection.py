@@ -1,0 +1,49 @@
+"""Shapes and dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import DType
+from ...layout import Shape
+from ...layout.shapes import as_dimension
+from ..registry import Collective, operation
+from ..sharded import ShardedTensor
+
+
+@operation(np.shape, collective=Collective.NEVER)
+def shape(a: ShardedTensor) -> Shape:
+    """Return the shape of the whole tensor."""
+    return a.shape
+
+
+@operation(np.ndim, collective=Collective.NEVER)
+def ndim(a: ShardedTensor) -> int:
+    """Return the number of dimensions."""
+    return a.ndim
+
+
+@operation(np.size, collective=Collective.NEVER)
+def size(a: ShardedTensor, axis: int | None = None) -> int:
+    """Return the number of elements, in all or along `axis`."""
+    return a.size if axis is None else a.shape[as_dimension(axis, a.ndim)]
+
+
+@operation(np.iscomplexobj, collective=Collective.NEVER)
+def iscomplexobj(x: ShardedTensor) -> bool:
+    """Return whether the dtype is complex."""
+    return x.dtype.kind == "c"
+
+
+@operation(np.isrealobj, collective=Collective.NEVER)
+def isrealobj(x: ShardedTensor) -> bool:
+    """Return whether the dtype is not complex."""
+    return x.dtype.kind != "c"
+
+
+@operation(np.result_type, collective=Collective.NEVER)
+def result_type(*values: Any) -> DType:
+    """Return the dtype that NumPy's promotion rules give."""
+    return np.result_type(*(each.dtype if isinstance(each, ShardedTensor) else each for each in values))

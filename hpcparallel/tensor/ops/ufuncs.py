@@ -1,0 +1,136 @@
+"""Ufuncs, and the operators that call them."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from ...errors import UnsupportedError
+from ..lost_writes import note_write
+from ..primitives.elementwise import compare, elementwise, elementwise_outputs
+from ..primitives.operands import NumpyErrors
+from ..registry import Collective, call_numpy_function, operation
+from ..sharded import ShardedTensor
+
+_NUMBERS = (float, int, complex, bool)
+
+
+@operation(method="__array_ufunc__")
+def _array_ufunc(t: ShardedTensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    if method != "__call__":
+        # Unlike np.sum and its kin, a ufunc reduces the first dimension by default.
+        return call_numpy_function(getattr(ufunc, method), inputs, {"axis": 0} | options)
+    if ufunc.signature is not None:  # It is not elementwise, like np.matmul.
+        return call_numpy_function(ufunc, inputs, options | {"out": options.get("out", [None])[0]})
+    return _apply_ufunc(ufunc, inputs, options)
+
+
+def _apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    outs = options.pop("out", None) or (None,) * ufunc.nout
+    masks = [options.pop("where")] if "where" in options else []
+
+    def compute(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> Any:
+        if masks:
+            options["where"] = parts.pop()
+        if xp is np:
+            return ufunc(*parts, out=into, **options)
+        return _on_gpu(ufunc.__name__, xp)(
+            *parts, *(into if any(o is not None for o in outs) else ()), **options
+        )
+
+    results = elementwise_outputs(ufunc.__name__, compute, [*inputs, *masks], outs)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _on_gpu(name: str, cupy: ModuleType) -> Any:
+    found = getattr(cupy, name, None) or getattr(importlib.import_module("cupyx.scipy.special"), name, None)
+    if found is None:
+        raise UnsupportedError(f"CuPy has no {name}.\nMove the tensor with t.to('cpu').")
+    return found
+
+
+def _apply_directly(ufunc: np.ufunc, left: Any, right: Any, in_place: bool = False) -> ShardedTensor | None:
+    """Take the fast path, for host tensors in one layout, or for one tensor and a Python number.
+
+    Return None for any other operands, and for errors. The general path then handles them.
+    """
+    is_left = isinstance(left, ShardedTensor)
+    t, other = (left, right) if is_left else (right, left)
+    block, layout = t._block, t.layout
+    if type(block) is not np.ndarray or layout.partial or not t.shape:
+        return None
+    if isinstance(other, ShardedTensor):
+        is_alike = other.group is t.group and other.shape == t.shape
+        if not (is_alike and (other.layout is layout or other.layout == layout)):
+            return None
+        if type(other := other._block) is not np.ndarray:
+            return None
+    elif type(other) not in _NUMBERS:
+        return None
+    if in_place:
+        with NumpyErrors(ufunc.__name__):  # It may have written already, so it is not tried again.
+            ufunc(block, other, block)
+        if t._watch:
+            note_write(t)
+        return t  # type: ignore[no-any-return]
+    try:
+        result = ufunc(block, other) if is_left else ufunc(other, block)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return ShardedTensor(result, t.shape, layout, t.group)
+
+
+def _declare_fast_operator(name: str, ufunc: np.ufunc) -> None:
+    """Declare an operator, its reflection and its in-place form. Each tries to avoid NumPy's dispatch."""
+    forward, reflected, in_place = (
+        getattr(NDArrayOperatorsMixin, f"__{form}{name}__") for form in ("", "r", "i")
+    )
+
+    def apply(t: ShardedTensor, other: Any) -> Any:
+        result = _apply_directly(ufunc, t, other)
+        return forward(t, other) if result is None else result
+
+    def apply_reflected(t: ShardedTensor, other: Any) -> Any:
+        result = _apply_directly(ufunc, other, t)
+        return reflected(t, other) if result is None else result
+
+    def apply_in_place(t: ShardedTensor, other: Any) -> Any:
+        result = _apply_directly(ufunc, t, other, True)
+        return in_place(t, other) if result is None else result
+
+    for form, function in (("", apply), ("r", apply_reflected), ("i", apply_in_place)):
+        operation(method=f"__{form}{name}__", collective=Collective.IF_MOVING)(function)
+
+
+_declare_fast_operator("add", np.add)
+_declare_fast_operator("sub", np.subtract)
+_declare_fast_operator("mul", np.multiply)
+_declare_fast_operator("truediv", np.true_divide)
+
+
+# Unlike their ufuncs, == and != take structured dtypes, and dtypes that have no common type.
+@operation(method="__eq__", collective=Collective.IF_MOVING)
+def _equal(t: ShardedTensor, other: object) -> Any:
+    return compare(operator.eq, t, other)
+
+
+@operation(method="__ne__", collective=Collective.IF_MOVING)
+def _not_equal(t: ShardedTensor, other: object) -> Any:
+    return compare(operator.ne, t, other)
+
+
+# For some exponents, ** calls a faster ufunc than np.power, which rounds and promotes differently.
+@operation(method="__pow__", collective=Collective.IF_MOVING)
+def _power(t: ShardedTensor, other: Any) -> Any:
+    return elementwise("power", lambda xp, parts, _: parts[0] ** parts[1], [t, other])
+
+
+@operation(method="__ipow__", collective=Collective.IF_MOVING)
+def _power_in_place(t: ShardedTensor, other: Any) -> Any:
+    return elementwise("power", lambda xp, parts, into: into[0].__ipow__(parts[1]), [t, other], t)

@@ -1,0 +1,191 @@
+"""The registry of array operations.
+
+`@operation` declares one. From that it gets its NumPy functions, its method and its place in the docs.
+A NumPy function that is not declared raises, so that nothing gathers silently.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..comm import check_collective, guard_collective
+from ..errors import ArgumentError, UnsupportedError
+from .docstrings import complete_docstring
+from .methods import ArrayMethods
+from .sharded import USE_MAP_OR_GATHER, ShardedTensor, not_supported
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Collective(enum.Enum):
+    """When all ranks must make a call together. Each value is the sentence that the docs print."""
+
+    ALWAYS = "Collective."
+    IF_MOVING = "Collective only if an operand must be redistributed, or has a sum pending."
+    IF_PENDING = "Collective only if a sum is pending."
+    NEVER = "Not collective."
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A declared operation. `operation` describes the fields."""
+
+    function: Callable[..., Any]
+    numpy_functions: tuple[Callable[..., Any], ...]
+    method: str | None
+    is_property: bool
+    collective: Collective
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def call(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Run the operation. `name` is what the user called, for messages and for the ranks to compare."""
+        if (lead := self._collective_operand(arguments, options)) is None:
+            return self._call_checked(name, arguments, options)
+        # A rank that fails anywhere in the call, even on its arguments, tells the other ranks.
+        with guard_collective(lead.group.context, name):
+            result = self._call_checked(name, arguments, options)
+        if not isinstance(result, np.generic | bool):
+            # The result was allocated after the last agreement, and that may have failed on another rank.
+            with check_collective(lead.group.context, f"the end of {name}"):
+                pass
+        return result
+
+    def _collective_operand(self, arguments: Sequence[Any], options: dict[str, Any]) -> ShardedTensor | None:
+        """Return a tensor whose whole group makes this call, if the call is known to be collective.
+
+        With `IF_MOVING`, only the function can tell, so it guards its own moves.
+        """
+        if self.collective is Collective.ALWAYS:
+            return next(_tensors_in([*arguments, *options.values()]), None)
+        if self.collective is Collective.IF_PENDING:
+            return next((t for t in _tensors_in([*arguments, *options.values()]) if t.layout.partial), None)
+        return None
+
+    def _call_checked(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        taken = self.signature.parameters
+        if options:
+            # Other libraries pass NumPy's defaults along, such as out=None.
+            unset = [key for key in ("out", "dtype") if options.get(key, 0) is None and key not in taken]
+            options = {key: value for key, value in options.items() if key not in unset}
+        if not _accepts(self, len(arguments), tuple(options)):
+            given = ", ".join(["..."] * len(arguments) + [f"{key}=..." for key in options])
+            raise UnsupportedError(
+                f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n{USE_MAP_OR_GATHER}"
+            )
+        return self.function(*arguments, **options)
+
+
+OPERATIONS: list[Operation] = []
+_BY_NUMPY_FUNCTION: dict[Callable[..., Any], Operation] = {}
+
+
+def operation(
+    *numpy_functions: Callable[..., Any],
+    method: str | None = None,
+    is_property: bool = False,
+    collective: Collective = Collective.ALWAYS,
+    shortcut: Callable[[ShardedTensor], Any] | None = None,
+) -> Callable[[Function], Function]:
+    """Declare the decorated function as an array operation.
+
+    Parameters
+    ----------
+    *numpy_functions : callable
+        The NumPy functions that it implements, with their argument names. A ufunc's method, such as
+        `np.add.reduce`, counts as one. Without any, the function becomes the method as it is, and must
+        guard its own collective steps.
+    method : str, optional
+        The name of the ShardedTensor method that calls it, with the tensor as its first argument.
+    is_property : bool
+        Whether that method is a property.
+    collective : Collective
+        When it is collective. A failure on one rank is then raised on all.
+    shortcut : callable, optional
+        A faster way to the same result, for a call of the method with no arguments.
+    """
+
+    def declare(function: Function) -> Function:
+        declared = Operation(function, numpy_functions, method, is_property, collective)
+        taken = [numpy_name(each) for each in numpy_functions if each in _BY_NUMPY_FUNCTION]
+        if method in vars(ArrayMethods) or method in vars(ShardedTensor):
+            taken.append(f"ShardedTensor.{method}")
+        if taken:
+            raise ArgumentError(f"{taken[0]} is already declared. Declare an operation once.")
+        OPERATIONS.append(declared)
+        _BY_NUMPY_FUNCTION.update(dict.fromkeys(numpy_functions, declared))
+        if method:
+            made = _make_method(declared, method, shortcut)
+            setattr(ArrayMethods, method, property(made) if is_property else made)
+        return function
+
+    return declare
+
+
+def call_numpy_function(
+    function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    """Run the operation that was declared for a NumPy function, or raise if there is none."""
+    if (declared := _BY_NUMPY_FUNCTION.get(function)) is None:
+        raise UnsupportedError(not_supported(numpy_name(function)))
+    return declared.call(numpy_name(function), arguments, options)
+
+
+def numpy_name(function: Callable[..., Any]) -> str:
+    """Return a name such as "numpy.linalg.norm" or, for ufuncs, "matmul" and "add.reduce"."""
+    if isinstance(function, np.ufunc):
+        return function.__name__
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        return f"{ufunc.__name__}.{function.__name__}"
+    return f"{function.__module__}.{function.__name__}"
+
+
+def _make_method(
+    declared: Operation, method: str, shortcut: Callable[[ShardedTensor], Any] | None
+) -> Callable[..., Any]:
+    first, *parameters = declared.signature.parameters.values()
+    name = numpy_name(declared.numpy_functions[0]) if declared.numpy_functions else ""
+
+    def call(self: ShardedTensor, /, *arguments: Any, **options: Any) -> Any:
+        if shortcut and not (arguments or options):
+            return shortcut(self)
+        return declared.call(name, (self, *arguments), options)
+
+    made: Any = declared.function
+    if name:
+        made = call
+        made.__name__, made.__qualname__ = method, f"ShardedTensor.{method}"
+        made.__signature__ = declared.signature.replace(parameters=[first.replace(name="self"), *parameters])
+    made.__doc__ = complete_docstring(declared.function, parameters, declared.collective.value, name)
+    return made  # type: ignore[no-any-return]
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[ShardedTensor]:
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _accepts(declared: Operation, count: int, names: tuple[str, ...]) -> bool:
+    try:
+        declared.signature.bind(*[None] * count, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+@operation(method="__array_function__")
+def _array_function(t: ShardedTensor, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+    return call_numpy_function(function, arguments, options)
