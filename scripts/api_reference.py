@@ -24,7 +24,9 @@ SECTIONS = {
     "comm.messaging.rpc:Future",
     "Tensors": "distribute from_local empty zeros full fromfunction ShardedTensor HaloTensor fft",
     "Prepared moves": "Redistribution",
-    "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile",
+    "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile "
+    "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
+    "storage.resharding.converting:TensorSummary",
     "Pipelines": "Pipeline State DROP",
     "Devices": "DeviceTensor device.pool_of device.Pool device.Stream",
     "Models": "SplitModel",

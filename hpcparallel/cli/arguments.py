@@ -10,8 +10,10 @@ _UNITS = {"": 1, "B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 def tensor_in_file(text: str) -> tuple[str, str | None]:
     """FILE:NAME, or FILE alone for one that has a single tensor. Either part may contain colons."""
+    from ..storage.formats import format_of  # It loads h5py, which most commands never need.
+
     text = os.path.expanduser(text)
-    if ":" not in text or os.path.isfile(text) or text.lower().endswith(".npy"):
+    if ":" not in text or os.path.isfile(text) or not format_of(text).has_names:
         return text, None
     colons = [at for at, letter in enumerate(text) if letter == ":"]
     at = next((at for at in colons if os.path.isfile(text[:at])), colons[-1])

@@ -11,7 +11,8 @@ import numpy as np
 from ..dtypes import Array
 from ..errors import CorruptionError, PipelineError, StorageError, UnknownNameError, UnsupportedError
 from ..layout.mesh import line_of
-from ..storage.batches import BATCH_BYTES, whole_box
+from ..storage.batching.batches import BATCH_BYTES
+from ..storage.batching.tiles import whole_box
 from ..storage.formats import open_tensor
 from ..storage.loading import batches_of
 from .state import Stage

@@ -13,7 +13,7 @@ from ..device import blocks
 from ..dtypes import Array
 from ..layout import Layout
 from ..layout.mesh import line_of
-from ..storage.raw import array_in, bytes_of
+from ..storage.filesystem.extents import array_in, bytes_of
 from ..tensor import HaloTensor, ShardedTensor
 from .memory import in_order, order_of
 

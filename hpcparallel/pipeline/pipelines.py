@@ -14,8 +14,8 @@ from ..comm import Group, as_group, propagate_errors
 from ..errors import ArgumentError, PipelineError
 from ..layout import Layout
 from ..layout.shapes import whole_number
-from ..storage.hdf5_writing import compression_of
-from ..storage.paths import PathLike, as_path
+from ..storage.filesystem.paths import PathLike, as_path
+from ..storage.formats.hdf5.compression import compression_of
 from . import workdir
 from .checkpoints import Checkpoints
 from .manifests import StageReport, plain_params

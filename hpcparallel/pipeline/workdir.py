@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 from ..comm import CommContext, propagate_errors
 from ..errors import PipelineError
-from ..storage import locks
-from ..storage.atomic import clear_drafts, sync_folder
-from ..storage.paths import explaining
+from ..storage.filesystem import locks
+from ..storage.filesystem.atomic import remove_partial_files, sync_folder
+from ..storage.filesystem.paths import translate_os_errors
 
 LOCK = "lock"
 
@@ -26,7 +26,7 @@ def checkpoint_path(folder: str, number: int) -> str:
 
 def checkpoint_numbers(folder: str) -> list[int]:
     """Oldest first."""
-    with explaining("read", folder):
+    with translate_os_errors("read", folder):
         found = (
             re.fullmatch(r"checkpoint-([0-9]{6}|[1-9][0-9]{6,})\.h5", name) for name in os.listdir(folder)
         )
@@ -35,7 +35,7 @@ def checkpoint_numbers(folder: str) -> list[int]:
 
 def remove_checkpoints(folder: str, numbers: list[int]) -> None:
     for path in (checkpoint_path(folder, number) for number in numbers):
-        with explaining("remove", path), contextlib.suppress(FileNotFoundError):
+        with translate_os_errors("remove", path), contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
 
@@ -44,15 +44,15 @@ def claimed(folder: str, context: CommContext) -> Iterator[None]:
     """Make the folder, and keep other jobs out of it. The lock dies with rank 0. Collective."""
     with contextlib.ExitStack() as stack:
         is_ours = None
-        with propagate_errors(context, "Pipeline.run"), explaining("use the work directory", folder):
+        with propagate_errors(context, "Pipeline.run"), translate_os_errors("use the work directory", folder):
             if context.rank == 0:
                 is_ours = _lock(folder, stack)
-        doubt = locks.doubt_about(os.path.join(folder, LOCK), is_ours, context)
+        doubt = locks.lock_warning(os.path.join(folder, LOCK), is_ours, context)
         with propagate_errors(context, "Pipeline.run"):
             if context.rank == 0:
                 if doubt:
                     warnings.warn(f"The file system of {folder} {doubt}.", stacklevel=1)
-                clear_drafts(folder)
+                remove_partial_files(folder)
         yield
 
 

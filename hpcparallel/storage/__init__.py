@@ -1,8 +1,13 @@
-"""Tensors in files: HDF5, .npy and safetensors."""
+"""Tensors in files.
 
-from .formats import info
-from .loading import load
-from .saving import PendingSave, TensorFile, create, save
-from .stored import TensorInfo
+`saving`, `creating` and `loading` are the public calls. They move a tensor between its shards and a file's
+batches (`batching`), and hand those to the file's reader or writer (`formats`). `filesystem` makes writes
+atomic and safe on shared file systems. `resharding` converts a model's checkpoint from files to files.
+"""
+
+from .creating import TensorFile, create
+from .formats.reader import TensorInfo
+from .loading import info, load
+from .saving import PendingSave, save
 
 __all__ = ["PendingSave", "TensorFile", "TensorInfo", "create", "info", "load", "save"]

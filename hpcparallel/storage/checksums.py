@@ -1,4 +1,4 @@
-"""A checksum for each block of a tensor, so that any rank can check what it reads, and only that."""
+"""Checksums for each block of a tensor, so that a rank can check exactly what it reads."""
 
 import bisect
 import itertools
@@ -16,8 +16,8 @@ from ..errors import CorruptionError
 from ..layout import Shape
 from ..layout.placement import Box
 from ..layout.shapes import digits_of, flat_index
-from .batches import blocks_touching, each_block, shape_of, tile_shape, whole_box
-from .raw import bytes_of
+from .batching.tiles import blocks_touching, each_block, shape_of, tile_shape, whole_box
+from .filesystem.extents import bytes_of
 
 BLOCK_BYTES = 1 << 20
 
@@ -30,7 +30,7 @@ def block_shape(shape: Shape, dtype: DType) -> Shape:
 
 
 def digest_of(array: Array) -> str:
-    """Equal for arrays that hold the same values, whatever lies in their padding."""
+    """Return a hash of an array's values, which ignores any padding bytes."""
     if array.dtype.names:
         array = repack_fields(array, recurse=True)
     elif array.dtype.char in "gG":
@@ -60,7 +60,7 @@ class BlockGrid(NamedTuple):
         return tuple((at * size, min((at + 1) * size, extent)) for at, size, extent in rows)
 
     def records(self, box: Box, data: Array) -> bytes:
-        """The number and checksum of each block that `box`, whose values `data` holds, covers whole."""
+        """Return the number and checksum of each block that `box` covers whole. `data` holds the box."""
         grid = self.grid
         pairs = [
             (
@@ -79,10 +79,10 @@ def _gathered(context: CommContext, records: bytearray) -> Iterator[Array]:
     return (np.frombuffer(each, _RECORD) for each in deliver(context, {0: own}).values())
 
 
-class Checker:
+class ChecksumVerifier:
     """Compares what is read with a tensor's stored checksums.
 
-    With a `context`, only rank 0 has the `sums`, and it compares what all have read at `finish`.
+    With a `context`, only rank 0 has the `sums`. It compares all ranks' checksums at `finish`.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class Checker:
             self._compare(np.frombuffer(records, _RECORD))
 
     def finish(self) -> None:
-        """Collective, if there is a context."""
+        """Make the comparisons that were put off. Collective, if there is a context."""
         if self._context:
             gathered = _gathered(self._context, self._records)
             with propagate_errors(self._context, "load"):
@@ -116,8 +116,8 @@ class Checker:
             raise CorruptionError(self._describe(self._blocks.box(int(wrong[0]))))
 
 
-class Tally:
-    """The checksums of a file that is being written. Ranks note their own, and rank 0 keeps all."""
+class BlockChecksums:
+    """The checksums of a file that is being written. Each rank computes its own, and rank 0 keeps all."""
 
     def __init__(self, context: CommContext, tensors: Mapping[str, tuple[Shape, DType]]) -> None:
         self._context, self._tensors, self._records = context, tensors, bytearray()
@@ -139,16 +139,16 @@ class Tally:
         self._records += self._blocks[name].records(box, data)
 
     def collect(self) -> None:
-        """Collective."""
+        """Send the new checksums to rank 0. Collective."""
         for records in _gathered(self._context, self._records):
             self._sums[records["number"]], self._states[records["number"]] = records["sum"], _KNOWN
 
     def has_pieces(self) -> bool:
-        """Collective."""
+        """Return whether any block was written in pieces, and so has no checksum yet. Collective."""
         return bool(allreduce_ints(self._context, np.array([np.count_nonzero(self._states == _CHANGED)]))[0])
 
     def written_in_pieces(self) -> list[tuple[str, Box]]:
-        """This rank's share of the blocks that no rank saw whole, and that must be read back. Collective."""
+        """Return this rank's share of the blocks that must be read back for their checksums. Collective."""
         numbers = np.flatnonzero(self._states == _CHANGED)
         shares = np.array_split(numbers, min(len(numbers), self._context.size) or 1)
         dealt = deliver(self._context, {rank: share.tobytes() for rank, share in enumerate(shares)})
@@ -159,7 +159,7 @@ class Tally:
         ]
 
     def sums_of(self, name: str) -> Array:
-        """On rank 0, once all are collected. What was never written reads as zeros."""
+        """Return a tensor's checksums, on rank 0 after `collect`. A block that was never written is zeros."""
         blocks, sums, states = (
             self._blocks[name],
             self._part(self._sums, name),

@@ -1,4 +1,4 @@
-"""Loading: ranks read and check batches of a file in turn, and the planner moves them to their shards."""
+"""`load` and `info`. Ranks read and check batches of a file, and the planner moves them to the shards."""
 
 import contextlib
 import math
@@ -20,13 +20,14 @@ from ..layout.placement import Box
 from ..layout.planner.costs import check_max_buffer
 from ..layout.planner.steps import plan_replication
 from ..tensor import ShardedTensor
-from .batches import BATCH_BYTES, Batches, whole_box
+from .batching.batches import BATCH_BYTES, Batches
+from .batching.regions import select
+from .batching.rounds import Rounds
+from .batching.tiles import whole_box
 from .checksums import BLOCK_BYTES
+from .filesystem.paths import PathLike, as_path
 from .formats import open_tensor
-from .paths import PathLike, as_path
-from .regions import select
-from .rounds import Rounds
-from .stored import Stored
+from .formats.reader import TensorInfo, TensorReader
 
 
 def load(
@@ -41,13 +42,42 @@ def load(
     device: str = "cpu",
     max_buffer: int | None = None,
 ) -> ShardedTensor:
-    """Read a tensor from an HDF5, .npy or safetensors file into any layout. Collective.
+    """Read a tensor from a file into any layout.
 
-    A file with one tensor needs no `name`. Without a `layout`, it takes the saved one if that fits the group,
-    else blocks of dimension 0. `region`, such as `np.s_[10:20, :, 3]`, reads a part, and `dtype` converts.
-    What hpcparallel saved is checked against its checksums, unless `verify` is false.
+    Collective.
 
-    Beside its shard a rank holds `max_buffer` bytes, or one checksum block or compressed chunk if larger.
+    Parameters
+    ----------
+    path : str or os.PathLike
+        An HDF5, .npy or safetensors file.
+    name : str, optional
+        The tensor. A file with only one needs no name.
+    layout : Layout, optional
+        The default is the saved layout if it fits the group, and else blocks of dimension 0.
+    region : index, optional
+        The part to read, as slices and integers: for example, `np.s_[10:20, :, 3]`.
+    dtype : dtype, optional
+        The dtype to convert the values to.
+    verify : bool
+        Whether to check the data against its checksums, if hpcparallel saved it.
+    group : Group, optional
+        The ranks that take part. The default is `hp.world()`.
+    device : str
+        Where to put the shards.
+    max_buffer : int, optional
+        How many bytes a rank may hold beside its shard. The default is 32 MiB. A rank always holds at
+        least one checksum block or compressed chunk.
+
+    Returns
+    -------
+    ShardedTensor
+
+    Examples
+    --------
+    >>> hp.save("u.npy", np.arange(12).reshape(3, 4))
+    >>> columns = hp.Layout(world.mesh("x"), None, "x")
+    >>> hp.load("u.npy", layout=columns, region=np.s_[1:]).local.shape
+    (2, 2)
     """
     if isinstance(name, Layout) and layout is None:
         name, layout = None, name
@@ -56,72 +86,91 @@ def load(
     with contextlib.ExitStack() as stack:
         with propagate_errors(context, "load") as agreement:
             path = as_path(path)
-            stored = stack.enter_context(open_tensor(path, name, verify, context))  # type: ignore[arg-type]
-            selection = select(stored.shape, region)
-            stored.selected = selection.indices
-            shape, dtype = selection.shape, _conversion(stored, dtype)
+            reader = stack.enter_context(open_tensor(path, name, verify, context))  # type: ignore[arg-type]
+            selection = select(reader.shape, region)
+            reader.selected = selection.indices
+            shape, dtype = selection.shape, _conversion(reader, dtype)
             layout = context.check_layout(
-                first_that_fits([stored.layout], shape, group) if layout is None else layout
+                first_that_fits([reader.layout], shape, group) if layout is None else layout
             )
             max_buffer = check_max_buffer(max_buffer, dtype.itemsize)
             shard = blocks.empty_shard(layout.local_shape(shape, context.rank), dtype, blocks.resolve(device))
             if layout.partial:
                 blocks.fill(shard, 0)
             agreement.update(path=os.path.normpath(path), name=name)
-            agreement.update(shape=stored.shape, stored=stored.dtype, version=stored.identity)
-            agreement.update(block=stored.block, region=tuple(selection.indices))
+            agreement.update(shape=reader.shape, stored=reader.dtype, version=reader.identity)
+            agreement.update(block=reader.block, region=tuple(selection.indices))
             agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
-            # A converted batch, and one on a device, lie beside the batch as it was read.
-            most = min(BATCH_BYTES, max_buffer // 4) // max(stored.dtype.itemsize, dtype.itemsize)
+            # Leave room for two more copies of a batch: a converted one, and one on a device.
+            most = min(BATCH_BYTES, max_buffer // 4) // max(reader.dtype.itemsize, dtype.itemsize)
             (first, copying), readers = plan_replication(layout, shape), layout.mesh
-            if copying:  # or a small tensor would come to its first holders in a piece from every rank
+            if copying:
+                # Few ranks read a small tensor, or its first replicas would get a message from every rank.
                 wanted = max(first.mesh.size, math.prod(shape) * dtype.itemsize // BLOCK_BYTES)
                 readers = line_of(readers.ranks[:: max(1, readers.size // wanted)])
-            batches = batches_of(stored, selection.window, most, readers)
+            batches = batches_of(reader, selection.window, most, readers)
             rounds = Rounds(batches, selection, first, context.rank)
-            scratch = np.empty(rounds.largest() * stored.dtype.itemsize, np.uint8)
+            scratch = np.empty(rounds.largest() * reader.dtype.itemsize, np.uint8)
         for_exchange = max(max_buffer // 2, dtype.itemsize)
         for move, box, index in rounds.from_file():
             with propagate_errors(context, "load") as agreement:
-                batch = np.empty((0,) * max(1, len(stored.shape)), dtype)
+                batch = np.empty((0,) * max(1, len(reader.shape)), dtype)
                 if box is not None and selection.touches(box):
-                    batch = stored.read(box, scratch).astype(dtype, copy=False)
+                    batch = reader.read(box, scratch).astype(dtype, copy=False)
                 if device != "cpu":
                     batch = blocks.copy_to(batch, blocks.device_of(shard))
                 agreement.then(prepare(context, move, batch, blocks.view(shard, index), for_exchange).run)
-        if stored.checker:
-            stored.checker.finish()
+        reader.finish_checks()
     if copying:
         run_move(context, copying, shard, shard, for_exchange)
     return ShardedTensor(shard, shape, layout, group)
 
 
+def info(path: PathLike, name: str | None = None) -> TensorInfo:
+    """Describe a stored tensor, without reading its data.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    path : str or os.PathLike
+        An HDF5, .npy or safetensors file.
+    name : str, optional
+        The tensor. A file with only one needs no name.
+
+    Returns
+    -------
+    TensorInfo
+    """
+    with open_tensor(as_path(path), name, verify=False) as reader:
+        return reader.info()
+
+
 def check_tensor(path: str, name: str, group: Group) -> Iterator[int]:
-    """Read a whole tensor, checking any checksums, and yield the bytes that each round read. Collective."""
+    """Read a whole tensor and check any checksums. Yield how many bytes each round read. Collective."""
     context = group.context
     with contextlib.ExitStack() as stack:
         with propagate_errors(context, "verify") as agreement:
-            stored = stack.enter_context(open_tensor(path, name, True, context))
-            agreement.update(name=name, shape=stored.shape, version=stored.identity)
-            most = BATCH_BYTES // stored.dtype.itemsize
-            batches = batches_of(stored, whole_box(stored.shape), most, line_of(range(context.size)))
-            scratch = np.empty(batches.largest() * stored.dtype.itemsize, np.uint8)
-        for turn in batches.turns():
+            reader = stack.enter_context(open_tensor(path, name, True, context))
+            agreement.update(name=name, shape=reader.shape, version=reader.identity)
+            most = BATCH_BYTES // reader.dtype.itemsize
+            batches = batches_of(reader, whole_box(reader.shape), most, line_of(range(context.size)))
+            scratch = np.empty(batches.largest() * reader.dtype.itemsize, np.uint8)
+        for io_round in batches.rounds():
             with propagate_errors(context, "verify"):
-                box = turn.box_of(context.rank)
-                nbytes = 0 if box is None else stored.read(box, scratch).nbytes
+                box = io_round.box_of(context.rank)
+                nbytes = 0 if box is None else reader.read(box, scratch).nbytes
             yield int(allreduce_ints(context, np.array([nbytes]))[0])
-        if stored.checker:
-            stored.checker.finish()
+        reader.finish_checks()
 
 
-def batches_of(stored: Stored, window: Box, most: int, readers: Mesh) -> Batches:
-    bounds = whole_box(stored.shape) if stored.needs_whole_blocks else window
-    return Batches(stored.shape, stored.block, window, bounds, most, readers, stored.order)
+def batches_of(reader: TensorReader, window: Box, most: int, readers: Mesh) -> Batches:
+    bounds = whole_box(reader.shape) if reader.needs_whole_blocks else window
+    return Batches(reader.shape, reader.block, window, bounds, most, readers, reader.order)
 
 
 def first_that_fits(candidates: list[Layout | None], shape: Shape, group: Group) -> Layout:
-    """If none does, blocks of dimension 0."""
+    """Return the first layout that fits the shape and the group, or else blocks of dimension 0."""
     for layout in filter(None, candidates):
         with contextlib.suppress(LayoutError):
             group.context.check_layout(layout).place(shape)
@@ -129,11 +178,11 @@ def first_that_fits(candidates: list[Layout | None], shape: Shape, group: Group)
     return slabs(range(group.size), len(shape))
 
 
-def _conversion(stored: Stored, dtype: DTypeLike | None) -> dtypes.DType:
-    wanted = stored.dtype if dtype is None else dtypes.movable(dtype)
+def _conversion(reader: TensorReader, dtype: DTypeLike | None) -> dtypes.DType:
+    wanted = reader.dtype if dtype is None else dtypes.movable(dtype)
     # NumPy would try to parse text and raw bytes as numbers, and would drop imaginary parts.
-    was_bytes, is_bytes = (issubclass(each.type, np.flexible) for each in (stored.dtype, wanted))
-    loses_meaning = (was_bytes and not is_bytes) or (stored.dtype.kind == "c" and wanted.kind not in "cb")
-    if loses_meaning or not np.can_cast(stored.dtype, wanted, "unsafe"):
-        raise UnsupportedError(f"The stored {stored.dtype} values can't be converted to {wanted}.")
+    was_bytes, is_bytes = (issubclass(each.type, np.flexible) for each in (reader.dtype, wanted))
+    loses_meaning = (was_bytes and not is_bytes) or (reader.dtype.kind == "c" and wanted.kind not in "cb")
+    if loses_meaning or not np.can_cast(reader.dtype, wanted, "unsafe"):
+        raise UnsupportedError(f"The stored {reader.dtype} values can't be converted to {wanted}.")
     return wanted

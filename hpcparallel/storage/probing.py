@@ -1,4 +1,4 @@
-"""Trying a user's file system from all ranks, in the ways that checkpoints use it."""
+"""Tests a user's file system from all ranks, in the ways that checkpoints use it."""
 
 import contextlib
 import os
@@ -14,37 +14,38 @@ from ..errors import Error, StorageError
 from ..layout import Layout
 from ..layout.mesh import line_of
 from ..tensor import ShardedTensor, fromfunction
-from . import locks, mounts
+from .creating import create
+from .filesystem import locks, mounts
+from .filesystem.paths import translate_os_errors
 from .loading import load
-from .paths import explaining
-from .saving import create, save
+from .saving import save
 
 # Each rank has a few checksum blocks, and no border between two falls on that of a page.
 _ROWS_A_RANK, _COLUMNS = 701, 1021
 _IN_MEMORY = ("tmpfs", "ramfs")
 
 
-class Finding(NamedTuple):
-    """A `failure` makes checkpoints unsafe. A `doubt` is something for the user to take care of."""
+class ProbeResult(NamedTuple):
+    """One trial's result. A `failure` makes checkpoints unsafe. A `warning` needs the user's care."""
 
     trial: str
     failure: str = ""
-    doubt: str = ""
+    warning: str = ""
 
 
-def probe(folder: str, group: Group) -> Iterator[Finding]:
-    """Work in a new folder inside `folder`, and remove it again. Collective."""
+def probe(folder: str, group: Group) -> Iterator[ProbeResult]:
+    """Run the trials in a new folder inside `folder`, and then remove it. Collective."""
     context, own = group.context, None
     try:
-        with propagate_errors(context, "doctor"), explaining("write in", folder):
+        with propagate_errors(context, "doctor"), translate_os_errors("write in", folder):
             if group.rank == 0:
                 own = tempfile.mkdtemp(prefix=".hpcparallel-doctor-", dir=os.path.abspath(folder))
         trials = _Trials(broadcast_json(context, own), group)
         for name, trial in trials.in_order():
             try:
-                yield Finding(name, doubt=trial() or "")
+                yield ProbeResult(name, warning=trial() or "")
             except Error as error:
-                yield Finding(name, failure=str(error).partition("\n")[0])
+                yield ProbeResult(name, failure=str(error).partition("\n")[0])
                 return
     finally:
         if own:
@@ -104,8 +105,8 @@ class _Trials:
     def _lock(self) -> str | None:
         path, is_ours = os.path.join(self._folder, "lock"), None
         with contextlib.ExitStack() as stack:
-            with propagate_errors(self._context, "doctor"), explaining("lock", path):
+            with propagate_errors(self._context, "doctor"), translate_os_errors("lock", path):
                 if self._group.rank == 0:
                     stack.callback(locks.close, fd := locks.open_to_lock(path, os.O_CREAT))
                     is_ours = locks.try_lock(fd)
-            return locks.doubt_about(path, is_ours, self._context)
+            return locks.lock_warning(path, is_ours, self._context)

@@ -1,31 +1,19 @@
-"""The ways to write a file: all at once, in the background, or piece by piece."""
+"""`save`: writes a whole file, at once or in the background."""
 
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from .. import dtypes
 from ..comm import Group, as_group, guard_collective, propagate_errors
-from ..comm.messaging.wire import as_plain_block
-from ..device import blocks
-from ..errors import SECONDS_TO_SHARE_A_FAILURE, ArgumentError, Error, IndexingError, UnsupportedError
-from ..layout import Layout, Shape
-from ..layout.mesh import line_of
+from ..errors import ArgumentError
 from ..layout.planner.costs import check_max_buffer
-from ..layout.shapes import ShapeLike, as_shape, whole_number
 from ..tensor.sharded import ShardedTensor, resolved
-from . import npy
-from .batches import BATCH_BYTES
-from .checksums import digest_of
-from .hdf5_writing import Chunk, Entry, compression_of
-from .paths import PathLike, as_path, explaining, suffix_of
-from .writer import Batch, Writer
+from .filesystem.paths import PathLike, as_path, translate_os_errors
+from .formats.writer import Batch, CompressedChunk, FileContents, TensorSpec, TensorWriter
+from .writing import as_mapping, as_sharded, format_to_write, move_to_batches, named_tensors, write_tensor
 
 
 def save(
@@ -40,42 +28,71 @@ def save(
     group: Group | None = None,
     max_buffer: int | None = None,
 ) -> "PendingSave | None":
-    """Write ShardedTensors, and arrays that are equal on all ranks, to one HDF5 file. Collective.
+    """Write tensors to one file.
 
-    The file is replaced atomically, and is durable when the call returns. `attrs` are the file's attributes,
-    and `dataset_attrs[name]` a tensor's; rank 0's are stored. `compression` is as in h5py. A path that ends
-    in .npy takes one tensor. `group` is by default that of the tensors.
+    Collective. The file is replaced atomically, and is durable when the call returns.
 
-    A rank holds `max_buffer` bytes beside its shards. With `wait=False` it holds a copy of them as well,
-    which a thread writes while you go on: the file appears at `.wait()` on the result.
+    Parameters
+    ----------
+    path : str or os.PathLike
+        A path that ends in .npy takes one tensor. Under other suffixes the file is HDF5.
+    tensors : dict or ShardedTensor
+        ShardedTensors, and arrays that are equal on all ranks, by name. A .npy file needs no name.
+    attrs : dict, optional
+        The file's attributes. Those of rank 0 are stored.
+    dataset_attrs : dict of dict, optional
+        The attributes of each tensor, by its name. Those of rank 0 are stored.
+    compression, compression_opts : optional
+        As in h5py: "gzip", "lzf" or a filter of hdf5plugin, and its options.
+    wait : bool
+        If false, each rank copies its shards, and a thread writes them while you go on.
+    group : Group, optional
+        The ranks that take part. The default is the tensors' group.
+    max_buffer : int, optional
+        How many bytes a rank may hold beside its shards. The default is 32 MiB.
+
+    Returns
+    -------
+    PendingSave or None
+        With `wait=False`, a handle. The file appears when you call its `.wait()`.
+
+    Examples
+    --------
+    >>> t = hp.distribute(np.arange(4), hp.Layout(world.mesh("x"), "x"))
+    >>> hp.save("state.h5", {"u": t}, attrs={"step": 7})
+    >>> print(hp.info("state.h5", "u").file_attrs["step"])
+    7
     """
     values = list(tensors.values()) if isinstance(tensors, Mapping) else [tensors]
     group = as_group(group or next((t.group for t in values if isinstance(t, ShardedTensor)), None))
     with propagate_errors(group.context, "save") as agreement:
-        path = _writable(path)
-        named = _named(path, tensors)
-        sharded = {name: _as_sharded(name, named[name], group, agreement) for name in sorted(named)}
-        attrs, dataset_attrs = _mapping(attrs, "attrs"), _mapping(dataset_attrs, "dataset_attrs")
+        path = as_path(path)
+        file_format = format_to_write(path)
+        named = named_tensors(file_format, tensors)
+        sharded = {name: as_sharded(name, named[name], group, agreement) for name in sorted(named)}
+        attrs, dataset_attrs = as_mapping(attrs, "attrs"), as_mapping(dataset_attrs, "dataset_attrs")
         if unknown := [name for name in dataset_attrs if name not in named]:
             raise ArgumentError(f"dataset_attrs names {unknown}, but the tensors are {list(named)}.")
         entries = [
-            Entry(name, t.shape, t.dtype, t.layout.resolved() if t is named[name] else None, own)
+            TensorSpec(name, t.shape, t.dtype, t.layout.resolved() if t is named[name] else None, own)
             for name, t in sharded.items()
-            for own in [_mapping(dataset_attrs.get(name), f"dataset_attrs[{name!r}]")]
+            for own in [as_mapping(dataset_attrs.get(name), f"dataset_attrs[{name!r}]")]
         ]
-        packing = compression_of(compression, compression_opts)
-        _check_npy(path, entries, bool(attrs or packing))
+        writer = file_format.writer(
+            group.context, path, FileContents(entries, attrs, compression, compression_opts)
+        )
         max_buffer = check_max_buffer(max_buffer, max((entry.dtype.itemsize for entry in entries), default=1))
-        agreement.update(path=os.path.normpath(path), compression=packing and str(packing.settings))
+        agreement.update(path=os.path.normpath(path), compression=writer.settings)
         agreement.update(wait=bool(wait), max_buffer=max_buffer)
-        writer = Writer(group, path, entries, packing)
     try:
         with guard_collective(group.context, "save"):
-            writer.start(attrs, reserves=wait)  # a snapshot has few batches, and no time to spare
+            # A background save has few batches to keep in order, and must return soon.
+            writer.start(reserve=wait)
+            pairs = list(zip(entries, sharded.values(), strict=True))
             if not wait:
-                return PendingSave(writer, sharded, max_buffer)
-            for name, tensor in sharded.items():
-                _write(writer, name, tensor, (0,) * tensor.ndim, max_buffer)
+                return PendingSave(writer, pairs, max_buffer)
+            for spec, tensor in pairs:
+                write_tensor(writer, spec, tensor, (0,) * tensor.ndim, max_buffer)
             writer.commit()
     except BaseException:
         writer.discard()
@@ -84,34 +101,29 @@ def save(
     return None
 
 
-def _write(writer: Writer, name: str, tensor: ShardedTensor, at: Shape, max_buffer: int) -> None:
-    # Compressing holds a batch about four times over.
-    nbytes = min(BATCH_BYTES, max_buffer // (8 if writer.compresses(name) else 4))
-    for_exchange = max(max_buffer // 2, tensor.dtype.itemsize)
-    for batch in writer.in_file_order(name, resolved(tensor), at, nbytes, for_exchange, reuse=True):
-        with writer.together():
-            chunks = writer.store(name, batch)
-        writer.place(name, chunks)
-
-
 class PendingSave:
-    """A save whose data has been copied, so that the tensors may change."""
+    """A save that goes on in the background. It has copied the data, so the tensors may change."""
 
-    def __init__(self, writer: Writer, tensors: dict[str, ShardedTensor], max_buffer: int) -> None:
+    def __init__(
+        self, writer: TensorWriter, tensors: list[tuple[TensorSpec, ShardedTensor]], max_buffer: int
+    ) -> None:
         rounds = [
-            (name, batch)
-            for name, tensor in tensors.items()
-            for batch in writer.in_file_order(
-                name, resolved(tensor), (0,) * tensor.ndim, max_buffer // 2, max_buffer, reuse=False
+            (spec.name, batch)
+            for spec, tensor in tensors
+            for batch in move_to_batches(
+                writer, spec, resolved(tensor), (0,) * tensor.ndim, max_buffer // 2, max_buffer, reuse=False
             )
         ]
-        self._writer, self._storing = writer, _Storing(writer, rounds)
+        self._writer, self._storing = writer, _SaveThread(writer, rounds)
         self._error: BaseException | None = None
         self._storing.start()
         self._abandon = weakref.finalize(self, _abandon, writer, self._storing)
 
     def wait(self) -> None:
-        """Put the file in place, or raise any rank's failure on all. Collective. Safe to repeat."""
+        """Wait for the writing, and put the file in place.
+
+        Collective. A failure on any rank is raised on all. Safe to repeat.
+        """
         if self._abandon.detach():
             try:
                 self._finish()
@@ -130,21 +142,21 @@ class PendingSave:
             if storing.error:
                 raise storing.error
         while storing.chunks:
-            writer.place(*storing.chunks.pop(0))
+            writer.end_round(*storing.chunks.pop(0))
         writer.commit()
 
 
-class _Storing(threading.Thread):
-    def __init__(self, writer: Writer, rounds: list[tuple[str, Batch | None]]) -> None:
+class _SaveThread(threading.Thread):
+    def __init__(self, writer: TensorWriter, rounds: list[tuple[str, Batch | None]]) -> None:
         super().__init__(name="hpcparallel save")
         self._writer, self._rounds = writer, rounds[::-1]
-        self.chunks: list[tuple[str, list[Chunk]]] = []
+        self.chunks: list[tuple[str, list[CompressedChunk]]] = []
         self.error: Exception | None = None
 
     def run(self) -> None:
         writer = self._writer
         try:
-            with explaining("write", writer.path):
+            with translate_os_errors("write", writer.path):
                 while self._rounds:
                     name, batch = self._rounds.pop()
                     chunks = writer.store(name, batch)
@@ -156,7 +168,7 @@ class _Storing(threading.Thread):
             self._rounds.clear()
 
 
-def _abandon(writer: Writer, storing: _Storing) -> None:
+def _abandon(writer: TensorWriter, storing: _SaveThread) -> None:
     if not writer.is_ours:
         return
     if storing is not threading.current_thread():
@@ -164,167 +176,3 @@ def _abandon(writer: Writer, storing: _Storing) -> None:
     writer.discard()
     if writer.context.rank == 0:
         warnings.warn(f"{writer.path} was not written, as nothing called .wait() on its save.", stacklevel=1)
-
-
-class TensorFile:
-    """A file of one tensor that is written in pieces. It appears at the end of its `with` block."""
-
-    def __init__(self, writer: Writer, entry: Entry, group: Group) -> None:
-        self.shape, self.dtype = entry.shape, entry.dtype
-        self._writer, self._name, self._group = writer, entry.name, group
-        self._discard = weakref.finalize(self, writer.discard)
-        self._is_in_place = False
-
-    def write(self, tensor: Any, at: ShapeLike = 0, *, max_buffer: int | None = None) -> None:
-        """Write a ShardedTensor, or an array equal on all ranks, with its first element at `at`. Collective.
-
-        Dimensions that `at` leaves off start at 0. Later writes replace earlier ones.
-        """
-        with propagate_errors(self._writer.context, "write") as agreement:
-            if not self._discard.alive:
-                raise ArgumentError(f"{self._writer.path} is closed.")
-            tensor = _as_sharded(self._name, tensor, self._group, agreement)
-            offset = self._offset(tensor.shape, at)
-            if tensor.dtype != self.dtype:
-                raise UnsupportedError(
-                    f"The file holds {self.dtype}, not {tensor.dtype}. Convert with astype."
-                )
-            max_buffer = check_max_buffer(max_buffer, self.dtype.itemsize)
-            agreement.update(path=os.path.normpath(self._writer.path), at=offset, max_buffer=max_buffer)
-        try:
-            with guard_collective(self._writer.context, "write"):
-                _write(self._writer, self._name, tensor, offset, max_buffer)
-        except BaseException:
-            self._discard()  # half a write must never be committed
-            raise
-
-    def _offset(self, shape: Shape, at: Any) -> Shape:
-        starts = at if np.iterable(at) else [at] if self.shape or at != 0 else []
-        offset = tuple(whole_number(start, "Each entry of at=", least=None) for start in starts)
-        offset += (0,) * (len(self.shape) - len(offset))
-        ends = zip(offset, shape, self.shape, strict=False)
-        if len(offset) == len(shape) == len(self.shape) and all(0 <= a <= end - n for a, n, end in ends):
-            return offset
-        raise IndexingError(f"Shape {shape} at {offset} doesn't lie within the file's {self.shape}.")
-
-    def close(self) -> None:
-        """Put the file in place. Collective. Safe to repeat."""
-        if self._discard.alive:
-            try:
-                self._writer.commit()
-                self._is_in_place = True
-            finally:
-                self._discard()
-        elif not self._is_in_place:
-            raise ArgumentError(f"{self._writer.path} was not written, because of an earlier error.")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        try:
-            if error is None:
-                self.close()
-            elif isinstance(error, Exception):
-                self._tell_the_others(error)
-        finally:
-            self._discard()
-
-    def _tell_the_others(self, error: Exception) -> None:
-        """If this rank alone failed, they are about to write or close, and would wait for it."""
-        try:
-            with propagate_errors(self._writer.context, "write", SECONDS_TO_SHARE_A_FAILURE):
-                raise error
-        except Exception as shared:
-            vars(error).update(vars(shared))  # this rank keeps its own error, now marked as shared
-
-
-def create(
-    path: PathLike,
-    name: str,
-    shape: ShapeLike,
-    dtype: DTypeLike,
-    *,
-    attrs: Mapping[str, Any] | None = None,
-    group: Group | None = None,
-) -> TensorFile:
-    """Start an HDF5 or .npy file whose one tensor may be larger than all memory. Collective.
-
-    Use it in a `with` block, and `write` the pieces. What is never written is zero. After an error the old
-    file stays. `attrs` are the tensor's attributes.
-    """
-    return create_several(path, [(name, shape, dtype, attrs)], as_group(group))[0]
-
-
-def create_several(
-    path: PathLike, tensors: Sequence[tuple[str, ShapeLike, DTypeLike, Any]], group: Group
-) -> list[TensorFile]:
-    """`create` for each name, shape, dtype and attributes, in one file. Close only the first. Collective."""
-    with propagate_errors(group.context, "create") as agreement:
-        path, entries = _writable(path), []
-        for name, shape, dtype, attrs in tensors:
-            (name,) = _named(path, {name: None})
-            entries.append(
-                Entry(name, as_shape(shape), dtypes.movable(dtype), None, _mapping(attrs, "attrs"))
-            )
-        _check_npy(path, entries, False)
-        agreement.update(path=os.path.normpath(path))
-        agreement.update(tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))
-        writer = Writer(group, path, entries, None)
-        files = [TensorFile(writer, entry, group) for entry in entries]
-    try:
-        writer.start({}, reserves=False)
-    except BaseException:
-        writer.discard()
-        raise
-    return files
-
-
-def _writable(path: PathLike) -> str:
-    if suffix_of(text := as_path(path)) == ".safetensors":
-        raise UnsupportedError(f"save and create write HDF5 and .npy, not {text}. Use hp.reshard to convert.")
-    return text
-
-
-def _named(path: str, tensors: Any) -> Mapping[str, Any]:
-    if suffix_of(path) == ".npy":
-        return (
-            {str(name): t for name, t in tensors.items()} if isinstance(tensors, Mapping) else {"": tensors}
-        )
-    if not isinstance(tensors, Mapping):
-        raise UnsupportedError(f'Name the tensors to save, as in {{"u": t}}, not a {type(tensors).__name__}.')
-    for name in tensors:
-        if not isinstance(name, str) or not name.strip("/.") or "\0" in name:
-            raise ArgumentError(f'{name!r} can\'t name a dataset. Use a string such as "u" or "fields/u".')
-    return tensors
-
-
-def _as_sharded(name: str, value: Any, group: Group, agreement: dict[str, Any]) -> ShardedTensor:
-    """Also notes in `agreement` what the ranks must agree on."""
-    if isinstance(value, ShardedTensor):
-        if value.group is not group:
-            raise ArgumentError(f"{name!r} belongs to another group than the one that writes the file.")
-        agreement[repr(name)] = f"{value.shape} {value.dtype} in {value.layout}"
-        return value
-    try:
-        array = blocks.on_host(as_plain_block(value))
-    except (Error, ValueError) as error:
-        raise UnsupportedError(f"Can't save {name!r}: {error}") from error
-    agreement[repr(name)] = f"an array of {array.shape} {array.dtype} whose values hash to {digest_of(array)}"
-    return ShardedTensor(array, array.shape, Layout(line_of(range(group.size))), group)
-
-
-def _mapping(given: Any, what: str) -> Mapping[str, Any]:
-    if given is not None and not isinstance(given, Mapping):
-        raise UnsupportedError(f"{what} must be a dict, not a {type(given).__name__}.")
-    return given or {}
-
-
-def _check_npy(path: str, entries: list[Entry], has_options: bool) -> None:
-    if suffix_of(path) != ".npy":
-        return
-    if len(entries) != 1 or has_options or entries[0].attrs:
-        raise ArgumentError(
-            f"{path} can hold one tensor, with no attributes or compression. Use an HDF5 file."
-        )
-    npy.header(entries[0].shape, entries[0].dtype)

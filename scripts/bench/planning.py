@@ -19,11 +19,12 @@ from hpcparallel.layout import layout
 from hpcparallel.layout.planner import plans
 from hpcparallel.layout.planner.costs import show_bytes
 from hpcparallel.report.tables import print_table
-from hpcparallel.storage.batches import BATCH_BYTES, Batches, whole_box
+from hpcparallel.storage.batching.batches import BATCH_BYTES, Batches
+from hpcparallel.storage.batching.regions import select
+from hpcparallel.storage.batching.rounds import Rounds
+from hpcparallel.storage.batching.tiles import whole_box
 from hpcparallel.storage.checksums import block_shape
-from hpcparallel.storage.raw import array_in
-from hpcparallel.storage.regions import select
-from hpcparallel.storage.rounds import Rounds
+from hpcparallel.storage.filesystem.extents import array_in
 
 REPEATS = 41
 

@@ -13,7 +13,8 @@ from files import on_first, without_privileges
 
 import hpcparallel as hp
 from hpcparallel.comm import propagate_errors
-from hpcparallel.storage import atomic, checksums, locks
+from hpcparallel.storage import checksums
+from hpcparallel.storage.filesystem import atomic, locks
 
 pytestmark = pytest.mark.mpi
 
@@ -119,8 +120,8 @@ def test_an_error_inside_create_reaches_all_and_keeps_the_old_file(world, path, 
 
 def test_a_save_clears_what_a_killed_one_left_but_not_a_live_one(world, path):
     def leave_drafts():
-        live, dead = atomic.Draft(str(path)), atomic.Draft(str(path))
-        atomic._open_drafts.clear()  # as if they were other processes'
+        live, dead = atomic.AtomicFile(str(path)), atomic.AtomicFile(str(path))
+        atomic._open_files.clear()  # as if they were other processes'
         locks.close(dead.fd)
         return live
 

@@ -17,9 +17,9 @@ import hpcparallel as hp
 from hpcparallel.cli import main
 from hpcparallel.pipeline.decoding import check_values
 from hpcparallel.pipeline.manifests import Manifest
-from hpcparallel.storage.batches import whole_box
-from hpcparallel.storage.formats import names_in, open_tensor
-from hpcparallel.storage.resharding import rules, strategies
+from hpcparallel.storage.batching.tiles import whole_box
+from hpcparallel.storage.formats import list_tensors, open_tensor
+from hpcparallel.storage.resharding import mindspore_scheme, rules
 
 CASES = 5000 if "--slow" in sys.argv else 300
 STORED = Path(__file__).parent.parent / "stored"
@@ -41,7 +41,7 @@ def counting(refusals):
 
 
 def read_all(path):
-    for name in names_in(str(path)):
+    for name in list_tensors(str(path)):
         with open_tensor(str(path), name) as stored:
             stored.read(whole_box(stored.shape), np.empty(stored.info().nbytes, np.uint8))
 
@@ -138,7 +138,7 @@ def test_rules(tmp_path):
     for rng in seeded(CASES):
         path.write_bytes(mutated_source(rng, Path(rng.choice(list(rules._SHIPPED.values()))).read_bytes()))
         with counting(refusals):
-            rules.Rules(str(path)).match("model.layers.3.mlp.up_proj.weight")
+            rules.ShardingRules(str(path)).match("model.layers.3.mlp.up_proj.weight")
     assert CASES / 4 < len(refusals) < CASES
 
 
@@ -154,7 +154,7 @@ def test_strategies(tmp_path):
     for rng in seeded(CASES):
         path.write_text(json.dumps(mutated_json(rng, {"parallel_layout_item": {"0-w": item, "1-b": uneven}})))
         with counting(refusals):
-            strategies.Strategy(str(path))
+            mindspore_scheme.MindSporeScheme(str(path))
     assert CASES / 2 < len(refusals) < CASES
 
 
@@ -208,16 +208,16 @@ def test_inspect_names_a_manifest_that_is_none(tmp_path, capsys, monkeypatch, te
 def test_rules_past_their_limits(tmp_path, text, message):
     (tmp_path / "rules.toml").write_text(text)
     with pytest.raises(hp.ArgumentError, match=message):
-        rules.Rules(str(tmp_path / "rules.toml"))
+        rules.ShardingRules(str(tmp_path / "rules.toml"))
 
 
 def test_a_name_with_many_stars_is_matched_without_trying_every_way(tmp_path):
     (tmp_path / "rules.toml").write_text(f'[[rule]]\nnames = "{"*a" * 30}*.{{layer}}.*b"')
-    read = rules.Rules(str(tmp_path / "rules.toml"))
+    read = rules.ShardingRules(str(tmp_path / "rules.toml"))
     assert read.match("a" * 90 + ".7.") is None
     assert read.match("a" * 90 + ".7.8.b")[1] == 7
 
 
 def test_an_endless_file_is_not_read_to_its_end():
     with pytest.raises(hp.ArgumentError, match="can't be the file meant"):
-        rules.Rules("/dev/zero")
+        rules.ShardingRules("/dev/zero")

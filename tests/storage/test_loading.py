@@ -7,7 +7,8 @@ from random_tensors import seeded
 
 import hpcparallel as hp
 from hpcparallel.cli import main
-from hpcparallel.storage import checksums, hdf5_reading
+from hpcparallel.storage import checksums
+from hpcparallel.storage.formats.hdf5.reader import Hdf5Reader
 
 pytestmark = pytest.mark.mpi
 
@@ -86,9 +87,9 @@ def test_copied_attributes_bring_no_references_into_the_old_file(foreign):
 
 
 def test_each_byte_is_read_once(world, saved, monkeypatch):
-    sizes, read = [], hdf5_reading.Hdf5Tensor.read
+    sizes, read = [], Hdf5Reader.read
     monkeypatch.setattr(
-        hdf5_reading.Hdf5Tensor, "read", lambda *given: (sizes.append((data := read(*given)).nbytes), data)[1]
+        Hdf5Reader, "read", lambda *given: (sizes.append((data := read(*given)).nbytes), data)[1]
     )
     hp.load(saved, "u", hp.Layout(world.mesh("x"), None, None, "x"))
     shares = world.comm.allgather(sum(sizes))

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from jobs import script_on, succeeded
 
-from hpcparallel.storage import atomic, locks, mounts
+from hpcparallel.storage.filesystem import atomic, locks, mounts
 
 # HDF5 takes its locks in C, where Python's mocks don't reach.
 NO_LOCKS_IN_C = "#include <errno.h>\nint flock(int fd, int how) { errno = 524; return -1; }\n"
@@ -22,13 +22,13 @@ def like_gpfs(monkeypatch):
 
 @pytest.mark.usefixtures("like_gpfs")
 def test_a_live_draft_is_spared_where_flock_holds_only_within_a_node(tmp_path):
-    live = atomic.Draft(str(tmp_path / "a.h5"))
-    atomic._open_drafts.clear()  # as if it were another job's
+    live = atomic.AtomicFile(str(tmp_path / "a.h5"))
+    atomic._open_files.clear()  # as if it were another job's
     os.close(os.open(live.path, os.O_WRONLY))  # which would drop a lock that belongs to the process
-    atomic.clear_drafts(str(tmp_path))
+    atomic.remove_partial_files(str(tmp_path))
     assert os.path.exists(live.path)
     locks.close(live.fd)
-    atomic.clear_drafts(str(tmp_path))
+    atomic.remove_partial_files(str(tmp_path))
     assert not os.path.exists(live.path)
 
 

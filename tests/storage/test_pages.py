@@ -15,7 +15,9 @@ from random_tensors import sampled, spread
 from safetensors import numpy as library
 
 import hpcparallel as hp
-from hpcparallel.storage import checksums, rounds, safetensors
+from hpcparallel.storage import checksums
+from hpcparallel.storage.batching import rounds
+from hpcparallel.storage.formats import safetensors
 
 pytestmark = pytest.mark.mpi(min_size=2)
 

@@ -7,7 +7,7 @@ import pytest
 from files import on_first
 
 from hpcparallel.cli import main
-from hpcparallel.storage import mounts, pages
+from hpcparallel.storage.filesystem import mounts, pages
 
 pytestmark = pytest.mark.mpi
 

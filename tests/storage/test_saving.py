@@ -10,8 +10,9 @@ from owner_map import numbered, random_layout, random_shape
 from random_tensors import seeded, spread
 
 import hpcparallel as hp
-from hpcparallel.storage import checksums, mounts
-from hpcparallel.storage.writer import Writer
+from hpcparallel.storage import checksums
+from hpcparallel.storage.filesystem import mounts
+from hpcparallel.storage.formats.hdf5.writer import Hdf5Writer
 
 pytestmark = pytest.mark.mpi
 
@@ -116,10 +117,10 @@ def test_empty_shards_load_on_other_rank_counts(world, shared_path):
 
 
 def test_replicas_share_the_writing_and_send_nothing(world, shared_path, monkeypatch):
-    from hpcparallel.storage import raw
+    from hpcparallel.storage.filesystem import extents
 
-    written, write_at = [], raw.write_at
-    monkeypatch.setattr(raw, "write_at", lambda *given: (written.append(len(given[2])), write_at(*given)))
+    written, write_at = [], extents.write_at
+    monkeypatch.setattr(extents, "write_at", lambda *given: (written.append(len(given[2])), write_at(*given)))
     tensor, before = hp.distribute(numbered((840, 320)), hp.Layout(world.mesh("x"))), world.bytes_received
     hp.save(shared_path / "a.h5", {"u": tensor})
     assert world.bytes_received == before
@@ -140,8 +141,8 @@ def test_a_background_save_keeps_the_values_of_its_call(world, shared_path):
 
 @pytest.mark.parametrize("count", [1, 8, 84])
 def test_a_snapshot_is_an_even_share_of_the_file(world, shared_path, monkeypatch, count):
-    held, store = [], Writer.store
-    monkeypatch.setattr(Writer, "store", lambda *given: (held.append(given[2]), store(*given))[1])
+    held, store = [], Hdf5Writer.store
+    monkeypatch.setattr(Hdf5Writer, "store", lambda *given: (held.append(given[2]), store(*given))[1])
     tensor = hp.zeros((count, 5376 // count), hp.Layout(world.mesh("x"), None, "x"), "f8")
     hp.save(shared_path / "a.h5", {"u": tensor}, wait=False, max_buffer=4096).wait()
     assert sum(data.nbytes for _, data in filter(None, held)) <= tensor.nbytes / world.size + 4096

@@ -9,7 +9,9 @@ from random_tensors import sampled, spread
 
 import hpcparallel as hp
 from hpcparallel.comm.exchange import schedule
-from hpcparallel.storage import checksums, hdf5_reading, rounds
+from hpcparallel.storage import checksums
+from hpcparallel.storage.batching import rounds
+from hpcparallel.storage.formats.hdf5 import reader
 
 pytestmark = pytest.mark.mpi
 
@@ -34,7 +36,7 @@ def test_only_one_rank_reads_the_checksums_of_a_large_file(world, shared_path):
 
 def test_rank_0_finds_the_damage_that_another_rank_read(world, shared_path, monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 256)
-    monkeypatch.setattr(hdf5_reading, "_MOST_CHECKSUMS_ON_EVERY_RANK", 0)
+    monkeypatch.setattr(reader, "_MOST_CHECKSUMS_ON_EVERY_RANK", 0)
     path, whole = shared_path / "a.h5", numbered((70, 32)).astype("f8")
     hp.save(path, {"u": whole})
     assert_holds(hp.load(path, "u"), whole)

@@ -38,11 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _try_folder(folder: str, group: Group) -> int:
-    from ...storage.paths import as_path
+    from ...storage.filesystem.paths import as_path
     from ...storage.probing import probe
 
     findings = list(probe(as_path(folder), group))
-    failures, doubts = [f.failure for f in findings if f.failure], [f.doubt for f in findings if f.doubt]
+    failures, doubts = [f.failure for f in findings if f.failure], [f.warning for f in findings if f.warning]
     if failures:
         verdict = f"Checkpoints are NOT safe in {folder}. Use another file system."
     elif group.node_size < group.size:
@@ -54,7 +54,7 @@ def _try_folder(folder: str, group: Group) -> int:
         )
     if group.rank == 0:
         rows = [
-            (f.trial, f"FAILED: {f.failure}" if f.failure else "warning" if f.doubt else "ok")
+            (f.trial, f"FAILED: {f.failure}" if f.failure else "warning" if f.warning else "ok")
             for f in findings
         ]
         print_table(["trial", "outcome"], rows, title=folder)

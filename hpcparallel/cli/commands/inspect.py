@@ -11,7 +11,7 @@ from ...report import print_table
 from ..arguments import tensor_in_file
 
 if TYPE_CHECKING:
-    from ...storage.stored import TensorInfo
+    from ...storage.formats.reader import TensorInfo
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +26,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _list_tensors(path: str, only: str | None) -> None:
-    from ...storage.formats import names_in
+    from ...storage.formats import list_tensors
 
     rows: list[tuple[object, ...]] = []
     attrs = {}
-    for name in [only] if only else names_in(path):
+    for name in [only] if only else list_tensors(path):
         try:
             tensor, problem = _examine(path, name)
         except Error as error:
@@ -66,9 +66,9 @@ def _list_tensors(path: str, only: str | None) -> None:
 
 def _examine(path: str, name: str) -> tuple["TensorInfo", str]:
     """What the file says of a tensor, and what is wrong with any other files that hold its values."""
-    from ...storage.batches import whole_box
+    from ...storage.batching.tiles import whole_box
+    from ...storage.filesystem.paths import as_path
     from ...storage.formats import open_tensor
-    from ...storage.paths import as_path
 
     with open_tensor(as_path(path), name, verify=False) as stored:
         tensor = stored.info()

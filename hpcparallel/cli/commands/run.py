@@ -17,10 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ...storage.paths import explaining
+    from ...storage.filesystem.paths import translate_os_errors
 
     script, *rest = arguments.script
-    with explaining("run", script), open(script, "rb"):
+    with translate_os_errors("run", script), open(script, "rb"):
         command = [sys.executable, "--", script, *rest]
     if not launching.is_needed(arguments.ranks):
         os.execv(sys.executable, command)

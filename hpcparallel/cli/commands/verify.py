@@ -42,11 +42,11 @@ def _places(given: str, group: Group) -> list[tuple[str, str | None]]:
 
 
 def _check_file(path: str, only: str | None, group: Group) -> Iterator[tuple[bool, str]]:
-    from ...storage.formats import names_in
+    from ...storage.formats import list_tensors
 
     try:
         with propagate_errors(group.context, "verify"):
-            names = [only] if only else names_in(path)
+            names = [only] if only else list_tensors(path)
     except StorageError as error:
         yield False, f"FAILED {error}"
     else:

@@ -11,7 +11,7 @@ from ...errors import ArgumentError
 from ...layout import Layout
 from ...layout.boxes import shape_of, slices_within
 from ...layout.placement import Box, Placement
-from ...storage.saving import create_several
+from ...storage.creating import create_several
 from ...tensor import ShardedTensor
 from ..graph.nodes import Graph, InputSpec
 from ..intervals import ValueInfo

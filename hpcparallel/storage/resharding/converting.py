@@ -1,4 +1,4 @@
-"""`reshard`: check everything that headers can tell, copy, and put the files in place."""
+"""`reshard`: checks all that the headers can tell, copies the data, and puts the files in place."""
 
 import contextlib
 import os
@@ -15,21 +15,20 @@ from ...errors import ArgumentError
 from ...layout import Mesh, Shape
 from ...layout.planner.costs import check_max_buffer
 from ...layout.shapes import whole_number
-from ..batches import BATCH_BYTES
-from ..paths import PathLike, as_path, suffix_of
-from ..safetensors import SUFFIX
-from .configs import CONFIG, Config
+from ..batching.batches import BATCH_BYTES
+from ..filesystem.paths import PathLike, as_path, suffix_of
+from ..messages import listing
 from .copying import Copier
-from .documents import listing
-from .models import Model
-from .outputs import Outputs, shape_at
-from .places import HDF5_SUFFIXES, Places, check_size, has_fields
-from .planning import Tensor, plan_tensors
-from .rules import Rules
+from .mindspore_scheme import MindSporeScheme
+from .model_config import CONFIG, ModelConfig
+from .output_plan import OutputPlan, shape_at
+from .output_writer import OutputWriter
+from .path_patterns import SHARD_SUFFIX, PathPattern, check_size, has_fields, names_a_file
+from .rule_scheme import RuleScheme
+from .rules import ShardingRules
 from .schemes import Scheme, Unsharded
-from .sources import Sources
-from .strategies import Strategy
-from .targets import Targets
+from .source_files import SourceFiles
+from .tensor_plan import TensorPlan, plan_tensors
 
 MeshLike = Mapping[str, int] | Mesh
 
@@ -38,7 +37,17 @@ _SPARE_DESCRIPTORS = 256
 
 
 class FileSummary(NamedTuple):
-    """`nbytes` leaves out the header of a file of tensors."""
+    """One file that `reshard` writes.
+
+    Attributes
+    ----------
+    path : str
+        The file.
+    tensors : int
+        How many tensors it has.
+    nbytes : int
+        Its size. For a file of tensors, this leaves out the header.
+    """
 
     path: str
     tensors: int
@@ -46,7 +55,21 @@ class FileSummary(NamedTuple):
 
 
 class TensorSummary(NamedTuple):
-    """`shard` is the shape of its first shard, and `files` how many files have one."""
+    """One tensor that `reshard` writes.
+
+    Attributes
+    ----------
+    name : str
+        The tensor's name.
+    dtype : numpy.dtype
+        The type of its elements.
+    shape : tuple of int
+        The shape of the whole tensor.
+    shard : tuple of int
+        The shape of its first shard.
+    files : int
+        How many files have a shard of it.
+    """
 
     name: str
     dtype: DType
@@ -56,7 +79,17 @@ class TensorSummary(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What `reshard` wrote, or would write. `removed` are the parts of an older model in a target folder."""
+    """What `reshard` wrote, or would write.
+
+    Attributes
+    ----------
+    files : list of FileSummary
+        The files.
+    tensors : list of TensorSummary
+        The tensors.
+    removed : list of str
+        The files of an older model that are removed from a target folder.
+    """
 
     files: list[FileSummary]
     tensors: list[TensorSummary]
@@ -81,45 +114,75 @@ def reshard(
     group: Group | None = None,
     max_buffer: int | None = None,
 ) -> Summary:
-    """Write a model's checkpoint again, cut for another mesh. Collective, on any number of ranks.
+    """Write a model's checkpoint again, cut for another mesh.
 
-    `src` and `dst` are each a safetensors or HDF5 file, a Hugging Face folder, or a pattern such as
-    "pp{pp}_tp{tp}.safetensors" that names one for each position of its mesh. Without a mesh, it is unsharded.
+    Collective, on any number of ranks. It makes the target's folders, and returns once every file is in
+    place and durable.
 
-    `rules` is "llama", "gpt2" or a TOML file. `src_rules` and `dst_rules` replace it on one side, and may be
-    a MindSpore strategy file (.json), which brings its own mesh and rank_N folders. Head counts come from
-    `heads` and `kv_heads`, or else from `config`: by default, the config.json beside the sources.
+    Parameters
+    ----------
+    src, dst : str or os.PathLike
+        Each is a safetensors or HDF5 file, a Hugging Face folder, or a pattern such as
+        "pp{pp}_tp{tp}.safetensors" that names one for each position of its mesh.
+    src_mesh, dst_mesh : dict or Mesh, optional
+        The size of each mesh axis. Without a mesh, that side is unsharded.
+    rules : str or os.PathLike, optional
+        How the tensors are cut: "llama", "gpt2" or a TOML file.
+    src_rules, dst_rules : str or os.PathLike, optional
+        These replace `rules` on one side. Each may also be a MindSpore strategy file (.json), which
+        brings its own mesh and rank_N folders.
+    config : str or os.PathLike, optional
+        The model's config.json. The default is the one beside the sources.
+    heads, kv_heads : int, optional
+        The numbers of attention heads and key-value heads, in place of those in `config`.
+    max_file_size : int, optional
+        How many bytes a file in a target folder may have. The default is 5 GiB.
+    dry_run : bool
+        If true, check everything but the data, and write nothing.
+    progress : bool
+        Whether rank 0 shows progress.
+    group : Group, optional
+        The ranks that take part. The default is `hp.world()`.
+    max_buffer : int, optional
+        How many bytes of data a rank may hold, whatever the tensors' sizes. The default is 32 MiB.
 
-    It makes the target's folders, and returns once every file is in place and durable. `dry_run` checks all
-    but the data, and writes nothing. A rank holds `max_buffer` bytes of data, whatever the tensors' sizes.
+    Returns
+    -------
+    Summary
+
+    Examples
+    --------
+    >>> hp.save("model.h5", {"weight": np.ones((4, 2), "float32")})
+    >>> hp.reshard("model.h5", "model.safetensors", progress=False).files
+    [FileSummary(path='model.safetensors', tensors=1, nbytes=32)]
     """
     group = as_group(group)
     context = group.context
     with propagate_errors(context, "reshard") as agreement:
         src, dst = as_path(src), as_path(dst)
-        model = Config(None if config is None else as_path(config), heads, kv_heads)
+        model = ModelConfig(None if config is None else as_path(config), heads, kv_heads)
         before, old = _side(src, src_mesh, rules if src_rules is None else src_rules, model, "src")
         after, new = _side(dst, dst_mesh, rules if dst_rules is None else dst_rules, model, "dst")
-        sources = Sources(old)
+        sources = SourceFiles(old)
         model.path = model.path or _config_beside(sources)
         tensors = plan_tensors(sources, before, after)
         limit = _LARGEST_FILE if max_file_size is None else max_file_size
-        outputs = Outputs(new, tensors, sources, whole_number(limit, "max_file_size, in bytes,", 1))
-        doubts = list(_doubts(sources, after, new, tensors))
+        outputs = OutputPlan(new, tensors, sources, whole_number(limit, "max_file_size, in bytes,", 1))
+        cautions = list(_warnings_about(sources, after, new, tensors))
         if model.path and not outputs.add_config(model.path):
-            doubts.append(
+            cautions.append(
                 f"The {CONFIG} beside the targets is not the same as {model.path}. It is left as it is."
             )
         outputs.require_apart_from(sources.paths + sources.indexes)
+        targets = OutputWriter(outputs, sources, context)
         itemsize = max(tensor.dtype.itemsize for tensor in tensors)
         batch_bytes = max(itemsize, min(BATCH_BYTES, check_max_buffer(max_buffer, itemsize) // 4))
         summary = _summary(outputs, tensors)
         agreement.update(src=src, dst=dst, src_mesh=before.mesh, dst_mesh=after.mesh, sources=sources.digest)
         agreement.update(plan=_digest(outputs, tensors), dry_run=bool(dry_run), batch_bytes=batch_bytes)
-        for doubt in doubts if context.rank == 0 else ():
-            warnings.warn(doubt, stacklevel=2)
+        for caution in cautions if context.rank == 0 else ():
+            warnings.warn(caution, stacklevel=2)
     if not dry_run:
-        targets = Targets(outputs, sources, group)
         with _descriptors(len(sources.paths) + 2 * len(outputs.files)), contextlib.closing(sources):
             try:
                 targets.start()
@@ -131,13 +194,13 @@ def reshard(
 
 
 def _side(
-    path: str, axes: MeshLike | None, rules: PathLike | None, config: Config, side: str
-) -> tuple[Scheme, Places]:
+    path: str, axes: MeshLike | None, rules: PathLike | None, config: ModelConfig, side: str
+) -> tuple[Scheme, PathPattern]:
     sizes = axes.axes if isinstance(axes, Mesh) else {} if axes is None else axes
     check_size(sizes.values() if isinstance(sizes, Mapping) else ())
     mesh = Mesh(sizes)
     if rules is None:
-        places = Places(path, mesh, f"{side}_mesh")
+        places = PathPattern(path, mesh, f"{side}_mesh")
         if mesh.size > 1:
             raise ArgumentError(
                 f"{side}_mesh has {mesh.axes}, but nothing says how the tensors are cut.\n"
@@ -147,38 +210,40 @@ def _side(
     if suffix_of(rules := as_path(rules)) in (".ckpt", ".pb"):
         raise ArgumentError(f"{rules} seems to be a protobuf strategy. Have MindSpore save it as .json.")
     if suffix_of(rules) != ".json":
-        return Model(Rules(rules), mesh, config), Places(path, mesh, f"{side}_mesh")
-    strategy = Strategy(rules)
+        return RuleScheme(ShardingRules(rules), mesh, config), PathPattern(path, mesh, f"{side}_mesh")
+    strategy = MindSporeScheme(rules)
     if axes is not None and mesh != strategy.mesh:
         raise ArgumentError(f"{rules} sets the mesh, to {strategy.mesh.axes}. Leave out {side}_mesh.")
-    if not has_fields(path) and suffix_of(path) not in (SUFFIX, *HDF5_SUFFIXES):
-        path = os.path.join(path, "rank_{rank}", *["checkpoint_{rank}" + SUFFIX] * (side == "dst"))
-    return strategy, Places(path, strategy.mesh, f"the strategy {rules}")
+    if not has_fields(path) and not names_a_file(path):
+        path = os.path.join(path, "rank_{rank}", *["checkpoint_{rank}" + SHARD_SUFFIX] * (side == "dst"))
+    return strategy, PathPattern(path, strategy.mesh, f"the strategy {rules}")
 
 
-def _config_beside(sources: Sources) -> str | None:
+def _config_beside(sources: SourceFiles) -> str | None:
     folders = [os.path.dirname(sources.paths[0]), sources.places.root]
     paths = (os.path.join(folder, CONFIG) for folder in folders if folder is not None)
     return next(filter(os.path.isfile, paths), None)
 
 
-def _doubts(sources: Sources, after: Scheme, new: Places, tensors: Sequence[Tensor]) -> Iterator[str]:
-    """What may well be meant, but is worth a look."""
+def _warnings_about(
+    sources: SourceFiles, after: Scheme, new: PathPattern, tensors: Sequence[TensorPlan]
+) -> Iterator[str]:
+    """Yield warnings about things that may be intended, but that the user should check."""
     if sources.varying_metadata:
         yield f"The sources' metadata differ in {sorted(sources.varying_metadata)}. The first's are kept."
     for path in new.past_the_mesh():
         yield f"{path} is left from a larger mesh. Remove such files before reading the new ones."
-    if isinstance(after, Model):
+    if isinstance(after, RuleScheme):
         known = (*after.rules.axes, after.rules.stage_axis)
         if unused := [axis for axis, size in after.mesh.axes.items() if size > 1 and axis not in known]:
             yield f"No rule of {after.rules.name} uses the axes {unused}, so the files along them are copies."
-    if isinstance(after, Strategy):
+    if isinstance(after, MindSporeScheme):
         unlisted = [t.name for t in tensors if t.nbytes > t.dtype.itemsize and not after.lists(t.name)]
         if unlisted:
             yield f"Every rank gets a copy of what {after.path} doesn't list:{listing(unlisted)}"
 
 
-def _summary(outputs: Outputs, tensors: Sequence[Tensor]) -> Summary:
+def _summary(outputs: OutputPlan, tensors: Sequence[TensorPlan]) -> Summary:
     files = [FileSummary(file.path, len(file.tensors), file.nbytes) for file in outputs.files]
     files += [FileSummary(path, 0, len(data)) for path, data in outputs.documents.items()]
     rows = [
@@ -189,8 +254,8 @@ def _summary(outputs: Outputs, tensors: Sequence[Tensor]) -> Summary:
     return Summary(files, rows, outputs.obsolete)
 
 
-def _digest(outputs: Outputs, tensors: Sequence[Tensor]) -> str:
-    """Differs between ranks whose rules or options do."""
+def _digest(outputs: OutputPlan, tensors: Sequence[TensorPlan]) -> str:
+    """Return a hash of the plan. It differs between ranks whose rules or options differ."""
     digest = xxhash.xxh3_64(ascii([file.path for file in outputs.files]).encode())
     for tensor in tensors:
         for placement in tensor.sources + tensor.targets:

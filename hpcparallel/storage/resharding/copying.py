@@ -1,4 +1,4 @@
-"""Copying in batches. A batch is a box of a whole tensor, and the planner says what each file has of it.
+"""Copies in batches. A batch is a box of a whole tensor, and the planner says what each file has of it.
 
 One rank reads a batch from the sources and writes it to the targets, so only fragments of pages pass
 between ranks. Each source byte is read once, and a batch is one run of bytes in every file that it touches.
@@ -21,19 +21,22 @@ from ...layout.placement import Box, Boxes, Placement
 from ...layout.planner.move import Move
 from ...layout.shapes import c_strides, flat_index
 from ...report import Progress
-from ..batches import Batches, shape_of, whole_box
-from ..raw import array_in
-from ..safetensors import is_packed
-from .planning import Tensor
-from .sources import Sources
-from .targets import Targets
+from ..batching.batches import Batches
+from ..batching.tiles import shape_of, whole_box
+from ..filesystem.extents import array_in, is_packed
+from .output_writer import OutputWriter
+from .source_files import SourceFiles
+from .tensor_plan import TensorPlan
 
 _SECONDS_BETWEEN_REPORTS = 0.25
-_SHARD_COST = 32 << 10  # what touching a shard costs, as the bytes that could be copied meanwhile
+_SHARD_COST = 32 << 10  # The fixed cost of each shard is about that of copying this many bytes.
 
 
-class _Piece(NamedTuple):
-    """A `box` of the shard that `holders` have, and pairs of where its bytes lie in it and in the batch."""
+class _ShardPart(NamedTuple):
+    """The `box` of a shard that lies in a batch.
+
+    `holders` are the positions that have the shard. `pairs` match its bytes with those of the batch.
+    """
 
     holders: list[int]
     box: Box
@@ -41,7 +44,7 @@ class _Piece(NamedTuple):
     nbytes: int
 
     def in_place(self, batch: Array) -> Array | None:
-        """The piece's bytes, if they are adjacent in the batch."""
+        """Return the part's bytes within the batch, or None if they are not contiguous there."""
         if len(self.pairs) > 1 or (part := self.pairs[0][1]).shape:
             return None
         return batch[part.offset : part.offset + part.width]
@@ -56,14 +59,14 @@ class _Piece(NamedTuple):
         return scratch[: self.nbytes]
 
 
-def _pieces(files: Placement, box: Box, itemsize: int) -> Iterator[_Piece]:
+def _pieces(files: Placement, box: Box, itemsize: int) -> Iterator[_ShardPart]:
     batch = Boxes(files.shape, {0: box})
     move, batch_strides = Move(files, batch), c_strides(shape_of(box), itemsize)
     for cell in files.cells_touching(batch.region((0,))):
         holders = [files.holder(cell, copy) for copy in range(files.copies(cell))]
         if not (transfer := move.between(holders[0], 0, 0)).size:
             continue
-        # A shard's indices ascend, so what it has of a box is a box of the shard.
+        # A shard's indices ascend, so its part of the batch is a box within the shard.
         (product,) = transfer.products
         starts = [min(span.source.start for span in spans) for spans in product]
         shape = [sum(span.repeats * span.length for span in spans) for spans in product]
@@ -78,18 +81,21 @@ def _pieces(files: Placement, box: Box, itemsize: int) -> Iterator[_Piece]:
             for own, theirs in views
         ]
         local = tuple((start, start + extent) for start, extent in zip(starts, shape, strict=True))
-        yield _Piece(holders, local, pairs, transfer.size * itemsize)
+        yield _ShardPart(holders, local, pairs, transfer.size * itemsize)
 
 
 class Copier:
-    """Holds three buffers of `nbytes`."""
+    """Copies tensors from the sources to the targets. It holds three buffers of `nbytes`."""
 
-    def __init__(self, sources: Sources, targets: Targets, nbytes: int) -> None:
+    def __init__(self, sources: SourceFiles, targets: OutputWriter, nbytes: int) -> None:
         self._sources, self._targets, self._nbytes = sources, targets, nbytes
         self._batch, self._scratch, self._replica = np.empty((3, nbytes), np.uint8)
 
-    def run(self, tensors: Sequence[Tensor], context: CommContext, show: bool) -> None:
-        """Collective. Ranks work on their own, and meet a few times a second to share progress and errors."""
+    def run(self, tensors: Sequence[TensorPlan], context: CommContext, show: bool) -> None:
+        """Copy all tensors. Collective.
+
+        Ranks work on their own, and meet a few times a second to share progress and errors.
+        """
         share, total = self._share(tensors, context), sum(tensor.nbytes for tensor in tensors)
         with Progress("Resharding (bytes)", total, show=show and context.rank == 0) as progress:
             while progress.done < total:
@@ -104,8 +110,8 @@ class Copier:
                 self._targets.settle()
                 progress.advance(int(allreduce_ints(context, np.array([done]))[0]))
 
-    def _share(self, tensors: Sequence[Tensor], context: CommContext) -> Iterator[tuple[Tensor, Box]]:
-        """This rank's run of consecutive batches. All ranks get about as many bytes to read and write."""
+    def _share(self, tensors: Sequence[TensorPlan], context: CommContext) -> Iterator[tuple[TensorPlan, Box]]:
+        """Yield this rank's consecutive batches. All ranks get about equally many bytes to read and write."""
         costs = list(map(_cost, tensors))
         total, start = sum(costs), 0
         low, high = (total * rank // context.size for rank in (context.rank, context.rank + 1))
@@ -114,7 +120,7 @@ class Copier:
                 whole, most = whole_box(tensor.shape), self._nbytes // tensor.dtype.itemsize
                 batches = Batches(tensor.shape, (1,) * len(whole), whole, whole, most, line_of([0]))
                 numbers = batches.numbers(0)
-                if is_packed(tensor.dtype):  # its batches may share bytes
+                if is_packed(tensor.dtype):  # Its batches may share bytes, so one rank takes all.
                     numbers = numbers if low <= start else range(0)
                 else:
                     first, stop = (max(0, (end - start) * len(numbers) // cost) for end in (low, high))
@@ -122,7 +128,7 @@ class Copier:
                 yield from ((tensor, batches.box(number)) for number in numbers)
             start += cost
 
-    def _read(self, tensor: Tensor, box: Box) -> None:
+    def _read(self, tensor: TensorPlan, box: Box) -> None:
         name, first = tensor.name, tensor.sources[0]
         shards = self._sources.tensors[name]
         for placement in tensor.sources:
@@ -137,7 +143,7 @@ class Copier:
                 if holders:
                     self._compare(tensor, piece, holders, origin)
 
-    def _compare(self, tensor: Tensor, piece: _Piece, holders: list[int], origin: int | None) -> None:
+    def _compare(self, tensor: TensorPlan, piece: _ShardPart, holders: list[int], origin: int | None) -> None:
         expected, found = piece.take(self._batch, self._scratch), self._replica[: piece.nbytes]
         for position in holders:
             self._sources.read(tensor.name, position, piece.box, found)
@@ -155,7 +161,7 @@ class Copier:
                     "the rules and mesh those that it was cut by."
                 )
 
-    def _write(self, tensor: Tensor, box: Box) -> None:
+    def _write(self, tensor: TensorPlan, box: Box) -> None:
         for placement in tensor.targets:
             for piece in _pieces(placement, box, tensor.dtype.itemsize):
                 data = array_in(piece.take(self._batch, self._scratch), shape_of(piece.box), tensor.dtype)
@@ -163,13 +169,13 @@ class Copier:
                     self._targets.write(tensor.name, position, piece.box, data)
 
 
-def _counterpart(tensor: Tensor, position: int) -> int:
-    """The position in the tensor's first stage that stands where `position` does in its own."""
+def _counterpart(tensor: TensorPlan, position: int) -> int:
+    """Return the position in the tensor's first stage that matches `position` in its own stage."""
     place = next(at for stage in tensor.sources if (at := stage.mesh.position(position)) is not None)
     return tensor.sources[0].mesh.ranks[place]
 
 
-def _cost(tensor: Tensor) -> int:
+def _cost(tensor: TensorPlan) -> int:
     return sum(
         (tensor.nbytes // placement.cell_count + _SHARD_COST) * placement.mesh.size
         for placement in tensor.sources + tensor.targets

@@ -1,4 +1,4 @@
-"""Reading a TOML file of rules. docs/resharding.md describes it."""
+"""Reads a TOML file of rules. docs/resharding.md describes the file."""
 
 import difflib
 import os
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from ...errors import ArgumentError, LayoutError
 from ...layout.cuts import Cut
 from ...layout.text import parse_entries
-from .documents import read_bytes
+from ..filesystem.json_io import read_bytes
 
 _SHIPPED = {path.stem: str(path) for path in sorted(Path(__file__).parent.glob("*.toml"))}
 _LARGEST_FILE = 1 << 20
 _MOST_NAMES, _USUAL_LETTERS = 10_000, 200
-# tomllib takes time and memory by the square of a dotted key's length.
+# tomllib's time and memory grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){32}""")
 _LAYER = "{layer}"
 _STAGES = ("first", "last", "all")
@@ -25,8 +25,8 @@ _CONFIG_KEYS = ("heads", "kv_heads", "head_size", "hidden_size", "layers", "tied
 _RULE_KEYS = ("names", "layout", "heads", "fused", "stage", "tied_to")
 
 
-class Rule(NamedTuple):
-    """`heads` and `fused` describe dimension `dim`, which the tensor axis cuts."""
+class ShardingRule(NamedTuple):
+    """How some tensors are cut. `heads` and `fused` describe dimension `dim`, which the tensor axis cuts."""
 
     patterns: tuple[re.Pattern[str], ...]
     cuts: tuple[Cut | None, ...]
@@ -37,7 +37,7 @@ class Rule(NamedTuple):
     tied_to: re.Pattern[str] | None
 
 
-class Rules:
+class ShardingRules:
     def __init__(self, given: str) -> None:
         """`given` is the name of shipped rules, or a path."""
         self.name, self._room = given, _MOST_NAMES
@@ -79,7 +79,7 @@ class Rules:
             except (ArgumentError, LayoutError) as error:
                 raise ArgumentError(f"[[rule]] number {number}: {error}") from None
 
-    def _read_rule(self, table: Any) -> Rule:
+    def _read_rule(self, table: Any) -> ShardingRule:
         _check_keys(table, _RULE_KEYS, "A rule")
         names, heads, fused = _texts(table, "names"), _texts(table, "heads"), table.get("fused", 1)
         stage, tied_to = _text(table, "stage"), _text(table, "tied_to")
@@ -104,14 +104,16 @@ class Rules:
         if (dim := next(plain, None)) is None and (heads or fused > 1):
             raise ArgumentError(f"heads and fused need a layout in which {self.tensor_axis} has no options.")
         patterns = tuple(map(self._pattern, names))
-        return Rule(patterns, cuts, dim, heads, fused, stage, self._pattern(tied_to) if tied_to else None)
+        return ShardingRule(
+            patterns, cuts, dim, heads, fused, stage, self._pattern(tied_to) if tied_to else None
+        )
 
     def _pattern(self, name: str) -> re.Pattern[str]:
         if re.search("[{}]", name.replace(_LAYER, "", 1)):
             raise ArgumentError(f"A name may have * and one {_LAYER}, but no other braces: {name!r}.")
         layer = "(?<![0-9])([0-9]{1,9})(?![0-9])"
         first, *rest = (layer.join(map(re.escape, part.split(_LAYER))) for part in name.split("*"))
-        # The first place that fits is as good as any, and trying the others can take exponential time.
+        # Atomic groups take the first match of each part. Backtracking could take exponential time.
         body = "".join(
             [first, *(f"(?>.*?{part})" for part in rest[:-1]), *(f".*?{part}" for part in rest[-1:])]
         )
@@ -121,8 +123,8 @@ class Rules:
             raise ArgumentError(f"Rules may have {_MOST_NAMES:,} names, or fewer if those are long. Use *.")
         return re.compile(source, re.DOTALL)
 
-    def match(self, name: str) -> tuple[Rule, int | None] | None:
-        """The first rule for a tensor, and the tensor's layer if it has one."""
+    def match(self, name: str) -> tuple[ShardingRule, int | None] | None:
+        """Return the first rule that matches a tensor, and the tensor's layer if it has one."""
         for rule in self._rules:
             for pattern in rule.patterns:
                 if found := pattern.fullmatch(name):

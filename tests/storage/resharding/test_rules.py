@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hpcparallel as hp
-from hpcparallel.storage.resharding.rules import Rules
+from hpcparallel.storage.resharding.rules import ShardingRules
 
 FUSED = """
 tensor_axis = "model"
@@ -140,5 +140,5 @@ def test_a_config_as_windows_saves_it(shared_path, once, encoding):
 def test_a_faulty_rules_file_is_explained(tmp_path, text, message):
     (path := tmp_path / "rules.toml").write_text(text, "latin-1")
     with pytest.raises(hp.ArgumentError, match=message) as caught:
-        Rules(str(path))
+        ShardingRules(str(path))
     assert str(path) in str(caught.value)

@@ -1,0 +1,62 @@
+"""The moves between a tensor's shards and a file's batches, one for each round."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ...layout import Layout, Shape
+from ...layout.placement import Box, Placement
+from ...layout.planner.move import Move
+from .batches import Batches
+from .regions import Selection
+
+# On more ranks than this, planning is slow enough that rounds should share their plans.
+FEW_RANKS = 16
+
+
+class IoRound(NamedTuple):
+    """One round: `move` goes between `shard[part]` and this rank's `box` of the file, if it has one."""
+
+    move: Move
+    box: Box | None
+    part: tuple[slice, ...]
+
+
+class Rounds:
+    """One rank's rounds for the part of a file that `selection` picks, which is a tensor in `layout`.
+
+    If the layout does not cut the leading dimensions, every batch has a piece of every shard. Planning a
+    round then takes time in proportion to the rank count. So the file is split into sections along those
+    dimensions, each with one batch for every rank, and sections of the same form share their moves.
+    """
+
+    def __init__(self, batches: Batches, selection: Selection, layout: Layout, rank: int) -> None:
+        self._selection, self._layout, self._rank = selection, layout, rank
+        is_large = batches.mesh.size > FEW_RANKS
+        self._sections = batches.sections(selection.whole_dims(layout)) if is_large else [batches]
+
+    def largest_shape(self) -> Shape:
+        return tuple(map(max, zip(*(batches.largest_shape() for batches in self._sections), strict=True)))
+
+    def largest(self) -> int:
+        return max(batches.largest() for batches in self._sections)
+
+    def share(self) -> int:
+        """Return how many elements this rank's batches have in all."""
+        return sum(batches.share_of(self._rank) for batches in self._sections)
+
+    def to_file(self) -> Iterator[IoRound]:
+        return self._rounds(lambda placement, shards, picks: Move(shards, placement, picks.transposed()))
+
+    def from_file(self) -> Iterator[IoRound]:
+        return self._rounds(lambda placement, shards, picks: Move(placement, shards, picks))
+
+    def _rounds(self, make: Callable[[Placement, Placement, Selection], Move]) -> Iterator[IoRound]:
+        known: dict[object, Move] = {}
+        for batches in self._sections:
+            selection, part = self._selection.within(batches.window)
+            shards, form = selection.placement(self._layout), batches.form
+            for number, placement in enumerate(batches.rounds()):
+                move = known.get((form, number)) or make(placement, shards, selection)
+                if len(self._sections) > 1:
+                    known[form, number] = move
+                yield IoRound(move, placement.box_of(self._rank), part)

@@ -1,0 +1,50 @@
+"""Checks users' paths, and explains the file system's errors."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from ...errors import ArgumentError, Error, StorageError, UnsupportedError, also_a
+from .locks import NO_LOCKS
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_REMEDIES = {
+    errno.ENOENT: "Check the path, and that every rank can see that folder.",
+    errno.ENOSPC: "Free some space, or write to another file system.",
+    errno.EDQUOT: "Free some of your quota, or write to another file system.",
+    errno.EACCES: "Check its permissions, and those of its folder.",
+    errno.EROFS: "Choose a folder that can be written.",
+    errno.EAGAIN: "Another program has it open for writing: close it there.",
+    **dict.fromkeys(NO_LOCKS, "If the file system has no locks, set HDF5_USE_FILE_LOCKING=FALSE."),
+}
+
+
+def as_path(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UnsupportedError(f"A path is a string or a Path, not a {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise ArgumentError(f"{text!r} is not a path.")
+    return os.path.expanduser(text)
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+@contextlib.contextmanager
+def translate_os_errors(action: str, path: PathLike) -> Iterator[None]:
+    """RoundPlacement an OSError into one of ours, which names the path and a remedy."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        remedy = _REMEDIES.get(error.errno or 0, "")
+        ours = also_a(StorageError, type(error), f"Can't {action} {path}: {reason}.\n{remedy}".strip())
+        ours.errno = error.errno  # type: ignore[attr-defined]
+        raise ours from error

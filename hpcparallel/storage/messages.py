@@ -1,0 +1,21 @@
+"""Lists of names in error messages, cut short where they are long."""
+
+from collections.abc import Collection
+
+from ..errors import UnknownNameError
+
+_MOST_LISTED = 20
+
+
+def listing(items: Collection[object]) -> str:
+    """Return the items one to a line, each after a line break."""
+    lines = "".join(f"\n  {item}" for item in list(items)[:_MOST_LISTED])
+    return lines + _more(items, "\n  ")
+
+
+def unknown_name(path: str, problem: str, names: list[str]) -> UnknownNameError:
+    return UnknownNameError(f"{path} {problem}.\nIt has {names[:_MOST_LISTED]}{_more(names, ' ')}.")
+
+
+def _more(items: Collection[object], separator: str) -> str:
+    return f"{separator}and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
