@@ -10,6 +10,7 @@ from ..comm import Group, allgather_json, propagate_errors
 from ..comm.runtime.launch import find_mpiexec, usable_cores
 from ..comm.runtime.launchers import launched_by
 from ..comm.runtime.mpi import library_version
+from ..comm.runtime.node import share_memory
 from ..comm.runtime.threads import thread_level
 from ..device import host
 from ..device.devices import open_device
@@ -108,7 +109,7 @@ def _shared_memory(group: Group) -> str:
     """Where it can't be had, moves fall back to messages without a word. Collective."""
     context = group.context
     with propagate_errors(context, "doctor") as agreement:
-        agreement.then(lambda: context.node.share(0))
+        agreement.then(lambda: share_memory(context, 0))
     sharing, could = group.allreduce(np.array([agreement.result is not None, group.node_size > 1]))
     if not could:
         return "not needed: each rank has a node to itself"

@@ -4,13 +4,12 @@ Other packages make their collective calls out of the names here.
 """
 
 from .exchange.prepared import prepare, run_move
-from .groups import Group, as_group, group, world
-from .messaging.channel import Channel
+from .groups import Channel, Group, as_group, group, world
 from .messaging.mailbox import ANY
 from .runtime.agreement import check_collective, guard_collective, propagate_errors
 from .runtime.context import CommContext
 from .runtime.metadata import allgather_ints, allgather_json, allreduce_ints, broadcast_json
-from .runtime.parcels import deliver
+from .runtime.sparse_exchange import deliver
 
 __all__ = [
     "ANY",

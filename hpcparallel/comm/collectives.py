@@ -18,7 +18,7 @@ from ..layout.planner.move import AlltoallvMove, Move
 from ..layout.shapes import as_dimension
 from .exchange.prepared import prepare, run_move
 from .exchange.reductions import reduction
-from .messaging import landing, wire
+from .messaging import destinations, wire
 from .messaging.payloads import Payload
 from .runtime import control
 from .runtime.agreement import Agreement, check_collective
@@ -41,9 +41,9 @@ def broadcast(context: CommContext, value: Any, root: int) -> Any:
         for index, spec in enumerate(header.tensors):
             device = blocks.device_of(packet.tensors[index]) if context.rank == root else None
             if inline is not None:
-                tensors.append(landing.placed(inline[index], spec, device))
+                tensors.append(destinations.placed(inline[index], spec, device))
                 continue
-            tensors.append(landing.allocate(spec, device))
+            tensors.append(destinations.allocate(spec, device))
             source = packet.tensors[index] if context.rank == root else tensors[-1]
             run_move(
                 context, plan(spec.shape, _whole((root,)), _whole(range(context.size))), source, tensors[-1]
@@ -163,16 +163,16 @@ def _values(
         payloads = [
             Payload(context, None, peer, packet.tensors, sends=True)
             for peer, packet in enumerate(packets)
-            if peer != context.rank and packet.nbytes > wire.LARGEST_INLINE
+            if peer != context.rank and packet.nbytes > wire.MAX_INLINE
         ]
         values = []
         for peer, data in envelopes.items():
             envelope = wire.unseal(bytearray(data))
             header, inline = envelope.header, envelope.tensors
             if inline is not None:
-                tensors = list(map(landing.placed, inline, header.tensors))
+                tensors = list(map(destinations.placed, inline, header.tensors))
             else:
-                tensors = list(map(landing.allocate, header.tensors))
+                tensors = list(map(destinations.allocate, header.tensors))
                 if peer != context.rank:
                     payloads.append(Payload(context, None, peer, tensors, sends=False))
                 else:
@@ -189,7 +189,7 @@ def _run_together(payloads: list[Payload]) -> None:
 
 
 def _sealed(packet: wire.Packet) -> bytes:
-    return wire.seal(packet, payload_tag=_FOLLOWS * (packet.nbytes > wire.LARGEST_INLINE))
+    return wire.seal(packet, payload_tag=_FOLLOWS * (packet.nbytes > wire.MAX_INLINE))
 
 
 def _operand(array: Any, op: str) -> Block:

@@ -14,12 +14,12 @@ from ..layout.mesh import distinct_ranks
 from ..layout.shapes import whole_number
 from . import collectives
 from .messaging import rpc, wire
-from .messaging.channel import Channel
+from .messaging.channel import ChannelBase
 from .messaging.mailbox import ANY, AnySource, Mailbox, Receiving, Sending, seconds
 from .messaging.tags import users_tag
 from .runtime import children, lifecycle
 from .runtime.agreement import barrier, check_collective, propagate_errors
-from .runtime.communicators import explaining_no_room, require_room_for_group, split
+from .runtime.communicators import require_room_for_group, split, translate_no_room_errors
 from .runtime.context import CommContext, describe_loss, open_contexts
 from .runtime.failures import is_shared, mark_shared
 from .runtime.launch import start_mpi
@@ -44,7 +44,7 @@ class Group:
             raise UnsupportedError(
                 f"Group wraps an mpi4py intracommunicator that has this rank, not {comm!r}."
             )
-        with explaining_no_room():
+        with translate_no_room_errors():
             self._open(comm, None)
 
     def _open(self, comm: MPI.Intracomm, parent: CommContext | None) -> None:
@@ -90,7 +90,7 @@ class Group:
             agreement.update(ranks=members, name=name)
             agreement.then(lambda: self._split(members))
         made: Group | MPI.Exception | None = agreement.result
-        with propagate_errors(self.context, "opening a subgroup"), explaining_no_room():
+        with propagate_errors(self.context, "opening a subgroup"), translate_no_room_errors():
             if isinstance(made, MPI.Exception):
                 raise made
         if name is not None:
@@ -285,14 +285,9 @@ class Group:
                 self._ends[end] = made = self.subgroup(end)
                 if made:
                     made._is_end = True
-        return Channel(
-            self._mailbox,
-            agreement.result,
-            *ends,
-            agreement["depth"],
-            layout,
-            self._ends[ends[0]] or self._ends[ends[1]],
-        )
+        channel = Channel(self._mailbox, agreement.result, *ends, agreement["depth"], layout)
+        channel.group = self._ends[ends[0]] or self._ends[ends[1]]
+        return channel
 
     def _members(self, ranks: Iterable[int], what: str) -> Sequence[int]:
         members = distinct_ranks(ranks)
@@ -300,6 +295,12 @@ class Group:
             raise ArgumentError(f"{what} must have at least one rank.")
         self.context.check_rank(max(members), "A rank")
         return members
+
+
+class Channel(ChannelBase):
+    """Channel."""
+
+    group: Group | None
 
 
 def world() -> Group:

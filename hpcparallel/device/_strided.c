@@ -9,12 +9,12 @@
 #include <immintrin.h>
 #endif
 
-#define MOST_DIMS 64
+#define MAX_DIMS 64
 #define LINE 64
 #define PAGE 4096
-#define SHORTEST_STREAMED_RUN 512
-#define LEAST_BYTES_FETCHED (256 << 10)
-#define LEAST_BYTES_WITHOUT_GIL (64 << 10)
+#define MIN_STREAMED_RUN 512
+#define MIN_BYTES_FETCHED (256 << 10)
+#define MIN_BYTES_WITHOUT_GIL (64 << 10)
 
 /* `count` runs of `width` bytes, `to_step` and `from_step` bytes apart. */
 typedef struct {
@@ -121,18 +121,18 @@ static void fetching_row(char *to, const char *from, Row row) {
 }
 
 static void stream_row(char *to, const char *from, Row row) {
-    int has_no_gaps = row.to_step == row.width && row.count * row.width >= SHORTEST_STREAMED_RUN;
+    int has_no_gaps = row.to_step == row.width && row.count * row.width >= MIN_STREAMED_RUN;
     int is_aligned = (uintptr_t)to % 16 == 0;
     if (streams_slowly) {
         fetching_row(to, from, row);
     } else if (has_no_gaps && is_aligned && row.width == 16) {
         EACH_RUN(stream(to, from, 16));
-    } else if (row.width >= SHORTEST_STREAMED_RUN) {
+    } else if (row.width >= MIN_STREAMED_RUN) {
         int ends_are_joined = has_no_gaps && is_aligned && row.width % 16 == 0;
         if (has_no_gaps && !ends_are_joined) stream_across_seams(to, from, row);
         else EACH_RUN((fetch_ahead(from, row), stream_run(to, from, row.width, ends_are_joined)));
     } else if (has_no_gaps) { /* short runs are first joined into a long one */
-        char joined[16 * SHORTEST_STREAMED_RUN];
+        char joined[16 * MIN_STREAMED_RUN];
         Row some = row;
         some.count = sizeof joined / row.width / 16 * 16;
         for (Py_ssize_t done = 0; done < row.count; done += some.count) {
@@ -153,7 +153,7 @@ static void stream_row(char *to, const char *from, Row row) {
 #endif
 
 typedef struct {
-    Py_ssize_t dims, width, shape[MOST_DIMS], to_strides[MOST_DIMS], from_strides[MOST_DIMS];
+    Py_ssize_t dims, width, shape[MAX_DIMS], to_strides[MAX_DIMS], from_strides[MAX_DIMS];
     int streams;
 } Copy;
 
@@ -167,7 +167,7 @@ static void copy_from_dim(const Copy *copy, Py_ssize_t dim, char *to, const char
 }
 
 static int read_numbers(PyObject *tuple, Py_ssize_t count, Py_ssize_t *numbers) {
-    if (count > MOST_DIMS || !PyTuple_Check(tuple) || PyTuple_Size(tuple) != count) {
+    if (count > MAX_DIMS || !PyTuple_Check(tuple) || PyTuple_Size(tuple) != count) {
         PyErr_SetString(PyExc_ValueError, "shape and strides must be tuples of one length, at most 64");
         return 0;
     }
@@ -214,8 +214,8 @@ static PyObject *copy_runs(PyObject *module, PyObject *const *given, Py_ssize_t 
                 !PyObject_GetBuffer(given[3], &from, PyBUF_ANY_CONTIGUOUS) &&
                 fits(&copy, &to, to_offset, copy.to_strides) && fits(&copy, &from, from_offset, copy.from_strides);
     if (ready) {
-        copy.streams |= streams_slowly && nbytes >= LEAST_BYTES_FETCHED;
-        PyThreadState *thread = nbytes >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+        copy.streams |= streams_slowly && nbytes >= MIN_BYTES_FETCHED;
+        PyThreadState *thread = nbytes >= MIN_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
         copy_from_dim(&copy, 0, (char *)to.buf + to_offset, (const char *)from.buf + from_offset);
         if (copy.streams) _mm_sfence();
         if (thread) PyEval_RestoreThread(thread);
@@ -228,7 +228,7 @@ static PyObject *copy_runs(PyObject *module, PyObject *const *given, Py_ssize_t 
 /* A row of a table is: dims, width, the target's offset, the source's, the shape, and the two lists of strides.
    Returns its length, or 0 after an error. */
 static Py_ssize_t read_row(const Py_ssize_t *row, Py_ssize_t left, Copy *copy) {
-    if (left < 4 || row[0] < 0 || row[0] > MOST_DIMS || left < 4 + 3 * row[0] || row[1] < 1) return 0;
+    if (left < 4 || row[0] < 0 || row[0] > MAX_DIMS || left < 4 + 3 * row[0] || row[1] < 1) return 0;
     copy->dims = row[0], copy->width = row[1];
     for (Py_ssize_t dim = 0; dim < copy->dims; dim++) {
         if ((copy->shape[dim] = row[4 + dim]) < 1) return 0;
@@ -261,8 +261,8 @@ static PyObject *copy_table(PyObject *module, PyObject *const *given, Py_ssize_t
         nbytes += size;
     }
     if (ready) {
-        copy.streams |= streams_slowly && nbytes >= LEAST_BYTES_FETCHED;
-        PyThreadState *thread = nbytes >= LEAST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+        copy.streams |= streams_slowly && nbytes >= MIN_BYTES_FETCHED;
+        PyThreadState *thread = nbytes >= MIN_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
         for (const Py_ssize_t *row = first; row < end; row += length) {
             length = read_row(row, end - row, &copy);
             copy_from_dim(&copy, 0, (char *)to.buf + to_origin + row[2], (const char *)from.buf + from_origin + row[3]);

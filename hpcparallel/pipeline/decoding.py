@@ -16,7 +16,7 @@ from ..storage import load
 from ..storage.loading import first_that_fits
 from ..tensor import ShardedTensor
 from . import parts
-from .encoding import DEEPEST, from_inline, quoted
+from .encoding import MAX_DEPTH, from_inline, quoted
 from .manifests import Manifest
 from .memory import in_order
 from .state import Stage
@@ -24,7 +24,7 @@ from .state import Stage
 _MALFORMED = (Error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
-class Outline:
+class ValueWalker:
     """Goes through a manifest's values without their datasets. It counts the places that each tensor has."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -36,8 +36,8 @@ class Outline:
         return {name: self._decode(tree, quoted(name)) for name, tree in self._manifest.values.items()}
 
     def _decode(self, tree: Any, place: str) -> Any:
-        if place.count("/") > DEEPEST:
-            raise ValueError(f"its values are nested more than {DEEPEST} deep")
+        if place.count("/") > MAX_DEPTH:
+            raise ValueError(f"its values are nested more than {MAX_DEPTH} deep")
         if (first := self._same.get(place)) is None:
             return self._new(tree, place)
         if first not in self._made:
@@ -85,12 +85,12 @@ class Outline:
 
 def check_values(manifest: Manifest, path: str) -> None:
     try:
-        Outline(manifest).values()
+        ValueWalker(manifest).values()
     except _MALFORMED as error:
         raise CorruptionError(f"The manifest of {path} is damaged: {error}") from error
 
 
-class Decoder(Outline):
+class Decoder(ValueWalker):
     """Loads the values of one checkpoint. `values` is collective."""
 
     def __init__(self, manifest: Manifest, path: str, group: Group, stages: Sequence[Stage]) -> None:
@@ -99,7 +99,7 @@ class Decoder(Outline):
         self._has_other_ranks = manifest.ranks != group.size
         self._tensors: dict[str, ShardedTensor] = {}
         # Without `shared`, so that a tensor in a list with two names counts twice.
-        (outline := Outline(replace(manifest, shared=[]))).values()
+        (outline := ValueWalker(replace(manifest, shared=[]))).values()
         self.places = outline.places
         # A finished pipeline returns its state as the last stage left it.
         rows = zip(stages, manifest.stages, strict=True)

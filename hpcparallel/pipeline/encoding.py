@@ -21,9 +21,9 @@ from .memory import order_of, sharing_memory
 from .parts import parts_of
 from .state import Stage
 
-DEEPEST = 64
+MAX_DEPTH = 64
 
-_LARGEST_INLINE = 1024
+_MAX_INLINE = 1024
 
 
 class Encoded:
@@ -80,8 +80,8 @@ class Encoded:
         return tree
 
     def _encode(self, value: Any, path: str) -> Any:
-        if path.count("/") > DEEPEST:
-            raise UnsupportedError(f"it is nested more than {DEEPEST} deep, or contains itself.")
+        if path.count("/") > MAX_DEPTH:
+            raise UnsupportedError(f"it is nested more than {MAX_DEPTH} deep, or contains itself.")
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
@@ -106,7 +106,7 @@ class Encoded:
         # A history may have thousands of these, and each dataset costs several collective calls.
         if isinstance(value, np.generic):
             return {"scalar": _inline(np.asarray(value))}
-        if kind is np.ndarray and "/" in path and value.nbytes <= _LARGEST_INLINE:
+        if kind is np.ndarray and "/" in path and value.nbytes <= _MAX_INLINE:
             return {"small": _inline(value), **_order(value)}
         if kind is np.ndarray or (blocks.is_block(value) and not isinstance(value, np.ndarray)):
             self.datasets[path] = block = blocks.as_block(value)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from ..dtypes import Array
 
 # The columns of one matrix all overlap, and a state may have thousands.
-_MOST_PAIRS, _MOST_WORK = 100_000, 1000
+_MAX_PAIRS, _MAX_WORK = 100_000, 1000
 
 
 def order_of(block: Any) -> list[list[int]] | None:
@@ -45,7 +45,7 @@ def in_order(array: Array, order: list[list[int]] | None) -> Array:
 def sharing_memory(blocks: Mapping[str, Any]) -> tuple[str, str] | None:
     """The names of two host arrays of which a write to one would change the other, if it finds any."""
     arrays = {name: block for name, block in blocks.items() if isinstance(block, np.ndarray) and block.size}
-    pairs = itertools.islice(_overlapping(arrays), _MOST_PAIRS)
+    pairs = itertools.islice(_overlapping(arrays), _MAX_PAIRS)
     return next(((a, b) for a, b in pairs if _share(arrays[a], arrays[b])), None)
 
 
@@ -59,4 +59,4 @@ def _overlapping(arrays: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
 
 
 def _share(a: Array, b: Array) -> bool:
-    return (a.flags.writeable or b.flags.writeable) and np.may_share_memory(a, b, _MOST_WORK)  # type: ignore[arg-type]
+    return (a.flags.writeable or b.flags.writeable) and np.may_share_memory(a, b, _MAX_WORK)  # type: ignore[arg-type]

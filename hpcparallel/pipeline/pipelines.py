@@ -19,7 +19,7 @@ from ..storage.formats.hdf5.compression import compression_of
 from . import workdir
 from .checkpoints import Checkpoints
 from .manifests import StageReport, plain_params
-from .runs import Run
+from .runs import PipelineRun
 from .signals import stopping_on_signals
 from .state import Stage, State
 
@@ -124,7 +124,7 @@ class Pipeline:
             checkpoints = Checkpoints(
                 self.workdir, group, self._stages, self._plain_params, self._keep, self._compression
             )
-            run = Run(group, checkpoints, self._every_seconds, lambda: self._is_stopping, self._quiet)
+            run = PipelineRun(group, checkpoints, self._every_seconds, lambda: self._is_stopping, self._quiet)
             state, self.reports = run.resume(self._stages, self.params)
             for stage, report in zip(self._stages, self.reports, strict=True):
                 run.complete(stage, report)

@@ -19,7 +19,7 @@ from .signals import stopping_on_failure
 from .state import Stage, State
 
 
-class Run:
+class PipelineRun:
     """Its methods are collective. `resume` comes first."""
 
     def __init__(

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PIXELS = 128
-_MOST_LABELS = 64
-_MOST_GROUPS = 64
+_MAX_LABELS = 64
+_MAX_GROUPS = 64
 _WORK_LIMIT = 40_000  # transfers
 
 
@@ -63,8 +63,8 @@ def draw_layout(
     placement = layout.place(shape)
     owners = _owners_in_plane(placement, rows, columns)
     bounds = (0, columns.shown, rows.shown, 0)
-    patches = list(itertools.islice(_patches(owners), _MOST_LABELS + 1))
-    labelled = len(patches) <= _MOST_LABELS
+    patches = list(itertools.islice(_patches(owners), _MAX_LABELS + 1))
+    labelled = len(patches) <= _MAX_LABELS
     # The 12 colours shift each time round, so that ranks 12 apart differ too.
     colours, palette = ((owners + owners // 12) % 12, "Set3") if labelled else (owners, "viridis")
     image = axes.imshow(colours, palette, extent=bounds, aspect="auto", interpolation="nearest")
@@ -105,7 +105,7 @@ def traffic_between_groups(plan: Plan) -> tuple[Array, int, bool]:
     """Elements from each group of ranks (row) to each (column), a group's size, and whether that is exact."""
     ranks = 1 + max(plan.src.mesh.highest_rank, plan.dst.mesh.highest_rank)
     effort = 1 + len(plan.receives(plan.dst.mesh.ranks[-1]))
-    width = math.ceil(ranks / max(2, min(_MOST_GROUPS, _WORK_LIMIT // effort)))
+    width = math.ceil(ranks / max(2, min(_MAX_GROUPS, _WORK_LIMIT // effort)))
     groups = math.ceil(ranks / width)
     matrix, exact = np.zeros((groups, groups)), True
     visits = max(1, _WORK_LIMIT // (effort * groups))

@@ -88,15 +88,15 @@ def test_without_checks_a_rank_that_has_no_room_still_tells_the_others():
 @pytest.mark.parametrize(
     ("call", "frozen", "named", "level"),
     [
-        ("t.gather()", "_Run.__init__", "the data of gather", "multiple"),
-        ("world.allreduce(whole)", "_Run.packed", "the data of allreduce", "multiple"),
+        ("t.gather()", "_NativeRun.__init__", "the data of gather", "multiple"),
+        ("world.allreduce(whole)", "_NativeRun.packed", "the data of allreduce", "multiple"),
         ("world.subgroup([1, 0])", "watchdog.ending_job_after", "make a communicator", "multiple"),
         ("world.subgroup([1, 0])", "watchdog.ending_job_after", "make a communicator", "funneled"),
     ],
 )
 def test_a_rank_that_freezes_inside_a_call_ends_the_job(call, frozen, named, level):
     source = f"""
-        from hpcparallel.comm.exchange.native import _Run
+        from hpcparallel.comm.exchange.native import _NativeRun
         from hpcparallel.comm.runtime import watchdog
         if world.rank == 1:
             {frozen} = lambda *given: time.sleep(100)
@@ -115,7 +115,7 @@ def test_a_channels_failed_send_is_raised_on_the_producer():
         try:
             if world.rank == 0:
                 mine = hp.zeros((9,), hp.Layout(channel.group.mesh("x")), group=channel.group)
-                messages._Run._send = lambda *given: 1 / 0
+                messages._MessagesRun._send = lambda *given: 1 / 0
                 channel.put(mine)
             else:
                 next(channel)

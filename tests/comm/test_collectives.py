@@ -105,8 +105,8 @@ def test_nan_spreads_through_min_and_max(world):
 
 
 def test_calls_past_the_largest_count_run_in_rounds(world, monkeypatch):
-    monkeypatch.setattr(native, "LARGEST_COUNT", 640)
-    monkeypatch.setattr(native, "LARGEST_ROUND", 320)
+    monkeypatch.setattr(native, "MAX_COUNT", 640)
+    monkeypatch.setattr(native, "MAX_ROUND", 320)
     parts = [of_rank(rank, 101 + rank) for rank in range(world.size)]
     assert_array_equal(world.allgather(parts[world.rank]), np.concatenate(parts))
     assert_array_equal(world.allgather(parts[world.rank][:97]), np.concatenate([part[:97] for part in parts]))

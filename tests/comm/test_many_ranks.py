@@ -12,12 +12,12 @@ def test_a_repeated_collective_plans_nothing_and_makes_few_calls():
         group = imagined_group(5000)
         for name, call in collectives(group).items():
             call()
-            plan, schedule.Schedule.__init__ = schedule.Schedule.__init__, None
+            plan, schedule.RoundSchedule.__init__ = schedule.RoundSchedule.__init__, None
             events = []
             sys.setprofile(lambda *_: events.append(1))
             call()
             sys.setprofile(None)
-            schedule.Schedule.__init__ = plan
+            schedule.RoundSchedule.__init__ = plan
             assert len(events) < 2000, (name, len(events))
     """
     succeeded(script_on(1, source, ROOT / "scripts/bench", timeout=120))

@@ -91,8 +91,8 @@ def test_a_timed_out_receive_consumes_nothing(world, ring):
 
 @pytest.mark.parametrize("nbytes", [63, 64, 65, 200])
 def test_a_message_past_the_largest_chunk_is_cut(world, ring, monkeypatch, nbytes):
-    monkeypatch.setattr(wire, "LARGEST_INLINE", 0)
-    monkeypatch.setattr(messages, "LARGEST_CHUNK", 64)
+    monkeypatch.setattr(wire, "MAX_INLINE", 0)
+    monkeypatch.setattr(messages, "MAX_CHUNK", 64)
     after, before = ring
     receiving = world.irecv(before)
     world.send(np.arange(nbytes, dtype="u1"), after)

@@ -39,7 +39,7 @@ def record_calls(monkeypatch):
 
         return start_and_record
 
-    for kind in (messages._Run, native._Run):
+    for kind in (messages._MessagesRun, native._NativeRun):
         monkeypatch.setattr(kind, "__init__", recording(kind.__init__))
     return made
 
@@ -48,7 +48,7 @@ def record_calls(monkeypatch):
 def apart(world, monkeypatch):
     """A group that shares no memory, as on a cluster, and that gathers as a large one does."""
     monkeypatch.setenv("HPCPARALLEL_SHARED_MEMORY", "0")
-    monkeypatch.setattr(steps, "FEWEST_RANKS_TO_GATHER", 2)
+    monkeypatch.setattr(steps, "MIN_RANKS_TO_GATHER", 2)
     plans.cached_plan.cache_clear()
     with hp.Group(world.comm) as group:
         yield group
@@ -100,8 +100,8 @@ def test_broadcast_and_allgather_are_mpis_own_on_one_node_too(world, monkeypatch
 @pytest.mark.parametrize("free_padding", [0, 1 << 30])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_very_uneven_pieces(apart, monkeypatch, dtype, free_padding, axis):
-    monkeypatch.setattr(native, "MOST_FREE_PADDING", free_padding)
-    monkeypatch.setattr(native, "LARGEST_ROUND", 1500)
+    monkeypatch.setattr(native, "MAX_FREE_PADDING", free_padding)
+    monkeypatch.setattr(native, "MAX_ROUND", 1500)
     rank, sizes = apart.rank, [(1, 0, 41, 2)[rank % 4] for rank in range(apart.size)]
     whole = np.moveaxis(np.arange(sum(sizes) * 3).reshape(-1, 3) % 50, 0, axis).astype(dtype, order="C")
     pieces = np.split(whole, np.cumsum(sizes)[:-1], axis)

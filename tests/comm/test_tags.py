@@ -16,7 +16,7 @@ def group(world, monkeypatch):
     """It has 4 tags for halos, channels and prepared moves, and 10 for messages."""
     if world.size == 1:
         pytest.skip("needs two ranks")
-    monkeypatch.setattr(tags, "MOST_TAGS", 20)
+    monkeypatch.setattr(tags, "MAX_TAGS", 20)
     with hp.Group(world.comm) as made:
         yield made
 

@@ -24,7 +24,7 @@ def planned(src, dst, shape=(SIDE, SIDE), **options):
 def few_steps(monkeypatch):
     monkeypatch.setattr(plans, "MAX_STEPS", 20_000)
     monkeypatch.setattr(costs, "_WORK_LIMIT", 100_000)
-    monkeypatch.setattr(costs, "_LARGEST_SAMPLE", 50)
+    monkeypatch.setattr(costs, "_MAX_SAMPLE", 50)
 
 
 @pytest.mark.parametrize("ranks", [10**6, 10**8])

@@ -108,8 +108,8 @@ def test_sections_give_the_same_files_and_shards(world, shared_path, monkeypatch
 def test_columns_are_planned_once_for_all_rounds(world, shared_path, monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 1024)
     monkeypatch.setattr(rounds, "FEW_RANKS", 0)
-    plans, plan = [], schedule.Schedule.__init__
-    monkeypatch.setattr(schedule.Schedule, "__init__", lambda *given: (plans.append(1), plan(*given))[1])
+    plans, plan = [], schedule.RoundSchedule.__init__
+    monkeypatch.setattr(schedule.RoundSchedule, "__init__", lambda *given: (plans.append(1), plan(*given))[1])
     whole, columns = numbered((1001, 128)).astype("f8"), hp.Layout(world.mesh("x"), None, "x")
     hp.save(shared_path / "a.h5", {"u": hp.distribute(whole, columns)}, max_buffer=8192)
     assert_holds(hp.load(shared_path / "a.h5", "u", columns, max_buffer=8192), whole)

@@ -12,6 +12,7 @@ from ...layout import Shape
 from ...layout.planner.move import Move
 from ...layout.planner.transfer import whole_transfer
 from ..runtime.context import CommContext
+from ..runtime.node import share_memory
 from ..runtime.observers import record
 from ..runtime.progress import Step, Steps
 from ..runtime.shared_memory import Segment
@@ -21,7 +22,7 @@ from .schedule import (
     Copies,
     Lists,
     Round,
-    Schedule,
+    RoundSchedule,
     Strides,
     chunks_of,
     copies_of,
@@ -32,11 +33,11 @@ from .transport import Route, Transport
 SLOTS = 2
 SLOT_BYTES = 1 << 20
 # Below this, MPI's own shared-memory path is as fast as the ring.
-SMALLEST_RING_CHUNK = 32 << 10
+MIN_RING_CHUNK = 32 << 10
 # The chunks of halos and messages, which have no ring to fit.
-LARGEST_CHUNK = 8 << 20
+MAX_CHUNK = 8 << 20
 # From this size, a face of a halo is worth a message of its own.
-LONE_VIEW = 32 << 10
+MIN_LONE_VIEW_BYTES = 32 << 10
 
 
 class Messages(Transport):
@@ -45,7 +46,9 @@ class Messages(Transport):
     With `adds`, which is the blocks' dtype, what arrives is added to the target.
     """
 
-    def __init__(self, rounds: Schedule[Round], wants_ring: bool = False, adds: DType | None = None) -> None:
+    def __init__(
+        self, rounds: RoundSchedule[Round], wants_ring: bool = False, adds: DType | None = None
+    ) -> None:
         self.rounds, self.wants_ring, self.adds, self.weight = rounds, wants_ring, adds, rounds.weight
         self.slots = min(SLOTS, rounds.count)
 
@@ -70,7 +73,7 @@ class Messages(Transport):
         ring = None
         if self.wants_ring:
             ring = route.ring if route.lease else _ring_of(route.context)
-        return _Run(self, route, ring, source, target).steps()
+        return _MessagesRun(self, route, ring, source, target).steps()
 
 
 def in_rounds(
@@ -83,25 +86,25 @@ def in_rounds(
 ) -> Messages:
     """A move within `max_buffer`. Another transport serves the ranks `elsewhere`: those of this node."""
     capacity = min(SLOT_BYTES, max_buffer // (3 * SLOTS))  # two slots each way, and the ring's beside them
-    is_large = itemsize <= capacity and min(capacity, move.largest * itemsize) >= SMALLEST_RING_CHUNK
+    is_large = itemsize <= capacity and min(capacity, move.largest * itemsize) >= MIN_RING_CHUNK
     make = _rounds(context, move, strides, itemsize, max(1, capacity // itemsize), capacity, None, elsewhere)
-    return Messages(Schedule(make, context.size), is_large and not elsewhere)
+    return Messages(RoundSchedule(make, context.size), is_large and not elsewhere)
 
 
 def at_once(
     context: CommContext, move: Move, strides: tuple[Strides, Strides], dtype: DType, adds: bool
 ) -> Messages:
     """A move that is all posted by its first step, and involves only the ranks that have transfers."""
-    limit = max(1, LARGEST_CHUNK // dtype.itemsize)
-    make = _rounds(context, move, strides, dtype.itemsize, limit, ALL_AT_ONCE, LONE_VIEW, ())
-    return Messages(Schedule(make, context.size), adds=dtype if adds else None)
+    limit = max(1, MAX_CHUNK // dtype.itemsize)
+    make = _rounds(context, move, strides, dtype.itemsize, limit, ALL_AT_ONCE, MIN_LONE_VIEW_BYTES, ())
+    return Messages(RoundSchedule(make, context.size), adds=dtype if adds else None)
 
 
 def whole_block(
     peer: int, shape: Shape, strides: Strides, itemsize: int, in_place: bool, sends: bool
 ) -> Messages:
     """Send or receive a block. One that MPI can use `in_place` is all posted by the first step."""
-    limit, capacity = max(1, LARGEST_CHUNK // itemsize), ALL_AT_ONCE if in_place else LARGEST_CHUNK
+    limit, capacity = max(1, MAX_CHUNK // itemsize), ALL_AT_ONCE if in_place else MAX_CHUNK
 
     def make(lists: Lists) -> Iterator[Round]:
         chunks = [
@@ -109,7 +112,7 @@ def whole_block(
         ]
         return rounds_of(chunks if sends else [], [] if sends else chunks, iter(()), capacity)
 
-    return Messages(Schedule(make, 1))
+    return Messages(RoundSchedule(make, 1))
 
 
 def _rounds(
@@ -143,7 +146,7 @@ def _rounds(
 
 
 def _new_ring(context: CommContext) -> Segment | None:
-    return context.node.share(SLOTS * SLOT_BYTES) if context.node.stages_in_shared_memory else None
+    return share_memory(context, SLOTS * SLOT_BYTES) if context.node.stages_in_shared_memory else None
 
 
 def _ring_of(context: CommContext) -> Segment | None:
@@ -153,14 +156,14 @@ def _ring_of(context: CommContext) -> Segment | None:
     return rings[0]
 
 
-class _Arrival(NamedTuple):
+class _PendingChunk(NamedTuple):
     step: Step
     chunk: Chunk
     staged: Array | None
     place_in_ring: bytearray | None
 
 
-class _Run:
+class _MessagesRun:
     """A chunk in the ring is announced by a message with its offset, and given back by an empty reply."""
 
     def __init__(
@@ -175,7 +178,7 @@ class _Run:
     def steps(self) -> Steps:
         route, source, target = self.route, self.source, self.target
         in_use: list[list[Step]] = [[] for _ in range(SLOTS)]
-        arriving: list[_Arrival] = []
+        arriving: list[_PendingChunk] = []
         last = None
         source.synchronize()
         for number, round_ in enumerate(self.plan.rounds):
@@ -202,9 +205,7 @@ class _Run:
         record(route.context, route.what, last.traffic)
 
     def _is_for_ring(self, chunk: Chunk) -> bool:
-        return (
-            self.ring is not None and chunk.nbytes >= SMALLEST_RING_CHUNK and chunk.peer in self.ring.starts
-        )
+        return self.ring is not None and chunk.nbytes >= MIN_RING_CHUNK and chunk.peer in self.ring.starts
 
     def _pack(self, chunk: Chunk, at: int, slot: int) -> tuple[int, Any, bool]:
         """The peer, the buffer to send, and whether that only says where the chunk lies in the ring."""
@@ -228,7 +229,7 @@ class _Run:
         )
         return [(send(buffer, peer, self.tag).Test, (peer,)), *steps]
 
-    def _receive(self, chunk: Chunk, at: int, slot: int) -> _Arrival:
+    def _receive(self, chunk: Chunk, at: int, slot: int) -> _PendingChunk:
         staged = place = None
         if self._is_for_ring(chunk):
             buffer: Any = (place := bytearray(8))
@@ -237,7 +238,7 @@ class _Run:
         else:
             at += self.plan.slots * self.slot_out + slot * self.slot_in
             buffer = staged = self.route.staging[at : at + chunk.nbytes]
-        return _Arrival(
+        return _PendingChunk(
             (self.comm.Irecv(buffer, chunk.peer, self.tag).Test, (chunk.peer,)), chunk, staged, place
         )
 
@@ -250,7 +251,7 @@ class _Run:
         self.source.synchronize()
         self.target.add(addends, [part for _, part in copies], self.plan.adds)
 
-    def _unpack(self, arriving: list[_Arrival]) -> Steps:
+    def _unpack(self, arriving: list[_PendingChunk]) -> Steps:
         """One at a time and in order: a sender may need its slot back before it can send a later one."""
         for step, chunk, staged, place in arriving:
             yield step

@@ -24,14 +24,14 @@ from ..runtime.mpi import MPI
 from ..runtime.observers import EVERYONE, Traffic, data_traffic, record
 from ..runtime.progress import Steps
 from .reductions import Reduction
-from .schedule import ALIGNMENT, Chunk, Copies, Lists, Schedule, Strides, aligned, chunks_of, copies_of
+from .schedule import ALIGNMENT, Chunk, Copies, Lists, RoundSchedule, Strides, aligned, chunks_of, copies_of
 from .transport import Route, Transport
 
 # MPI 3.1 counts in 32 bits.
-LARGEST_COUNT = 2**31 - 1
-LARGEST_ROUND = 64 << 20
+MAX_COUNT = 2**31 - 1
+MAX_ROUND = 64 << 20
 # Padding may double a round. Beyond that it pays only while latency is all that counts.
-MOST_FREE_PADDING = 64 << 10
+MAX_FREE_PADDING = 64 << 10
 
 
 class _Bundle:
@@ -57,13 +57,13 @@ class _Bundle:
                 self.padded == self.nbytes
                 and len(steps) == 1
                 and low < runs[1].offset
-                and high - low <= LARGEST_COUNT
+                and high - low <= MAX_COUNT
             ):
                 self.span, self.spacing = Strided(low, (), (), high - low), steps.pop()
 
     @property
     def is_skewed(self) -> bool:
-        return self.padded > 2 * self.nbytes + MOST_FREE_PADDING
+        return self.padded > 2 * self.nbytes + MAX_FREE_PADDING
 
     def padding(self) -> Copies:
         """The copies from chunks that lie end to end to chunks that are `widest` apart."""
@@ -76,7 +76,7 @@ class _Bundle:
         return copies
 
 
-class _Round(NamedTuple):
+class _NativeRound(NamedTuple):
     out: _Bundle
     into: _Bundle
     copies: Copies
@@ -111,10 +111,10 @@ class Native(Transport):
         times = {Call.Allgather: 2 * length, Call.Allreduce: 2, Call.Reduce_scatter: 2 * length + 1}.get(
             call, 1
         )
-        limit = max(1, min(max_buffer, LARGEST_ROUND) // (itemsize * times * (1 + self.widening)))
+        limit = max(1, min(max_buffer, MAX_ROUND) // (itemsize * times * (1 + self.widening)))
         limit, rank = max(1, move.largest) if call.is_pairwise else limit, context.rank
 
-        def make(lists: Lists) -> Iterator[_Round]:
+        def make(lists: Lists) -> Iterator[_NativeRound]:
             sends, receives, kept = _transfers(move, call, rank)
             outs = [chunks_of(one.peer, one.source_views(strides[0]), itemsize, limit, list) for one in sends]
             intos = [
@@ -133,10 +133,10 @@ class Native(Transport):
 
         line = self.submeshes.members(rank)
         self._next_in_line = [line[(line.index(rank) + 1) % length]] if line else []
-        self.rounds = Schedule(make if line else lambda _: iter(()), context.size)
+        self.rounds = RoundSchedule(make if line else lambda _: iter(()), context.size)
         self.weight = self.rounds.weight
 
-    def _round(self, out: _Bundle, into: _Bundle, copies: Copies) -> _Round:
+    def _round(self, out: _Bundle, into: _Bundle, copies: Copies) -> _NativeRound:
         call, others = self.call, self.submeshes.size - 1
         padding: Copies | None
         padding, extra, gaps_out, gaps_in = None, 0, out.nbytes * (not out.run), into.nbytes * (not into.run)
@@ -163,7 +163,7 @@ class Native(Transport):
             )
         weight = len(out.parts) + len(into.parts) + len(copies) + (len(out.counts) + len(into.counts)) // 2
         staging = out.nbytes, gaps_out, into.nbytes, gaps_in, extra and extra + 4 * ALIGNMENT
-        return _Round(out, into, copies, padding, data_traffic(sent, received), weight, staging)
+        return _NativeRound(out, into, copies, padding, data_traffic(sent, received), weight, staging)
 
     def uses_in_place(self, memory: Memory) -> bool:
         # MPI libraries differ in what they can add up on a GPU.
@@ -191,10 +191,10 @@ class Native(Transport):
 
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
         if comm := route.comms[self.submeshes] if route.lease else subcomm(route.context, self.submeshes):
-            steps = self._steps(route, _Run(self, comm, route.staging, source, target))
-            yield from self._with_roll_call(comm, steps) if route.lease else steps
+            steps = self._steps(route, _NativeRun(self, comm, route.staging, source, target))
+            yield from self._with_exit_check(comm, steps) if route.lease else steps
 
-    def _steps(self, route: Route, run: _Run) -> Steps:
+    def _steps(self, route: Route, run: _NativeRun) -> Steps:
         run.source.synchronize()
         run.target.synchronize()
         for round_ in self.rounds:
@@ -202,7 +202,7 @@ class Native(Transport):
             run.target.synchronize()
             record(route.context, route.what, round_.traffic)
 
-    def _with_roll_call(self, comm: MPI.Intracomm, steps: Steps) -> Steps:
+    def _with_exit_check(self, comm: MPI.Intracomm, steps: Steps) -> Steps:
         """A run without a vote hears from the next rank in line, so that one which has left is noticed."""
         told = comm.Isend(b"", (comm.rank - 1) % comm.size)
         heard = comm.Irecv(bytearray(), (comm.rank + 1) % comm.size)
@@ -212,7 +212,7 @@ class Native(Transport):
         yield told.Test, ()
 
 
-class _Run:
+class _NativeRun:
     """The buffers of one run. Each of its calls makes one round."""
 
     def __init__(
@@ -244,18 +244,18 @@ class _Run:
             else self.incoming[: into.nbytes]
         )
 
-    def finish(self, request: MPI.Request, round_: _Round) -> Steps:
+    def finish(self, request: MPI.Request, round_: _NativeRound) -> Steps:
         """Copy this rank's own elements while the call is under way, then take in what it brought."""
         self.target.copy_from(self.source, round_.copies)
         yield request.Test, ()
         if not self.lands_in_place(round_.into):
             self.target.unpack(self.incoming, round_.into.parts)
 
-    def bcast(self, round_: _Round) -> Steps:
+    def bcast(self, round_: _NativeRound) -> Steps:
         buffer = self.packed(round_.out) if round_.out.nbytes else self.landing(round_.into)
         return self.finish(self.comm.Ibcast(buffer, self.plan.root), round_)
 
-    def pairwise(self, round_: _Round) -> Steps:
+    def pairwise(self, round_: _NativeRound) -> Steps:
         out, into, call = round_.out, round_.into, self.plan.call
         # An empty slice has its array's address, and Open MPI takes two equal addresses for MPI_IN_PLACE.
         sent = self.packed(out) if out.nbytes else np.empty(0, np.uint8)
@@ -274,7 +274,7 @@ class _Run:
             self.comm.Iscatterv(all_sent if out.counts else None, received, self.plan.root), round_
         )
 
-    def allgather(self, round_: _Round) -> Steps:
+    def allgather(self, round_: _NativeRound) -> Steps:
         out, into, comm = round_.out, round_.into, self.comm
         if into.span and self.target.is_exposed:
             self.target.copy_from(self.source, round_.copies)
@@ -301,7 +301,7 @@ class _Run:
             HostMemory(joined).copy_from(HostMemory(gathered), round_.padding)
         self.target.unpack(joined, into.parts)
 
-    def reduce(self, round_: _Round) -> Steps:
+    def reduce(self, round_: _NativeRound) -> Steps:
         out, into, how = round_.out, round_.into, self.plan.reduction
         assert how
         scatters = self.plan.call is Call.Reduce_scatter and not out.is_skewed
@@ -335,11 +335,11 @@ class _Run:
             self.target.unpack(landing, into.parts)
 
 
-_CALLS: dict[Call, Callable[[_Run, _Round], Steps]] = {
-    Call.Bcast: _Run.bcast,
-    Call.Allgather: _Run.allgather,
-    **dict.fromkeys((Call.Alltoall, Call.Gather, Call.Scatter), _Run.pairwise),
-    **dict.fromkeys((Call.Allreduce, Call.Reduce_scatter), _Run.reduce),
+_CALLS: dict[Call, Callable[[_NativeRun, _NativeRound], Steps]] = {
+    Call.Bcast: _NativeRun.bcast,
+    Call.Allgather: _NativeRun.allgather,
+    **dict.fromkeys((Call.Alltoall, Call.Gather, Call.Scatter), _NativeRun.pairwise),
+    **dict.fromkeys((Call.Allreduce, Call.Reduce_scatter), _NativeRun.reduce),
 }
 
 

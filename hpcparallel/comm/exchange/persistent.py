@@ -15,6 +15,7 @@ from ..runtime import shared_memory
 from ..runtime.agreement import check_collective
 from ..runtime.context import CommContext
 from ..runtime.metadata import lease_tag
+from ..runtime.node import new_board, share_memory
 from ..runtime.shared_memory import Segment
 from . import messages
 from .prepared import PreparedMove, strides_for, suits_a_board
@@ -69,9 +70,9 @@ def _reserve(
     """Take a tag, and shared memory for the targets or else for a board. Collective, once agreed."""
     node = prepared.context.node
     prepared.lease = lease_tag(prepared.context)
-    segment = node.share(nbytes) if wants_targets else None
+    segment = share_memory(prepared.context, nbytes) if wants_targets else None
     if not segment and is_small and node.board and node.stages_in_shared_memory:
-        prepared.board = node.new_board()
+        prepared.board = new_board(prepared.context)
     return segment
 
 

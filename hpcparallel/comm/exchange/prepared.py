@@ -15,8 +15,8 @@ from ...layout.planner.move import DEFAULT_MAX_BUFFER, AlltoallvMove, Call, Move
 from ...layout.shapes import c_strides
 from ..runtime.agreement import check_collective
 from ..runtime.context import CommContext
-from ..runtime.node import BOARD_SLOT_BYTES
 from ..runtime.progress import Steps, Task, run_to_completion
+from ..runtime.shared_memory import BOARD_SLOT_BYTES
 from ..runtime.tags import Lease
 from . import messages
 from .native import Native

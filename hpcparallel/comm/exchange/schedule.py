@@ -23,9 +23,9 @@ ALL_AT_ONCE = math.inf
 """As a capacity: a single round, so that the transfer needs nothing more from this rank."""
 
 ALIGNMENT = 128  # of chunks in a staging slot
-_MOST_CHUNKS_IN_ROUND = 256
-_MOST_WEIGHT_KEPT = 8192
-_MOST_WEIGHT_FOR_A_PEER = 12
+_MAX_CHUNKS_IN_ROUND = 256
+_MAX_WEIGHT_KEPT = 8192
+_MAX_WEIGHT_FOR_A_PEER = 12
 
 
 class Chunk(NamedTuple):
@@ -65,7 +65,7 @@ class _AnyRound(Protocol):
 R = TypeVar("R", bound=_AnyRound)
 
 
-class Schedule(Generic[R]):
+class RoundSchedule(Generic[R]):
     """Rounds that are kept if they are few, and otherwise made afresh for each run, one by one.
 
     `staging` is the most that any round needs of each area, so that all can be allocated before a run.
@@ -75,7 +75,7 @@ class Schedule(Generic[R]):
         self._make, kept = make, list[R]()
         self.count = self.weight = 0
         self.staging: tuple[int, ...] = ()
-        most = _MOST_WEIGHT_KEPT + _MOST_WEIGHT_FOR_A_PEER * ranks
+        most = _MAX_WEIGHT_KEPT + _MAX_WEIGHT_FOR_A_PEER * ranks
         for round_ in make(Reused):
             self.count, self.weight = self.count + 1, self.weight + 1 + round_.weight
             self.staging = tuple(map(max, itertools.zip_longest(self.staging, round_.staging, fillvalue=0)))
@@ -132,7 +132,7 @@ def rounds_of(
     used = [0, 0]
     for _, same_turn in itertools.groupby(turns, key=operator.itemgetter(0)):
         chunks = [(way, chunk) for _, way, chunk in same_turn]
-        crowded = max(map(len, ways)) >= _MOST_CHUNKS_IN_ROUND and capacity < ALL_AT_ONCE
+        crowded = max(map(len, ways)) >= _MAX_CHUNKS_IN_ROUND and capacity < ALL_AT_ONCE
         if crowded or any(used[way] and used[way] + chunk.nbytes > capacity for way, chunk in chunks):
             # Our own elements often share cache lines with those just packed.
             yield Round(ways[0], ways[1], next(copies, []))

@@ -15,12 +15,11 @@ from ...layout.planner.move import Move
 from ...layout.planner.transfer import Transfer, View
 from ...layout.shapes import c_strides
 from ..runtime.context import CommContext
-from ..runtime.node import Board
 from ..runtime.observers import Traffic, data_traffic, observers, record
 from ..runtime.progress import Steps
-from ..runtime.shared_memory import COUNTER_BYTES, Meeting, Segment
+from ..runtime.shared_memory import COUNTER_BYTES, Board, Segment, SharedBarrier
 from .reductions import Reduction
-from .schedule import Lists, Schedule, Strides, copies_of
+from .schedule import Lists, RoundSchedule, Strides, copies_of
 from .transport import Route, Transport
 
 TARGET_OFFSET = 2 * COUNTER_BYTES
@@ -29,8 +28,8 @@ TARGET_OFFSET = 2 * COUNTER_BYTES
 # This much of the source stays in a core's cache while its elements go to several targets.
 _BYTES_READ_TOGETHER = 512 << 10
 # Less than for a private block, because the lines of a target pass between cores.
-_LEAST_BYTES_PAST_CACHE = 3 << 20
-_SMALLEST_PIECE = 16 << 10
+_MIN_BYTES_PAST_CACHE = 3 << 20
+_MIN_PIECE = 16 << 10
 _ROWS_IN_TABLE = 4096
 _ROWS_IN_A_WEIGHT = 64  # a row takes far less room than a part
 
@@ -54,12 +53,12 @@ class Direct(Transport):
         rank, starts = context.rank, segment.starts
         sends = [sent for sent in move.sends(rank) if sent.peer in starts]
         receives = [got for got in move.receives(rank) if got.peer in starts]
-        self._started = Meeting(segment, 0, rank, [sent.peer for sent in sends])
-        self._finished = Meeting(segment, COUNTER_BYTES, rank, [got.peer for got in receives])
+        self._started = SharedBarrier(segment, 0, rank, [sent.peer for sent in sends])
+        self._finished = SharedBarrier(segment, COUNTER_BYTES, rank, [got.peer for got in receives])
         self._targets, self._traffic = segment.whole, _traffic(sends, receives, itemsize)
-        self._past_cache = move.largest * itemsize >= _LEAST_BYTES_PAST_CACHE
+        self._past_cache = move.largest * itemsize >= _MIN_BYTES_PAST_CACHE
         transfers = sorted([move.keeps(rank), *sends], key=lambda sent: (sent.peer - rank) % context.size)
-        limit = max(1, max(_BYTES_READ_TOGETHER // len(transfers), _SMALLEST_PIECE) // itemsize)
+        limit = max(1, max(_BYTES_READ_TOGETHER // len(transfers), _MIN_PIECE) // itemsize)
 
         def copies(sent: Transfer) -> Iterator[tuple[Strided, Strided]]:
             target = c_strides(move.index_map.target_shape(move.target.local_shape(sent.peer)), itemsize)
@@ -75,7 +74,7 @@ class Direct(Transport):
             while rows := list(itertools.islice(pairs, _ROWS_IN_TABLE)):
                 yield _Table(table_of(rows), len(rows) // _ROWS_IN_A_WEIGHT)
 
-        self._tables = Schedule(make, context.size)
+        self._tables = RoundSchedule(make, context.size)
 
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
         assert isinstance(source, HostMemory)
@@ -116,16 +115,16 @@ class AcrossBoard(Transport):
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
         board = route.board
         assert board
-        meeting = board.data
-        slot = meeting.count % 2
+        barrier = board.data
+        slot = barrier.count % 2
         if type(source) is HostMemory:
             source.pack(self._shard, board.own[slot])
         else:
             source.synchronize()
             source.pack(self._shard, board.own[slot])
             source.synchronize()
-        if not meeting.arrive() or observers:
-            yield meeting.test, meeting
+        if not barrier.arrive() or observers:
+            yield barrier.test, barrier
         if type(target) is HostMemory:
             target.copy_from(board.memories[slot], self._copies)
         elif self._copies:
@@ -155,13 +154,13 @@ class BoardAllreduce(Transport):
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
         board, how = route.board, self._how
         assert board
-        meeting = board.data
-        slot = meeting.count % 2
+        barrier = board.data
+        slot = barrier.count % 2
         source.synchronize()
         source.pack(self._addend, board.own[slot])
         source.synchronize()
-        if not meeting.arrive() or observers:
-            yield meeting.test, meeting
+        if not barrier.arrive() or observers:
+            yield barrier.test, barrier
         addends = np.ndarray(
             self._shape, how.dtype, board.slots[slot], 0, (board.starts[1], how.dtype.itemsize)
         )

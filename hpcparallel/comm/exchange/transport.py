@@ -13,9 +13,8 @@ from ...dtypes import Array
 from ...layout.planner.move import SubMeshes
 from ..runtime.context import CommContext
 from ..runtime.mpi import MPI
-from ..runtime.node import Board
 from ..runtime.progress import Steps
-from ..runtime.shared_memory import Segment
+from ..runtime.shared_memory import Board, Segment
 from ..runtime.tags import Lease
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 from ...errors import ArgumentError
 from ...layout import Layout
@@ -15,10 +15,7 @@ from ..runtime.progress import Task, show_ranks, wait_until
 from ..runtime.tags import Lease
 from . import wire
 from .mailbox import Mailbox, Receiving, seconds
-from .tags import channel_tag, taken_tag
-
-if TYPE_CHECKING:
-    from ..groups import Group
+from .tags import ack_tag, channel_tag
 
 _VALUE, _TENSOR, _END = range(3)
 
@@ -28,10 +25,10 @@ class Carrier(Protocol):
 
     def carries(self, value: Any) -> bool: ...
 
-    def announce(self, channel: Channel, move: PreparedMove, value: Any) -> str:
+    def announce(self, channel: Any, move: PreparedMove, value: Any) -> str:
         """Prepare to send this producer's share, and return what the consumers must know of it."""
 
-    def expect(self, channel: Channel, move: PreparedMove, notices: Mapping[int, str]) -> Any:
+    def expect(self, channel: Any, move: PreparedMove, notices: Mapping[int, str]) -> Any:
         """Prepare to receive what the producers announced, and return the value that the move fills."""
 
 
@@ -39,7 +36,7 @@ carriers: list[Carrier] = []
 """The tensor package enters that of ShardedTensor here."""
 
 
-class Channel:
+class ChannelBase:
     """A queue from producers to consumers, made by `Group.channel`.
 
     Each value goes to one consumer, the least busy. A ShardedTensor is put by all producers together and
@@ -55,11 +52,10 @@ class Channel:
         consumers: Sequence[int],
         depth: int,
         layout: Layout | None,
-        group: Group | None,
     ) -> None:
-        self.producers, self.consumers, self.depth, self.group = producers, consumers, depth, group
+        self.producers, self.consumers, self.depth = producers, consumers, depth
         self.layout, self._mailbox, self._context, self._lease = layout, mailbox, mailbox.context, lease
-        self._tag, self._taken_tag = channel_tag(lease.number), taken_tag(lease.number)
+        self._tag, self._ack_tag = channel_tag(lease.number), ack_tag(lease.number)
         self._sending: list[Task] = []
         self._closed = False
         self._untaken: list[list[Receiving]] = []  # for each value put, the consumers' word on it
@@ -79,7 +75,7 @@ class Channel:
             raise ArgumentError("This producer has closed the channel, and can put nothing more into it.")
         self._raise_failed_sends()
         if not self._has_room():
-            awaited = {rank for words in self._untaken for word in words for rank in word.sources}
+            awaited = {rank for acks in self._untaken for ack in acks for rank in ack.sources}
             what = "room in a channel"
             wait_until(self._context, self._has_room, what, awaited, idle=True, timeout=seconds(timeout))
         if carrier := next((carrier for carrier in carriers if carrier.carries(value)), None):
@@ -87,7 +83,7 @@ class Channel:
         else:
             packet, takers = wire.pack(value), [self._least_busy()]
             self._mailbox.send(packet, takers[0], self._tag, _VALUE, snapshot=True)
-        self._untaken.append([self._mailbox.receive((rank,), self._taken_tag, "") for rank in takers])
+        self._untaken.append([self._mailbox.receive((rank,), self._ack_tag, "") for rank in takers])
         if not carrier or self._context.rank == self.producers[0]:  # a tensor counts once for each consumer
             self._context.undelivered += len(takers)
         self._mailbox.push()
@@ -136,11 +132,11 @@ class Channel:
             )
 
     def _has_room(self) -> bool:
-        self._untaken = [words for words in self._untaken if not all(word.test() for word in words)]
+        self._untaken = [acks for acks in self._untaken if not all(ack.test() for ack in acks)]
         return len(self._untaken) < self.depth
 
     def _least_busy(self) -> int:
-        load = Counter(rank for words in self._untaken for word in words for rank in word.sources)
+        load = Counter(rank for acks in self._untaken for ack in acks for rank in ack.sources)
         rank = min(self._turns, key=load.__getitem__)
         self._turns.remove(rank)
         self._turns.append(rank)
@@ -148,7 +144,7 @@ class Channel:
 
     def _acknowledge(self, producers: Sequence[int]) -> None:
         for producer in producers:
-            self._mailbox.send(wire.pack(None), producer, self._taken_tag)
+            self._mailbox.send(wire.pack(None), producer, self._ack_tag)
         self._context.undelivered -= 1
 
     def _put_tensor(self, carrier: Carrier, value: Any) -> Sequence[int]:

@@ -19,13 +19,13 @@ from ..runtime.mpi import MPI
 from ..runtime.observers import record_message
 from ..runtime.progress import Task, background, lock, poll_for, wait_until
 from ..runtime.tags import ENVELOPE_TAG, Lease
-from . import landing, wire
+from . import destinations, wire
 from .matching import Arrived, Posted
 from .payloads import Payload
 from .wire import Envelope, Packet
 
-_MOST_UNFINISHED_SENDS = 1024
-_SURELY_WHOLE = 512  # every MPI sends this many bytes in one piece
+_MAX_UNFINISHED_SENDS = 1024
+_MAX_EAGER_BYTES = 512  # every MPI sends this many bytes in one piece
 _SECONDS_TO_PUSH = 0.002
 # Data that is arriving gets at least this long for each chunk, however short the timeout.
 _SECONDS_OF_A_STALL = 0.5
@@ -133,7 +133,7 @@ class Receiving:
         header = arrival.envelope.header
         try:
             if self._out is not None:
-                self._targets = landing.targets_in(self._out, header, arrival.source)
+                self._targets = destinations.targets_in(self._out, header, arrival.source)
             if arrival.tensors is None:
                 self._fetch(arrival, self._targets or [None] * len(header.tensors), self._device)
         except Exception as error:
@@ -169,7 +169,7 @@ class Receiving:
     def _fetch(self, arrival: _Arrival, targets: list[Block | None], device: str | None) -> None:
         specs, context = arrival.envelope.header.tensors, self._mailbox.context
         tensors = [
-            landing.allocate(spec, device) if target is None else target
+            destinations.allocate(spec, device) if target is None else target
             for spec, target in zip(specs, targets, strict=True)
         ]
         payload = Payload(context, Lease(arrival.envelope.payload_tag), arrival.source, tensors, sends=False)
@@ -184,9 +184,9 @@ class Receiving:
             tensors = [self._placed(*each) for each in zip(tensors, header.tensors, targets, strict=True)]
         return wire.assemble(header.tree, iter(tensors))
 
-    def _placed(self, tensor: Block, spec: wire.Tensor, target: Block | None) -> Block:
+    def _placed(self, tensor: Block, spec: wire.TensorSpec, target: Block | None) -> Block:
         if target is None:
-            return landing.placed(tensor, spec, self._device)
+            return destinations.placed(tensor, spec, self._device)
         if target is not tensor:
             blocks.assign(target, tensor)
         return target
@@ -217,9 +217,9 @@ class Mailbox:
             with lock:
                 self._deliver(arrival)
             return self._copied
-        if len(self.unfinished) >= _MOST_UNFINISHED_SENDS:
+        if len(self.unfinished) >= _MAX_UNFINISHED_SENDS:
             wait_until(context, self._has_room, "earlier messages to be read")
-        if packet.nbytes <= wire.LARGEST_INLINE:
+        if packet.nbytes <= wire.MAX_INLINE:
             self._post(wire.seal(packet, tag, ticket), dst)
             return self._copied
         tensors = [blocks.copy_to(tensor, "cpu") for tensor in packet.tensors] if snapshot else packet.tensors
@@ -282,7 +282,7 @@ class Mailbox:
                 return False
             try:
                 source, data = status.Get_source(), bytearray(status.Get_count())
-                if len(data) <= _SURELY_WHOLE and not self._incoming:
+                if len(data) <= _MAX_EAGER_BYTES and not self._incoming:
                     message.Recv(data)
                     self._open(source, data)
                 else:
@@ -344,7 +344,7 @@ class Mailbox:
         return not self.unfinished
 
     def _has_room(self) -> bool:
-        return self._has_sent_all() or len(self.unfinished) < _MOST_UNFINISHED_SENDS
+        return self._has_sent_all() or len(self.unfinished) < _MAX_UNFINISHED_SENDS
 
     def _discard_arrivals(self) -> None:
         """MPI may give an unread message to a later communicator, or complain of it at the end."""

@@ -16,7 +16,7 @@ def channel_tag(channel: int) -> int:
     return -3 * channel - 1
 
 
-def taken_tag(channel: int) -> int:
+def ack_tag(channel: int) -> int:
     """For a consumer's word that it has taken a value."""
     return -3 * channel - 2
 

@@ -25,9 +25,9 @@ from ...layout import Shape
 from ...layout.limits import MAX_DIMENSIONS
 
 VERSION = 1
-DEEPEST_NESTING = 32
-LARGEST_HEADER = 16 << 20
-LARGEST_INLINE = 32 << 10
+MAX_NESTING = 32
+MAX_HEADER = 16 << 20
+MAX_INLINE = 32 << 10
 
 _MAGIC = b"hpcpara"
 _ALIGNMENT = 16
@@ -40,7 +40,7 @@ Tree: TypeAlias = Any
 """A value's structure in nested tuples and strings, with its tensors left out."""
 
 
-class Tensor(NamedTuple):
+class TensorSpec(NamedTuple):
     kind: str  # what it stands for: one of _TENSORS
     dtype: DType
     shape: Shape
@@ -50,7 +50,7 @@ class Tensor(NamedTuple):
 
 class Header(NamedTuple):
     tree: Tree
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorSpec, ...]
     nbytes: int
     has_device_data: bool
 
@@ -107,7 +107,7 @@ def unseal(data: bytearray) -> Envelope:
             f"A message has format {version}, not {VERSION}. Run one hpcparallel version on all ranks."
         )
     end = _PREFIX.size + length
-    if length > LARGEST_HEADER or xxh3_64_intdigest(data[_SEAL.size : end]) != checksum:
+    if length > MAX_HEADER or xxh3_64_intdigest(data[_SEAL.size : end]) != checksum:
         raise _damaged("its header fails the checksum")
     header = (_parse_cached if length < 1024 else _parse)(bytes(data[_PREFIX.size : end]))
     if len(data) != end + (0 if payload_tag else header.nbytes):
@@ -155,9 +155,9 @@ def _flatten(value: Any, tensors: list[Block], depth: int) -> Tree:
     if value is None or kind is str:
         return value
     if isinstance(value, tuple | list | dict):
-        if depth == DEEPEST_NESTING:
+        if depth == MAX_NESTING:
             raise MessageError(
-                f"A value may be nested {DEEPEST_NESTING} deep. This one is deeper, or contains itself."
+                f"A value may be nested {MAX_NESTING} deep. This one is deeper, or contains itself."
             )
         name = "tuple" if isinstance(value, tuple) else "list" if isinstance(value, list) else "dict"
         items = [part for item in value.items() for part in item] if isinstance(value, dict) else value
@@ -221,9 +221,9 @@ def _header_bytes(tree: Tree) -> tuple[bytes, int]:
         return [kind]
 
     text = json.dumps([without_tensors(tree), tensors], separators=(",", ":")).encode()
-    if _padded(len(text)) > LARGEST_HEADER:
+    if _padded(len(text)) > MAX_HEADER:
         raise MessageError(
-            f"A value's structure, scalars and strings may take {LARGEST_HEADER >> 20} MiB, and these take "
+            f"A value's structure, scalars and strings may take {MAX_HEADER >> 20} MiB, and these take "
             f"{len(text) >> 20} MiB.\nPut long lists of numbers in arrays, and long text in bytes."
         )
     found = text.ljust(_padded(len(text))), nbytes
@@ -245,7 +245,7 @@ def _parse(text: bytes) -> Header:
         tree, listed = json.loads(text)
         tensors, nbytes = [], 0
         for kind, dtype, shape, offset, device in listed:
-            tensors.append(tensor := Tensor(kind, dtypes.from_json(dtype), tuple(shape), nbytes, device))
+            tensors.append(tensor := TensorSpec(kind, dtypes.from_json(dtype), tuple(shape), nbytes, device))
             if offset != nbytes or not _is_possible(tensor):
                 raise ValueError(f"a tensor of shape {shape[:8]} at offset {offset}")
             nbytes += _padded(math.prod(shape) * tensor.dtype.itemsize)
@@ -263,7 +263,7 @@ def _parse(text: bytes) -> Header:
 _parse_cached = functools.lru_cache(maxsize=256)(_parse)
 
 
-def _is_possible(tensor: Tensor) -> bool:
+def _is_possible(tensor: TensorSpec) -> bool:
     kind, dtype, shape, _, device = tensor
     if kind == "scalar" and (shape or dtype.kind in "SU"):  # strings are sent as such
         return False
@@ -274,7 +274,7 @@ def _is_possible(tensor: Tensor) -> bool:
     return type(device) is str and math.prod(filter(None, shape)) * dtype.itemsize < 2**63
 
 
-def _check_tree(tree: Tree, tensors: Iterator[Tensor], depth: int, is_key: bool) -> None:
+def _check_tree(tree: Tree, tensors: Iterator[TensorSpec], depth: int, is_key: bool) -> None:
     """Raise unless `assemble` can make a value of it."""
     if tree is None or type(tree) is str:
         return
@@ -287,8 +287,8 @@ def _check_tree(tree: Tree, tensors: Iterator[Tensor], depth: int, is_key: bool)
             raise ValueError("it uses a tensor that it doesn't list")
         if is_key and (kind == "array" or tensor.dtype.type is np.void):
             raise ValueError("a dict has an array for a key")
-    elif depth == DEEPEST_NESTING:
-        raise ValueError(f"it is nested more than {DEEPEST_NESTING} deep")
+    elif depth == MAX_NESTING:
+        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
     elif kind == "tuple" or (not is_key and (kind == "list" or (kind == "dict" and len(tree) % 2))):
         for place in range(1, len(tree)):
             _check_tree(tree[place], tensors, depth + 1, is_key or (kind == "dict" and place % 2 == 1))

@@ -158,10 +158,10 @@ def _vote(
     """
     number, what = call
     if board := context.node.board:
-        meeting = board.vote
-        if not meeting.arrive(number) or observers:
-            wait_until(context, meeting.test, what, idle=True, timeout=timeout)
-        if meeting.is_unanimous and not error:
+        vote = board.vote
+        if not vote.arrive(number) or observers:
+            wait_until(context, vote.test, what, idle=True, timeout=timeout)
+        if vote.is_unanimous and not error:
             return
     votes = array.array("q", (number, ~number, context.size - context.rank if error else 0, 0))
     request = context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX)

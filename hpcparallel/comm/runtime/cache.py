@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-_MOST_ENTRIES = 256
+_MAX_ENTRIES = 256
 
 
 class WeightedCache:
@@ -24,7 +24,7 @@ class WeightedCache:
     def add(self, key: Hashable, value: Any, weight: int) -> None:
         self._entries[key] = value, weight
         self._room -= weight
-        while len(self._entries) > _MOST_ENTRIES or (self._room < 0 and len(self._entries) > 1):
+        while len(self._entries) > _MAX_ENTRIES or (self._room < 0 and len(self._entries) > 1):
             self._room += self._entries.popitem(last=False)[1][1]
 
     def clear(self) -> None:

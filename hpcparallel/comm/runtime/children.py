@@ -25,7 +25,7 @@ def _leave_the_job() -> None:
             context.refusal = _refusal
     progress.background.clear()
     progress.exit_detectors.clear()
-    _outlive_usr1()
+    _survive_usr1()
     atexit.unregister(mpi.finalize_after_python)
     if mpi.finalizes and hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)  # skips the MPI library's destructors, and keeps the status
@@ -50,7 +50,7 @@ def _exit_before_mpi4py_finalizes() -> None:
         os._exit(1 if hasattr(sys, "last_value") else lifecycle.exit_status)
 
 
-def _outlive_usr1() -> None:
+def _survive_usr1() -> None:
     """A scheduler warns a rank's children too, and a Pool waits for ever for the task of a dead worker."""
     if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
         signal.signal(signal.SIGUSR1, lambda *_: None)  # SIG_IGN would pass on to other programs
@@ -59,4 +59,4 @@ def _outlive_usr1() -> None:
 # A worker that was spawned gets here as it imports the rank's script.
 if TAKEN in os.environ and any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
     with contextlib.suppress(ValueError):  # only the main thread may
-        _outlive_usr1()
+        _survive_usr1()

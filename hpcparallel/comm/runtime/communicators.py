@@ -20,13 +20,13 @@ from .progress import lock, poll_for, timed_out, wait_until
 from .settings import longest_wait
 from .tags import Lease
 
-_MOST_SUBCOMMS = 16
+_MAX_SUBCOMMS = 16
 _SECONDS_TO_FINISH = 1.0
 _NEEDED_TO_OPEN_A_GROUP = 6  # it keeps four at most, and MPI makes more for a moment
 
 
 @contextlib.contextmanager
-def explaining_no_room() -> Iterator[None]:
+def translate_no_room_errors() -> Iterator[None]:
     """Around calls that make communicators."""
     try:
         yield
@@ -36,7 +36,7 @@ def explaining_no_room() -> Iterator[None]:
 
 def require_room_for_group() -> None:
     """Not collective. MPI can't always undo a group that is half made, so this tries on this rank alone."""
-    with lock, explaining_no_room(), contextlib.ExitStack() as trial:
+    with lock, translate_no_room_errors(), contextlib.ExitStack() as trial:
         for _ in range(_NEEDED_TO_OPEN_A_GROUP):
             trial.callback(MPI.COMM_SELF.Dup().Free)
 
@@ -57,7 +57,7 @@ def subcomm(context: CommContext, submeshes: SubMeshes) -> MPI.Intracomm:
     known = context.subcomms
     if (comm := known.pop(submeshes, None)) is None:
         comm = split(context, submeshes.members(context.rank))
-        if len(known) == _MOST_SUBCOMMS:
+        if len(known) == _MAX_SUBCOMMS:
             known.pop(next(iter(known))).free()
     known[submeshes] = comm
     return comm

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import weakref
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import AbandonedError, ArgumentError, LayoutError
 from ...layout import Layout
@@ -16,10 +16,8 @@ from . import failures, threads
 from .cache import WeightedCache
 from .mpi import MPI
 from .progress import complete, poll_for
+from .shared_memory import NodeState
 from .tags import NOTICE_TAG, Lease, Tags
-
-if TYPE_CHECKING:
-    from .node import Node
 
 _SECONDS_TO_SEND_NOTICES = 0.2
 
@@ -37,7 +35,7 @@ class CommContext:
     whose call makes this one.
     """
 
-    node: Node
+    node: NodeState
 
     def __init__(self, comm: MPI.Intracomm, parent: CommContext | None = None) -> None:
         self.rank, self.size = comm.rank, comm.size

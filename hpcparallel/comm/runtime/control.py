@@ -20,7 +20,7 @@ from .observers import EVERYONE, Traffic, observers, record
 from .progress import complete
 
 _FIRST_BYTES = 512
-_LARGEST_UNCHECKED = 256 << 10
+_MAX_UNCHECKED = 256 << 10
 
 
 def broadcast_bytes(context: CommContext, data: bytes, root: int) -> bytearray:
@@ -81,7 +81,7 @@ def allgather_json(context: CommContext, value: Any) -> list[Any]:
 
 def _buffer(context: CommContext, nbytes: int) -> bytearray:
     """One of the same size on all ranks. Their vote is past, so a large one needs a check of its own."""
-    if nbytes <= _LARGEST_UNCHECKED:
+    if nbytes <= _MAX_UNCHECKED:
         return bytearray(nbytes)
     buffer = bytearray()
     with contextlib.suppress(MemoryError):

@@ -10,7 +10,7 @@ from .mpi import MPI, exception_with_message
 
 E = TypeVar("E", bound=BaseException)
 
-_LONGEST_TEXT = 20_000
+_MAX_TEXT = 20_000
 
 
 def describe(error: BaseException) -> dict[str, Any]:
@@ -19,8 +19,8 @@ def describe(error: BaseException) -> dict[str, Any]:
     return {
         "ours": ours[0] if ours else None,
         "theirs": [[kind.__module__, kind.__qualname__] for kind in kinds if not issubclass(kind, Error)],
-        "text": (str(error) if ours else f"{type(error).__name__}: {error}")[:_LONGEST_TEXT],
-        "traceback": "".join(traceback.format_exception(error))[-_LONGEST_TEXT:],
+        "text": (str(error) if ours else f"{type(error).__name__}: {error}")[:_MAX_TEXT],
+        "traceback": "".join(traceback.format_exception(error))[-_MAX_TEXT:],
         "errno": error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None,
     }
 

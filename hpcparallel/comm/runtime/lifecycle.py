@@ -97,11 +97,11 @@ def _leave() -> None:
                 votes[context] = leave(context)
         return everyone.Test() and not votes
 
-    _linger(all_have_left)
-    _linger(detector.is_settled)
+    _wait_without_limit(all_have_left)
+    _wait_without_limit(detector.is_settled)
     totals = array.array("q", (sum(context.undelivered for context in open_contexts), bool(exit_status)))
     last = detector.comm.Iallreduce(MPI.IN_PLACE, totals)
-    _linger(lambda: detector.is_settled() and last.Test())
+    _wait_without_limit(lambda: detector.is_settled() and last.Test())
     lost, failing_ranks = totals
     if lost > 0 and not failing_ranks and rank == 0:
         abort(f"hpcparallel: {describe_loss(lost)}")
@@ -116,7 +116,7 @@ def _end_out_of_step(everyone: MPI.Request, status: int) -> NoReturn:
     if exit_status == Stopped.STATUS:
         # Slurm reports an abort as a kill, so there a job is requeued only if each rank ends by itself.
         status, seconds = Stopped.STATUS, longest_wait() if is_task_of_srun() else 0
-    _linger(lambda: everyone.Test() or time.monotonic() - start > seconds)
+    _wait_without_limit(lambda: everyone.Test() or time.monotonic() - start > seconds)
     abort(
         f"hpcparallel: rank {MPI.COMM_WORLD.rank} ended in the middle of a collective call; ending the job.",
         status,
@@ -124,7 +124,7 @@ def _end_out_of_step(everyone: MPI.Request, status: int) -> NoReturn:
     )
 
 
-def _linger(test: Callable[[], bool]) -> None:
+def _wait_without_limit(test: Callable[[], bool]) -> None:
     """No time limit applies: other ranks may have days of work left."""
     while not test():
         progress.advance_background()

@@ -17,15 +17,15 @@ class Traffic(NamedTuple):
 EVERYONE = -1
 
 
-class Counted(Protocol):
+class TrafficCounter(Protocol):
     bytes_received: int
 
 
 class Observer(Protocol):
-    def moved(self, context: Counted, what: object, traffic: Traffic) -> None:
+    def moved(self, context: TrafficCounter, what: object, traffic: Traffic) -> None:
         """Called once the bytes have left or arrived."""
 
-    def waiting(self, context: Counted, what: object) -> AbstractContextManager[object]:
+    def waiting(self, context: TrafficCounter, what: object) -> AbstractContextManager[object]:
         """Entered for the length of each wait, even one that ends at once."""
 
 
@@ -36,13 +36,13 @@ def data_traffic(sent: Mapping[int, int], received: Mapping[int, int]) -> Traffi
     return Traffic(sent, received, sum(received.values()))
 
 
-def record(context: Counted, what: object, traffic: Traffic) -> None:
+def record(context: TrafficCounter, what: object, traffic: Traffic) -> None:
     context.bytes_received += traffic.data_received
     for observer in observers:
         observer.moved(context, what, traffic)
 
 
-def record_message(context: Counted, peer: int, sent: int, received: int) -> None:
+def record_message(context: TrafficCounter, peer: int, sent: int, received: int) -> None:
     """`record` for one envelope. It describes the traffic only if someone listens, as that takes time."""
     if observers:
         record(context, "a message", data_traffic({peer: sent}, {peer: received}))

@@ -17,7 +17,7 @@ from ...errors import RankLeftError, WaitTimeoutError
 from . import threads
 from .liveness import ExitDetector
 from .mpi import MPI
-from .observers import Counted, observers
+from .observers import TrafficCounter, observers
 from .settings import longest_wait
 
 Test: TypeAlias = Callable[[], object]
@@ -28,16 +28,16 @@ Steps: TypeAlias = Iterator[Step]
 _READY: Step = (lambda: True), ()
 _SPINS = range(1, 200)
 _SPINS_BETWEEN_ADVANCES = 16
-_MOST_ADVANCED_AT_ONCE = 64
+_MAX_ADVANCED_AT_ONCE = 64
 _SECONDS_BEFORE_SLEEPING = 0.02
-_LONGEST_SLEEP = 0.001
+_MAX_SLEEP = 0.001
 _SECONDS_BEFORE_NOTICE = 30.0
 _SECONDS_BEFORE_ASKING = 0.5
 _SECONDS_BETWEEN_INQUIRIES = 0.02
 _SECONDS_FOR_LAST_MESSAGES = 1.0
 
 
-class Context(Counted, Protocol):
+class WaitContext(TrafficCounter, Protocol):
     """What a wait needs of its group."""
 
     rank: int
@@ -65,7 +65,7 @@ exit_detectors: list[ExitDetector] = []
 
 
 def wait_until(
-    context: Context,
+    context: WaitContext,
     test: Test,
     what: object,
     peers: Iterable[int] = (),
@@ -89,7 +89,7 @@ def wait_until(
 
 
 def complete(
-    context: Context,
+    context: WaitContext,
     request: MPI.Request,
     what: object,
     *buffers: object,
@@ -104,7 +104,7 @@ def complete(
         raise
 
 
-def run_to_completion(context: Context, steps: Steps, what: object) -> None:
+def run_to_completion(context: WaitContext, steps: Steps, what: object) -> None:
     try:
         for test, peers in steps:
             if observers or not test():
@@ -116,7 +116,7 @@ def run_to_completion(context: Context, steps: Steps, what: object) -> None:
 
 def advance_background() -> None:
     with lock:
-        for work in list(itertools.islice(background, _MOST_ADVANCED_AT_ONCE)):
+        for work in list(itertools.islice(background, _MAX_ADVANCED_AT_ONCE)):
             if work in background:
                 background.move_to_end(work)
                 work.advance()
@@ -131,7 +131,7 @@ class Task:
 
     is_moving_data = True
 
-    def __init__(self, context: Context, steps: Steps, what: object, is_collective: bool) -> None:
+    def __init__(self, context: WaitContext, steps: Steps, what: object, is_collective: bool) -> None:
         self.done = False
         self.error: BaseException | None = None
         self.context, self.is_collective = context, is_collective
@@ -179,7 +179,7 @@ class Task:
         background.pop(self, None)
 
 
-def finish_collective_tasks(context: Context) -> None:
+def finish_collective_tasks(context: WaitContext) -> None:
     """Wait for the moves that a group's ranks have started together."""
     with lock:
         tasks = [work for work in background if isinstance(work, Task) and work.context is context]
@@ -198,7 +198,9 @@ def _spin(test: Test) -> bool:
 
 
 class _Wait:
-    def __init__(self, context: Context, what: object, peers: Iterable[int], timeout: float | None) -> None:
+    def __init__(
+        self, context: WaitContext, what: object, peers: Iterable[int], timeout: float | None
+    ) -> None:
         self.context, self.what, self.peers, self.timeout = context, what, peers, timeout
         self.limit = longest_wait() if timeout is None else timeout
         self.next_notice = min(_SECONDS_BEFORE_NOTICE, self.limit / 2 if timeout is None else self.limit)
@@ -257,7 +259,9 @@ class _Wait:
         return f"{self.what} ({show_ranks(peers)})" if peers else str(self.what)
 
 
-def timed_out(context: Context, seconds: float, what: object, is_setting: bool = True) -> WaitTimeoutError:
+def timed_out(
+    context: WaitContext, seconds: float, what: object, is_setting: bool = True
+) -> WaitTimeoutError:
     remedy = "\nIf it is only slow, raise HPCPARALLEL_TIMEOUT." if is_setting else ""
     return WaitTimeoutError(f"rank {context.rank} timed out after {seconds:g} s waiting for {what}.{remedy}")
 
@@ -272,14 +276,14 @@ def poll_for(test: Test, seconds: float) -> bool:
     return True
 
 
-def rest(seconds: float = _LONGEST_SLEEP) -> None:
+def rest(seconds: float = _MAX_SLEEP) -> None:
     """Give up the core for a moment, unless data is on its way."""
     with lock:
         is_busy = any(work.is_moving_data for work in background)
     if is_busy:
         os.sched_yield()
     else:
-        time.sleep(min(seconds, _LONGEST_SLEEP))
+        time.sleep(min(seconds, _MAX_SLEEP))
 
 
 def show_ranks(ranks: Collection[int]) -> str:

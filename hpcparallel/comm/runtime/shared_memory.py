@@ -5,19 +5,16 @@ from __future__ import annotations
 import array
 import contextlib
 import importlib
-import itertools
-import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ...device.addresses import map_shared
+from ...device.host import HostMemory
 from ...dtypes import Array
-from . import control
-from .context import CommContext
 from .mpi import MPI
 
 COUNTER_BYTES = 128  # a pair of cache lines, which processors fetch together
+BOARD_SLOT_BYTES = 64 << 10
 _ALIKE = -1
 
 meet: Callable[[Array, int, bytes, int, int], int] | None = None
@@ -36,31 +33,7 @@ class Segment(NamedTuple):
     starts: Mapping[int, int]
 
 
-def share(
-    context: CommContext, comm: MPI.Intracomm, ranks: Sequence[int], nbytes: int | None
-) -> Segment | None:
-    """Zeroed memory, or None on the whole node if any rank declines or fails. Collective, once agreed.
-
-    It is a file with no name, so a killed job leaves nothing behind. Peers open it through /proc, which the
-    kernel allows only to the same user. Its pages are reserved, so a shortage is no SIGBUS later.
-    """
-    with contextlib.ExitStack() as files:
-        address = _create(files) if comm.rank == 0 and nbytes is not None else (0, 0, 0, 0)
-        pages = 0 if nbytes is None else max(1, -(-nbytes // mmap.PAGESIZE))
-        rows = control.allgather_ints(context, pages * mmap.PAGESIZE, *address, comm=comm)
-        sizes, address, segment = rows[:, 0].tolist(), rows[0, 1:].tolist(), None
-        if not all(sizes) or not address[0]:
-            return None
-        *starts, total = itertools.accumulate(sizes, initial=0)
-        with contextlib.suppress(OSError):
-            fd, start, size = _open(files, *address), starts[comm.rank], sizes[comm.rank]
-            whole, own = map_shared(fd, 0, total), map_shared(fd, start, size)
-            os.posix_fallocate(fd, start, size)  # each rank its own, so that they lie near its core
-            segment = Segment(whole, own, dict(zip(ranks, starts, strict=True)))
-        return segment if control.allgather_ints(context, segment is not None, comm=comm).all() else None
-
-
-def _create(files: contextlib.ExitStack) -> Sequence[int]:
+def create_file(files: contextlib.ExitStack) -> Sequence[int]:
     """Where another process finds a new file, and how it recognises it. Zeros if none can be made."""
     with contextlib.suppress(OSError, AttributeError):  # not every build of Python has memfd_create
         files.callback(os.close, fd := os.memfd_create("hpcparallel"))
@@ -69,7 +42,7 @@ def _create(files: contextlib.ExitStack) -> Sequence[int]:
     return 0, 0, 0, 0
 
 
-def _open(files: contextlib.ExitStack, pid: int, number: int, *identity: int) -> int:
+def open_file(files: contextlib.ExitStack, pid: int, number: int, *identity: int) -> int:
     """In another container the same numbers may name another file, so look before opening it."""
     files.callback(os.close, handle := os.open(f"/proc/{pid}/fd/{number}", os.O_PATH))
     if _identity(os.fstat(handle)) != identity:
@@ -82,7 +55,7 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev % 2**63, status.st_ino % 2**63
 
 
-class Meeting:
+class SharedBarrier:
     """A point that this rank and `peers` pass again and again. Each has a counter at `offset` in its part.
 
     What a rank wrote before it arrived is visible to each peer that has seen it arrive. Iterating gives a
@@ -117,3 +90,39 @@ class Meeting:
     def __iter__(self) -> Iterator[int]:
         if self._outcome >= 0:
             yield self._peers[self._outcome]
+
+
+class Board:
+    """Where a group that lies on one node votes, and passes small blocks. Each rank has two slots.
+
+    Every rank comes to every meeting. So when one fills a slot again, all have finished reading it.
+    """
+
+    def __init__(self, segment: Segment, rank: int) -> None:
+        others = [peer for peer in segment.starts if peer != rank]
+        self.vote, self.data = (SharedBarrier(segment, at, rank, others) for at in (0, COUNTER_BYTES))
+        self.starts = segment.starts
+        # For each of the two slots: the bytes from rank 0's on, so that `starts` lead to the others'.
+        self.slots = [segment.whole[2 * COUNTER_BYTES + turn * BOARD_SLOT_BYTES :] for turn in range(2)]
+        self.own = [slots[self.starts[rank] :][:BOARD_SLOT_BYTES] for slots in self.slots]
+        self.memories = [HostMemory(slots) for slots in self.slots]
+
+
+class NodeState:
+    """The ranks of a group that are on this rank's node, and the memory that they share.
+
+    `ranks` are in the group's numbering, and `rank` is this one's position among them. `comm` connects them,
+    and is null if the whole group is on one node.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.comm = MPI.Intracomm()
+        self.rank = 0
+        self.ranks: Sequence[int] = (rank,)
+        self.shares_memory = self.stages_in_shared_memory = False
+        self.board: Board | None = None
+        self.rings: list[Segment | None] = []  # the ring of blocking moves, once a move has asked for it
+
+    def close(self) -> None:
+        self.comm.free()
+        self.board, self.rings = None, []

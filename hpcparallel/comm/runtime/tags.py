@@ -8,7 +8,7 @@ from ...dtypes import Array
 from .mpi import MPI
 
 ENVELOPE_TAG, NOTICE_TAG = 0, 1
-MOST_TAGS = 1 << 21
+MAX_TAGS = 1 << 21
 
 
 class Lease:
@@ -27,7 +27,7 @@ class Tags:
     """The lower half is for what the ranks prepare together, and the upper half for single messages."""
 
     def __init__(self) -> None:
-        half = min(MOST_TAGS, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 4 * 2
+        half = min(MAX_TAGS, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 4 * 2
         self.shared = range(2, half, 2)  # each comes with the tag after it, for replies
         self.single = range(half, 2 * half)
         self._shared_leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()

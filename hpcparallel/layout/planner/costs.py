@@ -18,7 +18,7 @@ from .move import DEFAULT_MAX_BUFFER, Move, Summation
 
 # Totals visit ranks for this many steps, then scale up.
 _WORK_LIMIT = 1_700_000
-_LARGEST_SAMPLE = 10_000
+_MAX_SAMPLE = 10_000
 
 _Figures: TypeAlias = tuple[int, int, bool]
 """Elements, messages, and whether both are exact."""
@@ -137,7 +137,7 @@ def _total(
     count: int, rank_at: Callable[[int], int], measure: Callable[[int], _Figures], each: int, steps: int
 ) -> _Figures:
     """Add up figures over `count` ranks, or over as many as `steps` allow. A rank takes at least `each`."""
-    rows, visits = [], count if count * each <= steps else min(count, _LARGEST_SAMPLE)
+    rows, visits = [], count if count * each <= steps else min(count, _MAX_SAMPLE)
     try:
         with step_budget(steps):
             for place in counted(random.Random(0).sample(range(count), visits), each):

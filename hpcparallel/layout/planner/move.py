@@ -19,8 +19,8 @@ from .transfer import LocalIndexer, Span, Transfer, transfer_of, whole_transfer
 DEFAULT_MAX_BUFFER = 32 << 20
 
 # Above both of these, pairwise messages that overlap with their packing beat one MPI call.
-LARGEST_ALLTOALL_SHARD = 256 << 10
-LARGEST_ALLTOALL_PIECE = 4 << 10
+MAX_ALLTOALL_SHARD = 256 << 10
+MAX_ALLTOALL_PIECE = 4 << 10
 
 
 class Call(enum.Enum):
@@ -141,7 +141,7 @@ class Move:
             return None
         call, submeshes = self.collective
         if call.is_pairwise:
-            small = max(LARGEST_ALLTOALL_SHARD, LARGEST_ALLTOALL_PIECE * submeshes.size)
+            small = max(MAX_ALLTOALL_SHARD, MAX_ALLTOALL_PIECE * submeshes.size)
             return call if self.largest * itemsize <= min(small, max_buffer // 2, 1 << 30) else None
         if call is Call.Allgather and max_buffer < (submeshes.size + 1) * itemsize:
             return None

@@ -15,7 +15,7 @@ from .reshape import ReshapeMap
 from .transfer import Transfer
 
 # With fewer ranks, a root's own messages are as fast as a Gather or a Scatter.
-FEWEST_RANKS_TO_GATHER = 32
+MIN_RANKS_TO_GATHER = 32
 # Up to here, whoever has the data may as well send it to each copy.
 _FEW_COPIES = 2
 
@@ -59,7 +59,7 @@ def _collective(shape: Shape, src: Layout, dst: Layout) -> Collective | None:
         if dropped and added in ((), dropped):
             return Collective(Call.Alltoall if added else Call.Allgather, SubMeshes(src.mesh, dropped))
     for call, one, many in ((Call.Gather, target, source), (Call.Scatter, source, target)):
-        is_spread = many.cell_count == many.mesh.size >= FEWEST_RANKS_TO_GATHER
+        is_spread = many.cell_count == many.mesh.size >= MIN_RANKS_TO_GATHER
         if is_spread and one.mesh.size == 1 and many.cell(one.mesh.ranks[0]) is not None:
             return Collective(call, _all_of(many.mesh))
     everyone = _all_of(dst.mesh)

@@ -6,20 +6,20 @@ from ...device import blocks
 from ...device.blocks import Block
 from ...errors import ArgumentError, MismatchError
 from . import wire
-from .wire import Tensor
+from .wire import TensorSpec
 
 
-def allocate(spec: Tensor, device: str | None = None) -> Block:
+def allocate(spec: TensorSpec, device: str | None = None) -> Block:
     return blocks.empty(spec.shape, spec.dtype, _home(spec, device))
 
 
-def placed(tensor: Block, spec: Tensor, device: str | None = None) -> Block:
+def placed(tensor: Block, spec: TensorSpec, device: str | None = None) -> Block:
     """`tensor`, or a copy of it on the device where it belongs."""
     home = _home(spec, device)
     return tensor if blocks.device_of(tensor) == home else blocks.copy_to(tensor, home)
 
 
-def _home(spec: Tensor, device: str | None) -> str:
+def _home(spec: TensorSpec, device: str | None) -> str:
     return blocks.resolve(device if device and spec.kind == "array" else spec.device)
 
 
@@ -28,7 +28,7 @@ def targets_in(out: Any, header: wire.Header, source: int) -> list[Block | None]
     targets: dict[int, Block] = {}
 
     def fit(sent: Any, given: Any, where: str) -> None:
-        if isinstance(sent, Tensor) and (sent.kind == "array" or blocks.is_block(given)):
+        if isinstance(sent, TensorSpec) and (sent.kind == "array" or blocks.is_block(given)):
             block = blocks.as_block(given) if blocks.is_block(given) else None
             if block is None or (block.shape, block.dtype) != (sent.shape, sent.dtype):
                 raise _misfit(sent, given, where, source)
@@ -40,7 +40,7 @@ def targets_in(out: Any, header: wire.Header, source: int) -> list[Block | None]
                 raise _misfit(sent, given, where, source)
             for key, item in sent.items():
                 fit(item, given[key], f"{where}[{key!r}]")
-        elif isinstance(sent, tuple | list) and not isinstance(sent, Tensor):
+        elif isinstance(sent, tuple | list) and not isinstance(sent, TensorSpec):
             if not isinstance(given, tuple | list) or len(given) != len(sent):
                 raise _misfit(sent, given, where, source)
             for index, item in enumerate(sent):
@@ -54,7 +54,7 @@ def targets_in(out: Any, header: wire.Header, source: int) -> list[Block | None]
 
 def _misfit(sent: Any, given: Any, where: str, source: int) -> MismatchError:
     def show(value: Any) -> str:
-        if isinstance(value, Tensor) or blocks.is_block(value):
+        if isinstance(value, TensorSpec) or blocks.is_block(value):
             return f"a {value.dtype} array of shape {value.shape}"
         if isinstance(value, dict):
             return f"a dict with keys {list(value)}"

@@ -12,26 +12,26 @@ from .mpi import MPI
 from .observers import Traffic, record
 from .progress import complete
 
-_MOST_BYTES = 2**31 - 1  # MPI 3.1 counts in 32 bits
+_MAX_BYTES = 2**31 - 1  # MPI 3.1 counts in 32 bits
 _WHAT = "a delivery"
 
 
-def deliver(context: CommContext, parcels: Mapping[int, bytes | bytearray]) -> dict[int, memoryview]:
+def deliver(context: CommContext, messages: Mapping[int, bytes | bytearray]) -> dict[int, memoryview]:
     """Give each rank its parcel, and return this rank's by sender, without the empty ones. Collective.
 
     For the ranks that it has nothing to do with, a rank spends no Python time.
     """
     if context.size == 1:
-        return {0: memoryview(parcels[0])} if parcels.get(0) else {}
+        return {0: memoryview(messages[0])} if messages.get(0) else {}
     with propagate_errors(context, "deliver") as counted:
         sent = np.zeros(context.size, np.int64)
-        sent[list(parcels)] = list(map(len, parcels.values()))
-        outgoing = bytearray().join(parcels[rank] for rank in sorted(parcels))
+        sent[list(messages)] = list(map(len, messages.values()))
+        outgoing = bytearray().join(messages[rank] for rank in sorted(messages))
         counted.then(lambda: control.alltoall_ints(context, sent))
     with propagate_errors(context, "deliver") as agreement:
         received, ends = counted.result, np.cumsum(counted.result)
-        if max(len(outgoing), ends[-1]) > _MOST_BYTES:
-            raise UnsupportedError(f"A rank can't pass over {_MOST_BYTES:,} bytes of records at once.")
+        if max(len(outgoing), ends[-1]) > _MAX_BYTES:
+            raise UnsupportedError(f"A rank can't pass over {_MAX_BYTES:,} bytes of records at once.")
         # Open MPI takes two empty buffers, which have one address, for MPI_IN_PLACE.
         incoming = bytearray(ends[-1] + 1)
         out = outgoing, sent, np.cumsum(sent) - sent, MPI.BYTE
@@ -43,7 +43,7 @@ def deliver(context: CommContext, parcels: Mapping[int, bytes | bytearray]) -> d
     }
     out_sizes, in_sizes = (
         {rank: len(data) for rank, data in each.items() if rank != context.rank}
-        for each in (parcels, arrived)
+        for each in (messages, arrived)
     )
     record(context, _WHAT, Traffic(out_sizes, in_sizes, 0))
     return arrived
