@@ -13,7 +13,7 @@ import docstring_parser
 
 import hpcparallel as hp
 from hpcparallel.tensor.methods import ArrayMethods
-from hpcparallel.tensor.registry import OPERATIONS, Collective, numpy_name
+from hpcparallel.tensor.registry import OPERATIONS, When, numpy_name
 
 ROOT = Path(__file__).parent.parent
 
@@ -53,10 +53,10 @@ results are laid out. `scripts/api_reference.py` makes this page from the regist
 collective only if a sum is pending.
 """
 COLLECTIVE = {
-    Collective.ALWAYS: "yes",
-    Collective.IF_MOVING: "if moving",
-    Collective.IF_PENDING: "if pending",
-    Collective.NEVER: "no",
+    When.ALWAYS: "yes",
+    When.IF_MOVING: "if moving",
+    When.IF_PENDING: "if pending",
+    When.NEVER: "no",
 }
 STUB_HEADING = """# scripts/api_reference.py makes this file from the registry, for type checkers and editors.
 # fmt: off

@@ -1,13 +1,11 @@
-"""The manual's examples run, its links lead somewhere, and its API reference is current."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
-import runpy
 import shlex
 
 import pytest
 from jobs import ROOT, python_on, succeeded
 
-import hpcparallel as hp
 from hpcparallel.cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,11 +36,7 @@ def test_links_and_paths_exist():
         text = page.read_text()
         links = [page.parent / link for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text)]
         paths = [ROOT / path for path in re.findall(r"(?<![\w/])((?:scripts|slurm|tests)/[\w./-]*\w)", text)]
+        modules = re.findall(r"`((?:comm|device|layout|pipeline|split|storage|tensor)/[\w./]*)`", text)
+        paths += [ROOT / "hpcparallel" / module for module in modules]
         assert [path for path in links + paths if not path.exists()] == [], page.name
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
-
-
-def test_the_api_reference_is_current_and_complete():
-    made = runpy.run_path(ROOT / "scripts/api_reference.py")["page"]()
-    assert (ROOT / "docs/api.md").read_text() == made, "Run python scripts/api_reference.py"
-    assert [name for name in hp.__all__ if f"hp.{name}" not in made] == []

@@ -15,7 +15,7 @@ from ..layout import Shape
 from ..layout.planner.costs import check_max_buffer
 from ..layout.shapes import ShapeLike, as_shape, whole_number
 from .filesystem.paths import PathLike, as_path
-from .formats.writer import FileContents, TensorSpec, TensorWriter
+from .formats.writer import FileContents, TensorEntry, TensorWriter
 from .writing import as_mapping, as_sharded, format_to_write, named_tensors, write_tensor
 
 
@@ -30,9 +30,9 @@ class TensorFile:
         The type of its elements.
     """
 
-    def __init__(self, writer: TensorWriter, entry: TensorSpec, group: Group) -> None:
+    def __init__(self, writer: TensorWriter, entry: TensorEntry, group: Group) -> None:
         self.shape, self.dtype = entry.shape, entry.dtype
-        self._writer, self._spec, self._group = writer, entry, group
+        self._writer, self._entry, self._group = writer, entry, group
         self._discard = weakref.finalize(self, writer.discard)
         self._is_in_place = False
 
@@ -53,7 +53,7 @@ class TensorFile:
         with propagate_errors(self._writer.context, "write") as agreement:
             if not self._discard.alive:
                 raise ArgumentError(f"{self._writer.path} is closed.")
-            tensor = as_sharded(self._spec.name, tensor, self._group, agreement)
+            tensor = as_sharded(self._entry.name, tensor, self._group, agreement)
             offset = self._offset(tensor.shape, at)
             if tensor.dtype != self.dtype:
                 raise UnsupportedError(
@@ -63,7 +63,7 @@ class TensorFile:
             agreement.update(path=os.path.normpath(self._writer.path), at=offset, max_buffer=max_buffer)
         try:
             with guard_collective(self._writer.context, "write"):
-                write_tensor(self._writer, self._spec, tensor, offset, max_buffer)
+                write_tensor(self._writer, self._entry, tensor, offset, max_buffer)
         except BaseException:
             self._discard()  # A write that stopped halfway must never be committed.
             raise
@@ -168,7 +168,7 @@ def create_several(
         for name, shape, dtype, attrs in tensors:
             (name,) = named_tensors(file_format, {name: None})
             entries.append(
-                TensorSpec(name, as_shape(shape), dtypes.movable(dtype), None, as_mapping(attrs, "attrs"))
+                TensorEntry(name, as_shape(shape), dtypes.movable(dtype), None, as_mapping(attrs, "attrs"))
             )
         agreement.update(path=os.path.normpath(path))
         agreement.update(tensors=tuple((entry.name, entry.shape, entry.dtype) for entry in entries))

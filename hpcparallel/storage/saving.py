@@ -12,7 +12,7 @@ from ..errors import ArgumentError
 from ..layout.planner.costs import check_max_buffer
 from ..tensor.sharded import ShardedTensor, resolved
 from .filesystem.paths import PathLike, as_path, translate_os_errors
-from .formats.writer import Batch, CompressedChunk, FileContents, TensorSpec, TensorWriter
+from .formats.writer import Batch, CompressedChunk, FileContents, TensorEntry, TensorWriter
 from .writing import as_mapping, as_sharded, format_to_write, move_to_batches, named_tensors, write_tensor
 
 
@@ -74,7 +74,7 @@ def save(
         if unknown := [name for name in dataset_attrs if name not in named]:
             raise ArgumentError(f"dataset_attrs names {unknown}, but the tensors are {list(named)}.")
         entries = [
-            TensorSpec(name, t.shape, t.dtype, t.layout.resolved() if t is named[name] else None, own)
+            TensorEntry(name, t.shape, t.dtype, t.layout.resolved() if t is named[name] else None, own)
             for name, t in sharded.items()
             for own in [as_mapping(dataset_attrs.get(name), f"dataset_attrs[{name!r}]")]
         ]
@@ -91,8 +91,8 @@ def save(
             pairs = list(zip(entries, sharded.values(), strict=True))
             if not wait:
                 return PendingSave(writer, pairs, max_buffer)
-            for spec, tensor in pairs:
-                write_tensor(writer, spec, tensor, (0,) * tensor.ndim, max_buffer)
+            for entry, tensor in pairs:
+                write_tensor(writer, entry, tensor, (0,) * tensor.ndim, max_buffer)
             writer.commit()
     except BaseException:
         writer.discard()
@@ -105,13 +105,13 @@ class PendingSave:
     """A save that goes on in the background. It has copied the data, so the tensors may change."""
 
     def __init__(
-        self, writer: TensorWriter, tensors: list[tuple[TensorSpec, ShardedTensor]], max_buffer: int
+        self, writer: TensorWriter, tensors: list[tuple[TensorEntry, ShardedTensor]], max_buffer: int
     ) -> None:
         rounds = [
-            (spec.name, batch)
-            for spec, tensor in tensors
+            (entry.name, batch)
+            for entry, tensor in tensors
             for batch in move_to_batches(
-                writer, spec, resolved(tensor), (0,) * tensor.ndim, max_buffer // 2, max_buffer, reuse=False
+                writer, entry, resolved(tensor), (0,) * tensor.ndim, max_buffer // 2, max_buffer, reuse=False
             )
         ]
         self._writer, self._storing = writer, _SaveThread(writer, rounds)

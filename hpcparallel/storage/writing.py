@@ -19,7 +19,7 @@ from .checksums import block_shape, digest_of
 from .filesystem.extents import array_in
 from .formats import FORMATS, format_of
 from .formats.base import FileFormat
-from .formats.writer import Batch, TensorSpec, TensorWriter
+from .formats.writer import Batch, TensorEntry, TensorWriter
 
 
 def format_to_write(path: str) -> FileFormat:
@@ -64,21 +64,21 @@ def as_mapping(given: Any, what: str) -> Mapping[str, Any]:
 
 
 def write_tensor(
-    writer: TensorWriter, spec: TensorSpec, tensor: ShardedTensor, at: Shape, max_buffer: int
+    writer: TensorWriter, entry: TensorEntry, tensor: ShardedTensor, at: Shape, max_buffer: int
 ) -> None:
     """Write a tensor into the file, with its first element at `at`. Collective."""
     # Compression needs about four times the memory of a batch.
-    nbytes = min(BATCH_BYTES, max_buffer // (8 if writer.compresses(spec.name) else 4))
+    nbytes = min(BATCH_BYTES, max_buffer // (8 if writer.compresses(entry.name) else 4))
     for_exchange = max(max_buffer // 2, tensor.dtype.itemsize)
-    for batch in move_to_batches(writer, spec, resolved(tensor), at, nbytes, for_exchange, reuse=True):
+    for batch in move_to_batches(writer, entry, resolved(tensor), at, nbytes, for_exchange, reuse=True):
         with writer.collectively():
-            chunks = writer.store(spec.name, batch)
-        writer.end_round(spec.name, chunks)
+            chunks = writer.store(entry.name, batch)
+        writer.end_round(entry.name, chunks)
 
 
 def move_to_batches(
     writer: TensorWriter,
-    spec: TensorSpec,
+    entry: TensorEntry,
     tensor: ShardedTensor,
     at: Shape,
     nbytes: int,
@@ -89,17 +89,17 @@ def move_to_batches(
 
     With `reuse`, each batch overwrites the memory of the one before.
     """
-    context, dtype, layout, shape = writer.context, tensor.dtype, tensor.layout, spec.shape
+    context, dtype, layout, shape = writer.context, tensor.dtype, tensor.layout, entry.shape
     window = tuple((start, start + extent) for start, extent in zip(at, tensor.shape, strict=True))
     if not tensor.size:
         return
     most, block = nbytes // dtype.itemsize, block_shape(shape, dtype)
     batches = Batches(shape, block, window, window, most, layout.mesh)
-    if not reuse and tensor.device == "cpu" and not writer.compresses(spec.name):
+    if not reuse and tensor.device == "cpu" and not writer.compresses(entry.name):
         # All batches are kept anyway, so use fewer rounds, provided that the shares stay even.
         fewest = Batches(shape, block, window, window, tensor.size, layout.mesh)
         batches = fewest if fewest.largest_share() <= tensor.size / layout.mesh.size + most else batches
-    writer.expect(spec.name, window)
+    writer.expect(entry.name, window)
     with propagate_errors(context, "save"):
         rounds = Rounds(batches, Selection([range(*ends) for ends in window]), layout, context.rank)
         scratch = np.empty((rounds.largest() if reuse else rounds.share()) * dtype.itemsize, np.uint8)

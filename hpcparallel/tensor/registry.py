@@ -24,7 +24,7 @@ from .sharded import USE_MAP_OR_GATHER, ShardedTensor, not_supported
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Collective(enum.Enum):
+class When(enum.Enum):
     """When all ranks must make a call together. Each value is the sentence that the docs print."""
 
     ALWAYS = "Collective."
@@ -41,7 +41,7 @@ class Operation:
     numpy_functions: tuple[Callable[..., Any], ...]
     method: str | None
     is_property: bool
-    collective: Collective
+    collective: When
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -65,9 +65,9 @@ class Operation:
 
         With `IF_MOVING`, only the function can tell, so it guards its own moves.
         """
-        if self.collective is Collective.ALWAYS:
+        if self.collective is When.ALWAYS:
             return next(_tensors_in([*arguments, *options.values()]), None)
-        if self.collective is Collective.IF_PENDING:
+        if self.collective is When.IF_PENDING:
             return next((t for t in _tensors_in([*arguments, *options.values()]) if t.layout.partial), None)
         return None
 
@@ -93,7 +93,7 @@ def operation(
     *numpy_functions: Callable[..., Any],
     method: str | None = None,
     is_property: bool = False,
-    collective: Collective = Collective.ALWAYS,
+    collective: When = When.ALWAYS,
     shortcut: Callable[[ShardedTensor], Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare the decorated function as an array operation.
@@ -108,7 +108,7 @@ def operation(
         The name of the ShardedTensor method that calls it, with the tensor as its first argument.
     is_property : bool
         Whether that method is a property.
-    collective : Collective
+    collective : When
         When it is collective. A failure on one rank is then raised on all.
     shortcut : callable, optional
         A faster way to the same result, for a call of the method with no arguments.

@@ -55,7 +55,7 @@ def test_a_path_is_on_the_deepest_mount_above_it(tmp_path, monkeypatch):
 
 def test_a_forked_child_keeps_no_lock_and_discards_no_file(tmp_path):
     script = """
-        from hpcparallel.storage import locks
+        from hpcparallel.storage.filesystem import locks
         saving = hp.save("a.h5", {"u": np.arange(9)}, wait=False)
         locks.try_lock(fd := locks.open_to_lock("lock", os.O_CREAT))
         (hears, tells), (hears_back, tells_back) = os.pipe(), os.pipe()

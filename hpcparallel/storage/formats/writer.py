@@ -21,7 +21,7 @@ Batch: TypeAlias = tuple[Box, Array]
 _ROUNDS_BETWEEN_SETTLING = 32
 
 
-class TensorSpec(NamedTuple):
+class TensorEntry(NamedTuple):
     """A tensor that is to be written."""
 
     name: str
@@ -34,7 +34,7 @@ class TensorSpec(NamedTuple):
 class FileContents(NamedTuple):
     """Everything that a file is to hold, except for the tensors' values."""
 
-    tensors: Sequence[TensorSpec]
+    tensors: Sequence[TensorEntry]
     attrs: Mapping[str, Any]
     compression: Any = None
     compression_opts: Any = None

@@ -13,7 +13,7 @@ from ..filesystem.atomic import AtomicFile, sync_folder
 from ..filesystem.extents import write_at
 from ..filesystem.paths import translate_os_errors
 from ..formats import format_of
-from ..formats.writer import FileContents, TensorSpec, TensorWriter
+from ..formats.writer import FileContents, TensorEntry, TensorWriter
 from .output_plan import OutputFile, OutputPlan, shape_at
 from .source_files import SourceFiles
 
@@ -42,11 +42,11 @@ class OutputWriter:
         file_format, sources = format_of(file.path), self._sources
         if odd := [t.name for t in file.tensors if not file_format.keeps_name(t.name)]:
             raise UnsupportedError(f"{file_format.name} would change the name {odd[0]!r}. Write safetensors.")
-        specs = [
-            TensorSpec(t.name, shape_at(t, file.position), t.dtype, None, sources.tensors[t.name].attrs)
+        entries = [
+            TensorEntry(t.name, shape_at(t, file.position), t.dtype, None, sources.tensors[t.name].attrs)
             for t in file.tensors
         ]
-        contents = FileContents(specs, sources.metadata)
+        contents = FileContents(entries, sources.metadata)
         return file_format.writer(self._context, file.path, contents, number % self._context.size)
 
     def start(self) -> None:

@@ -10,45 +10,45 @@ from numpy.typing import DTypeLike
 
 from ...device import blocks
 from ..primitives.elementwise import apply_function, elementwise
-from ..registry import Collective, operation
+from ..registry import When, operation
 from ..sharded import ShardedTensor
 
 
-@operation(np.copy, method="copy", collective=Collective.NEVER)
+@operation(np.copy, method="copy", collective=When.NEVER)
 def copy(a: ShardedTensor) -> ShardedTensor:
     """Return a copy in the same layout, without any ghost cells."""
     return ShardedTensor(blocks.copy_to(a.local, a.device), a.shape, a.layout, a.group)
 
 
-@operation(method="__copy__", collective=Collective.NEVER)
+@operation(method="__copy__", collective=When.NEVER)
 def _shallow_copy(t: ShardedTensor) -> ShardedTensor:
     return copy(t)
 
 
-@operation(method="__deepcopy__", collective=Collective.NEVER)
+@operation(method="__deepcopy__", collective=When.NEVER)
 def _deep_copy(t: ShardedTensor, memo: object) -> ShardedTensor:
     return copy(t)
 
 
-@operation(np.empty_like, collective=Collective.NEVER)
+@operation(np.empty_like, collective=When.NEVER)
 def empty_like(a: ShardedTensor, dtype: DTypeLike | None = None) -> ShardedTensor:
     """Return a tensor whose values are not set, with the shape and layout of `a`."""
     return _filled_like("empty_like", a, dtype)
 
 
-@operation(np.zeros_like, collective=Collective.NEVER)
+@operation(np.zeros_like, collective=When.NEVER)
 def zeros_like(a: ShardedTensor, dtype: DTypeLike | None = None) -> ShardedTensor:
     """Return a tensor of zeros, with the shape and layout of `a`."""
     return _filled_like("zeros_like", a, dtype)
 
 
-@operation(np.ones_like, collective=Collective.NEVER)
+@operation(np.ones_like, collective=When.NEVER)
 def ones_like(a: ShardedTensor, dtype: DTypeLike | None = None) -> ShardedTensor:
     """Return a tensor of ones, with the shape and layout of `a`."""
     return _filled_like("ones_like", a, dtype)
 
 
-@operation(np.full_like, collective=Collective.IF_MOVING)
+@operation(np.full_like, collective=When.IF_MOVING)
 def full_like(a: ShardedTensor, fill_value: Any, dtype: DTypeLike | None = None) -> ShardedTensor:
     """Return a tensor filled with `fill_value`, with the shape and layout of `a`."""
 

@@ -12,11 +12,11 @@ from ...errors import UnsupportedError
 from ..lost_writes import watch_copy
 from ..primitives.elementwise import apply_function, elementwise
 from ..primitives.operands import NumpyErrors, as_array_operand
-from ..registry import Collective, operation
+from ..registry import When, operation
 from ..sharded import ShardedTensor, resolved
 
 
-@operation(np.astype, method="astype", collective=Collective.IF_PENDING)
+@operation(np.astype, method="astype", collective=When.IF_PENDING)
 def astype(
     x: ShardedTensor, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True
 ) -> ShardedTensor:
@@ -39,21 +39,21 @@ def astype(
     return elementwise("astype", lambda xp, parts, _: parts[0].astype(dtype), [x])
 
 
-@operation(np.real, method="real", is_property=True, collective=Collective.IF_PENDING)
+@operation(np.real, method="real", is_property=True, collective=When.IF_PENDING)
 def real(val: ShardedTensor) -> ShardedTensor:
     """Return a copy of the real parts."""
     result = elementwise("real", lambda xp, parts, _: parts[0].real.copy(), [val])
     return watch_copy(result, val, "the real part of")
 
 
-@operation(np.imag, method="imag", is_property=True, collective=Collective.IF_PENDING)
+@operation(np.imag, method="imag", is_property=True, collective=When.IF_PENDING)
 def imag(val: ShardedTensor) -> ShardedTensor:
     """Return a copy of the imaginary parts."""
     result = elementwise("imag", lambda xp, parts, _: parts[0].imag.copy(), [val])
     return watch_copy(result, val, "the imaginary part of")
 
 
-@operation(method="conj", collective=Collective.IF_PENDING)
+@operation(method="conj", collective=When.IF_PENDING)
 def conj(val: ShardedTensor) -> ShardedTensor:
     """Return the complex conjugate."""
     # Unlike the ufunc, NumPy's method keeps booleans, and returns a real array itself.
@@ -61,19 +61,19 @@ def conj(val: ShardedTensor) -> ShardedTensor:
     return result if val.dtype.kind == "c" else watch_copy(result, val, "the conjugate of")
 
 
-@operation(method="conjugate", collective=Collective.IF_PENDING)
+@operation(method="conjugate", collective=When.IF_PENDING)
 def conjugate(val: ShardedTensor) -> ShardedTensor:
     """Return the complex conjugate, as `conj` does."""
     return conj(val)
 
 
-@operation(np.angle, collective=Collective.IF_PENDING)
+@operation(np.angle, collective=When.IF_PENDING)
 def angle(z: ShardedTensor, deg: bool = False) -> ShardedTensor:
     """Return the angle of each complex value."""
     return apply_function("angle", z, deg=deg)
 
 
-@operation(np.clip, method="clip", collective=Collective.IF_MOVING)
+@operation(np.clip, method="clip", collective=When.IF_MOVING)
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> ShardedTensor:
@@ -90,14 +90,14 @@ def clip(
     return apply_function("clip", as_array_operand(a), *bounds, out=out)
 
 
-@operation(np.round, np.around, method="round", collective=Collective.IF_PENDING)
+@operation(np.round, np.around, method="round", collective=When.IF_PENDING)
 def round(a: ShardedTensor, decimals: int = 0) -> ShardedTensor:
     """Return the values, rounded to `decimals` places."""
     # Some versions of NumPy return an array of integers itself.
     return elementwise("round", lambda xp, parts, _: xp.array(xp.round(parts[0], decimals)), [a])
 
 
-@operation(np.nan_to_num, collective=Collective.IF_PENDING)
+@operation(np.nan_to_num, collective=When.IF_PENDING)
 def nan_to_num(x: ShardedTensor, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> ShardedTensor:
     """Replace NaN and infinities with finite numbers."""
     return apply_function("nan_to_num", x, nan=nan, posinf=posinf, neginf=neginf)

@@ -9,41 +9,41 @@ import numpy as np
 from ...dtypes import DType
 from ...layout import Shape
 from ...layout.shapes import as_dimension
-from ..registry import Collective, operation
+from ..registry import When, operation
 from ..sharded import ShardedTensor
 
 
-@operation(np.shape, collective=Collective.NEVER)
+@operation(np.shape, collective=When.NEVER)
 def shape(a: ShardedTensor) -> Shape:
     """Return the shape of the whole tensor."""
     return a.shape
 
 
-@operation(np.ndim, collective=Collective.NEVER)
+@operation(np.ndim, collective=When.NEVER)
 def ndim(a: ShardedTensor) -> int:
     """Return the number of dimensions."""
     return a.ndim
 
 
-@operation(np.size, collective=Collective.NEVER)
+@operation(np.size, collective=When.NEVER)
 def size(a: ShardedTensor, axis: int | None = None) -> int:
     """Return the number of elements, in all or along `axis`."""
     return a.size if axis is None else a.shape[as_dimension(axis, a.ndim)]
 
 
-@operation(np.iscomplexobj, collective=Collective.NEVER)
+@operation(np.iscomplexobj, collective=When.NEVER)
 def iscomplexobj(x: ShardedTensor) -> bool:
     """Return whether the dtype is complex."""
     return x.dtype.kind == "c"
 
 
-@operation(np.isrealobj, collective=Collective.NEVER)
+@operation(np.isrealobj, collective=When.NEVER)
 def isrealobj(x: ShardedTensor) -> bool:
     """Return whether the dtype is not complex."""
     return x.dtype.kind != "c"
 
 
-@operation(np.result_type, collective=Collective.NEVER)
+@operation(np.result_type, collective=When.NEVER)
 def result_type(*values: Any) -> DType:
     """Return the dtype that NumPy's promotion rules give."""
     return np.result_type(*(each.dtype if isinstance(each, ShardedTensor) else each for each in values))

@@ -17,7 +17,7 @@ from ..primitives.operands import (
     signatures_of,
 )
 from ..primitives.reduction import Reducer
-from ..registry import Collective, operation
+from ..registry import When, operation
 from ..sharded import ShardedTensor
 
 
@@ -35,7 +35,7 @@ def all(a: ShardedTensor, axis: Axis = None, *, keepdims: bool = False) -> Tenso
     return job.result(job.over_ranks("min", job.dtype, lambda: job.block.all(job.dims)))
 
 
-@operation(np.isclose, collective=Collective.IF_MOVING)
+@operation(np.isclose, collective=When.IF_MOVING)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> ShardedTensor:
     """Return where two operands are equal within a tolerance."""
     return apply_function("isclose", a, b, rtol, atol, equal_nan=equal_nan)

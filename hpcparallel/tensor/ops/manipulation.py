@@ -25,11 +25,11 @@ from ..primitives.operands import (
     signatures_of,
 )
 from ..primitives.slices import allocate, copy_pattern, with_dims, write_slices
-from ..registry import Collective, call_numpy_function, operation
+from ..registry import When, call_numpy_function, operation
 from ..sharded import ShardedTensor, resolved
 
 
-@operation(np.transpose, collective=Collective.IF_PENDING)
+@operation(np.transpose, collective=When.IF_PENDING)
 def transpose(a: ShardedTensor, axes: Any = None) -> ShardedTensor:
     """Return a copy with its dimensions reordered. Each cut follows its dimension."""
     blocks.namespace(a.device)
@@ -44,7 +44,7 @@ def transpose(a: ShardedTensor, axes: Any = None) -> ShardedTensor:
     return watch_copy(result, a, "a transpose of")
 
 
-@operation(method="transpose", collective=Collective.IF_PENDING)
+@operation(method="transpose", collective=When.IF_PENDING)
 def _transpose_method(t: ShardedTensor, *axes: Any) -> ShardedTensor:
     """Return a copy with its dimensions reordered. Each cut follows its dimension.
 
@@ -58,20 +58,20 @@ def _transpose_method(t: ShardedTensor, *axes: Any) -> ShardedTensor:
     return result
 
 
-@operation(method="T", is_property=True, collective=Collective.IF_PENDING)
+@operation(method="T", is_property=True, collective=When.IF_PENDING)
 def _reverse_dimensions(t: ShardedTensor) -> ShardedTensor:
     """Return a copy with the dimensions reversed."""
     return t.transpose()
 
 
-@operation(np.swapaxes, collective=Collective.IF_PENDING)
+@operation(np.swapaxes, collective=When.IF_PENDING)
 def swapaxes(a: ShardedTensor, axis1: int, axis2: int) -> ShardedTensor:
     """Return a copy with two dimensions exchanged."""
     first, second = as_dimension(axis1, a.ndim), as_dimension(axis2, a.ndim)
     return transpose(a, [{first: second, second: first}.get(dim, dim) for dim in range(a.ndim)])
 
 
-@operation(np.moveaxis, collective=Collective.IF_PENDING)
+@operation(np.moveaxis, collective=When.IF_PENDING)
 def moveaxis(a: ShardedTensor, source: Any, destination: Any) -> ShardedTensor:
     """Return a copy with some dimensions moved."""
     with NumpyErrors("moveaxis"):

@@ -15,7 +15,7 @@ from ...layout.shapes import as_dimension, flat_index
 from ..primitives.elementwise import apply_function
 from ..primitives.operands import Axis, TensorOrScalar, as_array_operand
 from ..primitives.reduction import LARGEST_INDEX, Reducer
-from ..registry import Collective, operation
+from ..registry import When, operation
 from ..sharded import USE_MAP_OR_GATHER, ShardedTensor
 
 
@@ -53,7 +53,7 @@ def count_nonzero(a: ShardedTensor, axis: Axis = None, *, keepdims: bool = False
     return a.astype(bool, copy=False).sum(axis, np.intp, keepdims=keepdims)
 
 
-@operation(np.where, collective=Collective.IF_MOVING)
+@operation(np.where, collective=When.IF_MOVING)
 def where(condition: Any, *choices: Any) -> ShardedTensor:
     """Choose between two operands by a condition."""
     if len(choices) != 2:

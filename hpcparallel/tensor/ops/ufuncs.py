@@ -15,7 +15,7 @@ from ...errors import UnsupportedError
 from ..lost_writes import note_write
 from ..primitives.elementwise import compare, elementwise, elementwise_outputs
 from ..primitives.operands import NumpyErrors
-from ..registry import Collective, call_numpy_function, operation
+from ..registry import When, call_numpy_function, operation
 from ..sharded import ShardedTensor
 
 _NUMBERS = (float, int, complex, bool)
@@ -105,7 +105,7 @@ def _declare_fast_operator(name: str, ufunc: np.ufunc) -> None:
         return in_place(t, other) if result is None else result
 
     for form, function in (("", apply), ("r", apply_reflected), ("i", apply_in_place)):
-        operation(method=f"__{form}{name}__", collective=Collective.IF_MOVING)(function)
+        operation(method=f"__{form}{name}__", collective=When.IF_MOVING)(function)
 
 
 _declare_fast_operator("add", np.add)
@@ -115,22 +115,22 @@ _declare_fast_operator("truediv", np.true_divide)
 
 
 # Unlike their ufuncs, == and != take structured dtypes, and dtypes that have no common type.
-@operation(method="__eq__", collective=Collective.IF_MOVING)
+@operation(method="__eq__", collective=When.IF_MOVING)
 def _equal(t: ShardedTensor, other: object) -> Any:
     return compare(operator.eq, t, other)
 
 
-@operation(method="__ne__", collective=Collective.IF_MOVING)
+@operation(method="__ne__", collective=When.IF_MOVING)
 def _not_equal(t: ShardedTensor, other: object) -> Any:
     return compare(operator.ne, t, other)
 
 
 # For some exponents, ** calls a faster ufunc than np.power, which rounds and promotes differently.
-@operation(method="__pow__", collective=Collective.IF_MOVING)
+@operation(method="__pow__", collective=When.IF_MOVING)
 def _power(t: ShardedTensor, other: Any) -> Any:
     return elementwise("power", lambda xp, parts, _: parts[0] ** parts[1], [t, other])
 
 
-@operation(method="__ipow__", collective=Collective.IF_MOVING)
+@operation(method="__ipow__", collective=When.IF_MOVING)
 def _power_in_place(t: ShardedTensor, other: Any) -> Any:
     return elementwise("power", lambda xp, parts, into: into[0].__ipow__(parts[1]), [t, other], t)

@@ -11,7 +11,7 @@ from ....errors import ArgumentError
 from ....layout.placement import Box
 from ...batching.tiles import each_block, shape_of
 from ...checksums import block_shape
-from ..writer import CompressedChunk, TensorSpec
+from ..writer import CompressedChunk, TensorEntry
 from . import schema
 
 
@@ -32,10 +32,10 @@ class Compression:
                 'Give "gzip", "lzf" or a filter of hdf5plugin.'
             ) from error
 
-    def applies_to(self, entry: TensorSpec) -> bool:
+    def applies_to(self, entry: TensorEntry) -> bool:
         return bool(entry.shape) and 0 not in entry.shape  # HDF5 can't cut these into chunks
 
-    def chunks(self, entry: TensorSpec, box: Box, data: Array) -> Iterator[CompressedChunk]:
+    def chunks(self, entry: TensorEntry, box: Box, data: Array) -> Iterator[CompressedChunk]:
         block, file_type = block_shape(entry.shape, entry.dtype), schema.file_type(entry.dtype)
         with _in_memory() as file:
             batch = file.create_dataset(

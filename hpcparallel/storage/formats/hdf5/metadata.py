@@ -15,7 +15,7 @@ from ....layout import Shape
 from ....layout.layout import to_json
 from ...checksums import block_shape
 from ...filesystem.extents import write_at
-from ..writer import TensorSpec
+from ..writer import TensorEntry
 from . import schema
 from .compression import Compression
 
@@ -29,7 +29,7 @@ class Hdf5Metadata:
         self._datasets: dict[str, Any] = {}
         self._attrs = attrs
 
-    def add(self, entry: TensorSpec) -> int | None:
+    def add(self, entry: TensorEntry) -> int | None:
         """Add a dataset. Return the offset of its data, or None if it is compressed or empty."""
         block = block_shape(entry.shape, entry.dtype)
         try:
