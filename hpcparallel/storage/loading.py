@@ -103,12 +103,12 @@ def load(
             agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
             # Leave room for two more copies of a batch: a converted one, and one on a device.
             most = min(BATCH_BYTES, max_buffer // 4) // max(reader.dtype.itemsize, dtype.itemsize)
-            (first, copying), readers = plan_replication(layout, shape), layout.mesh
+            (first, copying), io_mesh = plan_replication(layout, shape), layout.mesh
             if copying:
                 # Few ranks read a small tensor, or its first replicas would get a message from every rank.
                 wanted = max(first.mesh.size, math.prod(shape) * dtype.itemsize // BLOCK_BYTES)
-                readers = line_of(readers.ranks[:: max(1, readers.size // wanted)])
-            batches = batches_of(reader, selection.window, most, readers)
+                io_mesh = line_of(io_mesh.ranks[:: max(1, io_mesh.size // wanted)])
+            batches = batches_of(reader, selection.window, most, io_mesh)
             rounds = Rounds(batches, selection, first, context.rank)
             scratch = np.empty(rounds.largest() * reader.dtype.itemsize, np.uint8)
         for_exchange = max(max_buffer // 2, dtype.itemsize)
@@ -164,9 +164,9 @@ def check_tensor(path: str, name: str, group: Group) -> Iterator[int]:
         reader.finish_checks()
 
 
-def batches_of(reader: TensorReader, window: Box, most: int, readers: Mesh) -> Batches:
+def batches_of(reader: TensorReader, window: Box, most: int, io_mesh: Mesh) -> Batches:
     bounds = whole_box(reader.shape) if reader.needs_whole_blocks else window
-    return Batches(reader.shape, reader.block, window, bounds, most, readers, reader.order)
+    return Batches(reader.shape, reader.block, window, bounds, most, io_mesh, reader.order)
 
 
 def first_that_fits(candidates: list[Layout | None], shape: Shape, group: Group) -> Layout:

@@ -1,4 +1,4 @@
-"""Shares a file among the ranks in batches. The batches of a round are a placement, as a layout gives."""
+"""Shares a file among the ranks in batches. The planner treats the batches of a round as shards."""
 
 import itertools
 import math
