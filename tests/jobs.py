@@ -1,7 +1,5 @@
 """Starting MPI jobs from tests, always with a time limit."""
 
-import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -10,6 +8,7 @@ import time
 from pathlib import Path
 
 from hpcparallel.comm.runtime.launch import find_mpiexec, launch_environment
+from hpcparallel.testing.processes import descendants, send_signal
 
 ROOT = Path(__file__).parent.parent
 RANK_COUNTS = (1, 2, 3, 4, 7)
@@ -33,20 +32,8 @@ def start(command, env=None, cwd=None):
     )
 
 
-def descendants(pid):
-    """Launchers give ranks process groups of their own, so a job is found by its family tree."""
-    found = []
-    with contextlib.suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in map(int, listing.read_text().split()):
-                found += [child, *descendants(child)]
-    return found
-
-
 def kill(process):
-    for pid in [*descendants(process.pid), process.pid]:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    send_signal([*descendants(process.pid), process.pid], signal.SIGKILL)
 
 
 def finish(process, timeout=60):

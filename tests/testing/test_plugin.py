@@ -1,0 +1,329 @@
+"""The pytest plugin, run on small projects as a user would run it."""
+
+import os
+import signal
+import sys
+import textwrap
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import pytest
+from jobs import finish, python_on, start, succeeded, wait_for
+
+PLUGIN = ("-m", "pytest", "-p", "hpcparallel.testing")
+ALONE = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "COLUMNS": 200}
+WITH_PYTEST_MPI = ("-p", "pytest_mpi")
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, name, text):
+        prelude = "import os, sys, time, warnings\nimport pytest\n" if name.endswith(".py") else ""
+        (self.folder / name).write_text(prelude + textwrap.dedent(text))
+
+    def start(self, *arguments, env=None):
+        command = [sys.executable, *PLUGIN, "--junitxml=out.xml", "--basetemp=tmp", *arguments]
+        return start(command, ALONE | (env or {}), self.folder)
+
+    def run(self, *arguments, env=None):
+        return finish(self.start(*arguments, env=env), 120)
+
+    def selects(self, *arguments):
+        lines = succeeded(self.run("--collect-only", "-q", *arguments)).stdout.splitlines()
+        return [line.partition("::")[2] for line in lines if "::" in line]
+
+    def cases(self):
+        return {case.get("name"): case for case in ET.parse(self.folder / "out.xml").iter("testcase")}
+
+    def outcomes(self):
+        return {name: outcome_of(case) for name, case in self.cases().items()}
+
+    def text_of(self, name):
+        case = self.cases()[name]
+        return "".join([*case.itertext(), *(child.get("message", "") for child in case)])
+
+
+def outcome_of(case):
+    for child in case:
+        if child.tag in ("failure", "error", "skipped"):
+            return "xfailed" if child.get("type") == "pytest.xfail" else child.tag
+    return "passed"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_ordinary_outcomes_come_from_one_job_for_each_rank_count(project):
+    project.write("pytest.ini", "[pytest]\nmpi_ranks = 1,3\naddopts = --colour red\njunit_logging = all")
+    project.write(
+        "conftest.py",
+        """
+        def pytest_addoption(parser):
+            parser.addoption("--colour")
+            parser.addoption("--flavour")
+
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                if "late" in item.name:
+                    item.add_marker("mpi")
+
+        @pytest.fixture(scope="module", autouse=True)
+        def noted():
+            yield
+            with open("teardowns", "a") as file:
+                print(os.getpid(), file=file)
+        """,
+    )
+    project.write(
+        "test_a.py",
+        """
+        @pytest.mark.mpi
+        @pytest.mark.parametrize("word", ["a b", "c]"])
+        def test_passes(world, shared_path, tmp_path, request, word, record_property):
+            assert (request.config.option.colour, request.config.option.flavour) == ("red", "mint")
+            (shared_path / str(world.rank)).touch()
+            (tmp_path / "own").touch(exist_ok=False)
+            world.barrier()
+            assert len(os.listdir(shared_path)) == world.size
+            print("hello from", world.rank)
+            record_property("size", world.size)
+            if world.rank == 2:
+                warnings.warn("from the last rank")
+                time.sleep(0.2)
+
+        def test_marked_late(world):
+            assert world.size in (1, 3)
+
+        def test_unmarked():
+            assert "mpi4py" not in sys.modules
+
+        @pytest.mark.mpi(min_size=2)
+        def test_needs_two(world):
+            assert world.size == 3
+
+        @pytest.mark.mpi
+        def test_skips():
+            pytest.skip("not today")
+
+        @pytest.mark.mpi
+        @pytest.mark.xfail(strict=True)
+        def test_xfails():
+            assert False
+        """,
+    )
+    job = succeeded(project.run("--flavour", "mint", "--strict-markers"))
+    both = {"passes[a b-": "passed", "passes[c]-": "passed", "marked_late[": "passed"}
+    both |= {"skips[": "skipped", "xfails[": "xfailed"}
+    assert project.outcomes() == {
+        "test_unmarked": "passed",
+        "test_needs_two[ranks=1]": "skipped",
+        "test_needs_two[ranks=3]": "passed",
+        **{f"test_{name}ranks={size}]": outcome for name, outcome in both.items() for size in (1, 3)},
+    }
+    assert "collected 13 items" in job.stdout
+    assert "UserWarning: from the last rank" in job.stdout
+    name = "test_passes[a b-ranks=3]"
+    assert all(f"hello from {rank}" in project.text_of(name) for rank in range(3))
+    assert float(project.cases()[name].get("time")) >= 0.2
+    assert project.cases()[name].find("properties/property").get("value") == "3"
+    pids = (project.folder / "teardowns").read_text().split()
+    assert len(pids) == len(set(pids)) == 1 + 1 + 3
+
+
+TROUBLE = """
+    from mpi4py import MPI
+    rank = MPI.COMM_WORLD.rank
+    pytestmark = pytest.mark.mpi
+
+    @pytest.fixture
+    def bad_setup():
+        assert rank == 0, "no set-up"
+
+    @pytest.fixture
+    def bad_teardown():
+        yield
+        assert rank == 0, "no tear-down"
+
+    def test_trouble({fixture}):
+        print("last words of", rank)
+        if rank == 1:
+            {action}
+        MPI.COMM_WORLD.Barrier()
+
+    def test_afterwards():
+        assert MPI.COMM_WORLD.allreduce(1) == 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("fixture", "action", "outcome", "words"),
+    [
+        ("", "assert 6 * 7 == 41", "failure", ["[rank 1] assert (6 * 7) == 41", "test_a.py:", "words of 0"]),
+        ("bad_setup", "pass", "error", ["[rank 1]", "no set-up"]),
+        ("bad_teardown", "pass", "error", ["[rank 1]", "no tear-down"]),
+        ("", "import ctypes; ctypes.string_at(0)", "failure", ["rank 1 crashed", "in test_trouble"]),
+        ("", "os._exit(0)", "failure", ["1 exited", "last words of 1"]),
+        ("", "pytest.exit('enough')", "failure", ["stopped on rank 1", "enough"]),
+        ("", "time.sleep(100)", "failure", ["time limit of 3 s", "On rank 1", "in test_trouble"]),
+        ("", "pytest.skip('not me')", "failure", ["Only rank 1 skipped", "not me"]),
+        ("", "pytest.xfail('known')", "xfailed", ["known"]),
+    ],
+    ids=["fails", "setup", "teardown", "crashes", "exits", "stops", "hangs", "skips", "xfails"],
+)
+def test_trouble_on_one_rank_is_reported_and_the_next_test_runs(project, fixture, action, outcome, words):
+    project.write("test_a.py", TROUBLE.format(fixture=fixture, action=action))
+    job = project.run(*WITH_PYTEST_MPI, "--mpi-timeout=3", "-o", "junit_logging=all")
+    assert job.returncode == (outcome != "xfailed"), job.stdout + job.stderr
+    assert project.outcomes() == {"test_trouble[ranks=2]": outcome, "test_afterwards[ranks=2]": "passed"}
+    assert [word for word in words if word not in project.text_of("test_trouble[ranks=2]")] == [], job.stdout
+
+
+def test_ranks_that_collect_different_tests_fail_those_tests(project):
+    project.write(
+        "test_a.py",
+        """
+        import hpcparallel as hp
+        pytestmark = pytest.mark.mpi
+
+        @pytest.mark.parametrize("rank", [hp.world().rank])
+        def test_differs(rank):
+            pass
+
+        def test_same(world):
+            world.barrier()
+        """,
+    )
+    job = project.run("--ranks=2")
+    assert job.returncode == 1
+    assert project.outcomes() == {
+        "test_differs[0-ranks=2]": "failure",
+        "test_differs[1]": "error",
+        "test_same[ranks=2]": "passed",
+    }
+    assert "rank 1 did not collect this one" in job.stdout
+    assert "collected on rank 1 of 2, but not outside the job" in job.stdout
+
+
+def test_a_job_that_fails_as_it_starts_or_ends_fails_its_tests(project):
+    project.write(
+        "test_a.py",
+        """
+        import atexit
+        import hpcparallel as hp
+        if hp.world().rank == 1:
+            os._exit(3)
+
+        @pytest.mark.mpi
+        def test_one():
+            atexit.register(os._exit, 4)
+        """,
+    )
+    assert project.run("--ranks=1,2").returncode == 1
+    assert "The job failed as it ended" in project.text_of("test_one[ranks=1]")
+    assert "The job of 2 ranks did not start" in project.text_of("test_one[ranks=2]")
+
+
+SOME = """
+    @pytest.mark.mpi
+    @pytest.mark.parametrize("n", [1, 2])
+    def test_a(world, n):
+        assert n != world.size
+
+    @pytest.mark.mpi
+    def test_b():
+        pass
+
+    def test_c(request):
+        assert request.config.option.maxfail
+"""
+
+
+def test_selection_works_as_usual(project):
+    project.write("test_a.py", SOME)
+    a1, a2, b = "test_a[1-ranks=2]", "test_a[2-ranks=2]", "test_b[ranks=2]"
+    assert project.selects("-m", "mpi", "-k", "not test_b", "--deselect", f"test_a.py::{a1}") == [a2]
+    ids = [f"test_a.py::{name}" for name in ("test_a[2]", "test_b[ranks=5]")]
+    assert project.selects("--ranks=2,3", *ids) == [a2, "test_a[2-ranks=3]", "test_b[ranks=5]"]
+
+    assert project.run("-x").returncode == 1
+    assert project.outcomes() == {"test_c": "passed", a1: "passed", a2: "failure"}
+    assert project.run("-k", "test_c").returncode == 1
+    assert project.selects("--lf") == ["test_c", a2]
+    assert project.selects("--ranks=2", "--only-mpi") == [a1, a2, b]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--ranks", "2,0"], "whole numbers from 1 up"),
+        (["-o", "mpi_ranks=two"], "mpi_ranks: rank counts are"),
+        (["--mpi-timeout=-1"], "a number of seconds"),
+    ],
+)
+def test_bad_settings_are_usage_errors(project, arguments, words):
+    job = project.run(*arguments)
+    assert job.returncode == pytest.ExitCode.USAGE_ERROR
+    assert words in job.stderr
+
+
+def test_a_missing_mpiexec_is_a_usage_error(project):
+    project.write("test_a.py", SOME)
+    project.write("sitecustomize.py", "import shutil\nshutil.which = lambda *_, **__: None")
+    job = project.run(env={"PYTHONPATH": project.folder})
+    assert job.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "There is no mpiexec" in job.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
+def test_no_rank_outlives_pytest(project, number):
+    project.write(
+        "test_a.py",
+        """
+        @pytest.mark.mpi
+        def test_waits(world):
+            open(f"pid{os.getpid()}", "w").close()
+            time.sleep(100)
+        """,
+    )
+    process = project.start()
+    wait_for(lambda: len(list(project.folder.glob("pid*"))) == 2)
+    os.killpg(process.pid, number)
+    assert finish(process).returncode == (pytest.ExitCode.INTERRUPTED if number == signal.SIGINT else -number)
+    wait_for(lambda: not any(is_alive(path.name[3:]) for path in project.folder.glob("pid*")), 10)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[*PLUGIN, "--with-mpi"], ["-m", "mpi4py", *PLUGIN, *WITH_PYTEST_MPI, "--only-mpi"]],
+    ids=["alone", "with mpi4py and pytest-mpi"],
+)
+def test_under_mpiexec_a_failure_ends_the_job_with_its_report(project, command):
+    project.write(
+        "test_a.py",
+        """
+        @pytest.mark.mpi(min_size=4)
+        def test_skipped():
+            assert False
+
+        @pytest.mark.mpi
+        def test_fails(world):
+            print("x" * 200_000, "the end of the output")
+            assert world.rank != 2, "the cause"
+            world.comm.Barrier()
+        """,
+    )
+    job = python_on(3, *command, env=ALONE, cwd=project.folder)
+    assert job.returncode
+    for words in "FAILED on rank 2 of 3: test_a.py::test_fails", "Error: the cause", "the end of the output":
+        assert words in job.stdout
