@@ -33,10 +33,36 @@ _named: dict[str, Group | None] = {}
 
 
 class Group:
-    """Ranks that work together. `Group(comm)` wraps an mpi4py communicator, and is collective over it.
+    """A set of ranks that work together.
 
-    It talks on its own duplicate of `comm`, installs no handlers and doesn't finalize MPI. Use a group
-    from one thread at a time.
+    Collective over `comm`. Most programs get their groups from `world` and `Group.subgroup` instead. A
+    group that is made here installs no handlers and doesn't finalize MPI. Use a group from one thread at a
+    time. A `with` block closes it at its end.
+
+    Parameters
+    ----------
+    comm : mpi4py.MPI.Intracomm
+        A communicator of your own. The group communicates on a duplicate, so its messages never meet yours.
+
+    Attributes
+    ----------
+    rank : int
+        This rank's number in the group, from 0.
+    size : int
+        The number of ranks.
+    comm : mpi4py.MPI.Intracomm
+        A communicator of the same ranks, for MPI calls of your own.
+    node_rank : int
+        This rank's number among the group's ranks on its node.
+    node_size : int
+        The number of the group's ranks on this rank's node.
+
+    Examples
+    --------
+    >>> from mpi4py import MPI
+    >>> with hp.Group(MPI.COMM_WORLD) as group:
+    ...     print(group.size)
+    2
     """
 
     def __init__(self, comm: MPI.Intracomm) -> None:
@@ -63,11 +89,29 @@ class Group:
 
     @property
     def bytes_received(self) -> int:
-        """How many bytes of data this rank has received from others in this group. Not collective."""
+        """The bytes of data that this rank has received from others in this group."""
         return self.context.bytes_received
 
     def mesh(self, *names: str) -> Mesh:
-        """A mesh of all the ranks, with axes as nearly equal as can be, largest first. Not collective."""
+        """Return a mesh of all the group's ranks.
+
+        Not collective.
+
+        Parameters
+        ----------
+        *names : str
+            The name of each axis.
+
+        Returns
+        -------
+        Mesh
+            Its axes are as nearly equal in size as they can be, with the largest first.
+
+        Examples
+        --------
+        >>> world.mesh("x", "y")
+        Mesh({'x': 2, 'y': 1})
+        """
         if not names or len(set(map(str, names))) < len(names):
             raise LayoutError(
                 f'Give a mesh one or more different axis names, as in mesh("x", "y"), not {names}.'
@@ -75,9 +119,27 @@ class Group:
         return Mesh(dict(zip(names, MPI.Compute_dims(self.size, len(names)), strict=True)))
 
     def subgroup(self, ranks: Iterable[int], *, name: str | None = None) -> Group | None:
-        """A group of `ranks`, numbered in that order, or None on the other ranks. Collective.
+        """Make a group of some of the ranks.
 
-        `hp.group(name)` finds it again. Close it when you are done: MPI has room for only so many.
+        Collective. Close the subgroup when you are done, because MPI limits the number of communicators.
+
+        Parameters
+        ----------
+        ranks : iterable of int
+            The members. They are numbered in this order.
+        name : str, optional
+            A name by which `group` finds it again.
+
+        Returns
+        -------
+        Group or None
+            None on the ranks that are not members.
+
+        Examples
+        --------
+        >>> with world.subgroup([1, 0]) as swapped:
+        ...     print(swapped.rank == 1 - world.rank)
+        True
         """
         with check_collective(self.context, "subgroup") as agreement:
             members = self._members(ranks, "A subgroup")
@@ -110,9 +172,10 @@ class Group:
         return made
 
     def close(self) -> None:
-        """Finish moves in flight, drop unread messages and free the group. Collective. Safe to repeat.
+        """Finish the moves in flight, drop unread messages, and free the group.
 
-        It then raises if values were left in the group's channels.
+        Collective. A second call does nothing. If values were left in the group's channels, this raises
+        `MessageError` after closing.
         """
         if lost := self._close():
             raise mark_shared(MessageError(describe_loss(lost)), self.context)
@@ -147,57 +210,250 @@ class Group:
         return f"<Group of {self.size}, on rank {self.rank}>"
 
     def barrier(self) -> None:
-        """Wait for all ranks. Collective."""
+        """Wait until all ranks have made this call.
+
+        Collective.
+        """
         barrier(self.context, "barrier")
 
     def broadcast(self, value: Any = None, root: int = 0) -> Any:
-        """A copy of the root's value on every rank, the root included. Collective."""
+        """Copy one rank's value to every rank.
+
+        Collective.
+
+        Parameters
+        ----------
+        value : object, optional
+            An array, a scalar, a string, bytes, None, or a tuple, list or dict of such values.
+            Only the root's value is used.
+        root : int, default 0
+            The rank that has the value.
+
+        Returns
+        -------
+        object
+            A copy of the value, on the root too.
+
+        Examples
+        --------
+        >>> world.broadcast({"rate": 0.1} if world.rank == 0 else None)
+        {'rate': 0.1}
+        """
         return collectives.broadcast(self.context, value, root)
 
     def allgather(self, array: Any, axis: int = 0) -> Any:
-        """All ranks' arrays joined along `axis`, on which their sizes may differ. Collective."""
+        """Join the arrays of all ranks, on every rank.
+
+        Collective.
+
+        Parameters
+        ----------
+        array : array_like
+            This rank's array. A scalar counts as an array of one element.
+        axis : int, default 0
+            The axis to join along. The arrays may differ in size on this axis only.
+
+        Returns
+        -------
+        array
+
+        Examples
+        --------
+        >>> world.allgather(np.full(world.rank + 1, world.rank))
+        array([0, 1, 1])
+        """
         return collectives.gather(self.context, array, axis, None)
 
     def gather(self, array: Any, root: int = 0, axis: int = 0) -> Any:
-        """Like `allgather` on the root, and None elsewhere. Collective."""
+        """Join the arrays of all ranks, on one rank.
+
+        Collective.
+
+        Parameters
+        ----------
+        array : array_like
+            This rank's array. A scalar counts as an array of one element.
+        root : int, default 0
+            The rank that gets the result.
+        axis : int, default 0
+            The axis to join along. The arrays may differ in size on this axis only.
+
+        Returns
+        -------
+        array or None
+            None on all ranks but the root.
+        """
         return collectives.gather(self.context, array, axis, root)
 
     def scatter(
         self, value: Any = None, root: int = 0, axis: int = 0, *, sizes: Sequence[int] | None = None
     ) -> Any:
-        """This rank's piece of the root's value. Collective.
+        """Give each rank one piece of the root's array, or one item of its list.
 
-        An array is cut along `axis` into `sizes`, or else evenly. A list has one value for each rank.
+        Collective. Only the root's `value`, `axis` and `sizes` are used.
+
+        Parameters
+        ----------
+        value : array, list or tuple, optional
+            An array to cut, or one value for each rank.
+        root : int, default 0
+            The rank that has the value.
+        axis : int, default 0
+            The axis along which an array is cut.
+        sizes : sequence of int, optional
+            The size of each rank's piece of an array. By default it is cut as by `numpy.array_split`.
+
+        Returns
+        -------
+        object
+            This rank's piece or item.
+
+        Examples
+        --------
+        >>> piece = world.scatter(np.arange(5) if world.rank == 0 else None)
+        >>> piece.tolist() == [[0, 1, 2], [3, 4]][world.rank]
+        True
         """
         return collectives.scatter(self.context, value, root, axis, sizes)
 
     def alltoall(self, value: Any, axis: int = 0, *, sizes: Sequence[int] | None = None) -> Any:
-        """Every rank scatters its value. Pieces of arrays are joined; lists give a list. Collective."""
+        """Scatter every rank's value to all ranks.
+
+        Collective.
+
+        Parameters
+        ----------
+        value : array, list or tuple
+            An array to cut, or one value for each rank.
+        axis : int, default 0
+            The axis along which arrays are cut and joined.
+        sizes : sequence of int, optional
+            The size of the piece of this rank's array for each rank. By default it is cut as by
+            `numpy.array_split`.
+
+        Returns
+        -------
+        array or list
+            The pieces that this rank got, joined in the order of their senders, or a list of the items.
+
+        Examples
+        --------
+        >>> got = world.alltoall([(world.rank, peer) for peer in range(world.size)])
+        >>> got == [(0, world.rank), (1, world.rank)]
+        True
+        """
         return collectives.alltoall(self.context, value, axis, sizes)
 
     def allreduce(self, array: Any, *, op: str = "sum") -> Any:
-        """The "sum", "prod", "min", "max" or "mean" of all ranks' arrays, element by element. Collective.
+        """Combine the arrays of all ranks element by element, on every rank.
 
-        float16 and bfloat16 are combined in float32 and rounded once. NaN spreads, as in NumPy.
+        Collective. float16 and bfloat16 are combined in float32, and rounded once. As in NumPy, NaN
+        spreads, a sum of booleans counts them, and the mean of integers is a float64.
+
+        Parameters
+        ----------
+        array : array_like
+            This rank's array or scalar. It has the same shape and dtype on all ranks.
+        op : {"sum", "prod", "min", "max", "mean"}, default "sum"
+            How the values are combined.
+
+        Returns
+        -------
+        array or scalar
+
+        Examples
+        --------
+        >>> world.allreduce(np.array([1, world.rank]))
+        array([2, 1])
+        >>> print(world.allreduce(world.rank, op="max"))
+        1
         """
         return collectives.reduce(self.context, array, op, None)
 
     def reduce(self, array: Any, root: int = 0, *, op: str = "sum") -> Any:
-        """Like `allreduce` on the root, and None elsewhere. Collective."""
+        """Combine the arrays of all ranks as `allreduce` does, but only on one rank.
+
+        Collective.
+
+        Parameters
+        ----------
+        array : array_like
+            This rank's array or scalar. It has the same shape and dtype on all ranks.
+        root : int, default 0
+            The rank that gets the result.
+        op : {"sum", "prod", "min", "max", "mean"}, default "sum"
+            How the values are combined.
+
+        Returns
+        -------
+        array, scalar or None
+            None on all ranks but the root.
+        """
         return collectives.reduce(self.context, array, op, root)
 
     def reduce_scatter(
         self, array: Any, axis: int = 0, *, op: str = "sum", sizes: Sequence[int] | None = None
     ) -> Any:
-        """This rank's piece of the `allreduce`, cut along `axis` into `sizes`, or else evenly. Collective."""
+        """Combine the arrays of all ranks as `allreduce` does, and give each rank one piece of the result.
+
+        Collective.
+
+        Parameters
+        ----------
+        array : array_like
+            This rank's array. It has the same shape and dtype on all ranks.
+        axis : int, default 0
+            The axis along which the result is cut.
+        op : {"sum", "prod", "min", "max", "mean"}, default "sum"
+            How the values are combined.
+        sizes : sequence of int, optional
+            The size of each rank's piece. By default the result is cut as by `numpy.array_split`.
+
+        Returns
+        -------
+        array
+            This rank's piece.
+        """
         return collectives.reduce_scatter(self.context, array, op, axis, sizes)
 
     def send(self, value: Any, dst: int, tag: int = 0) -> None:
-        """Send a value. Not collective. Above 32 KiB of arrays, it waits for the receiver."""
+        """Send a value to one rank.
+
+        Not collective. If the value has more than 32 KiB of arrays, this waits for the receiver. Messages
+        from one sender with one tag arrive in order.
+
+        Parameters
+        ----------
+        value : object
+            An array, a scalar, a string, bytes, None, or a tuple, list or dict of such values.
+        dst : int
+            The rank that receives it.
+        tag : int, default 0
+            A number from 0 to 2**63 - 1, which the receiver must name too.
+
+        Examples
+        --------
+        >>> other = 1 - world.rank
+        >>> world.send({"u": np.arange(3)}, other)
+        >>> world.recv(other)
+        {'u': array([0, 1, 2])}
+        """
         self._mailbox.send(wire.pack(value), self.context.check_rank(dst, "dst"), users_tag(tag)).wait()
 
     def isend(self, value: Any, dst: int, tag: int = 0) -> Sending:
-        """Start sending a value. Not collective."""
+        """Start a `send`, and return without waiting for the receiver.
+
+        Not collective. Leave the value's arrays unchanged until the send has finished.
+
+        Parameters
+        ----------
+        value, dst, tag
+            As in `send`.
+
+        Returns
+        -------
+        Sending
+        """
         return self._mailbox.send(wire.pack(value), self.context.check_rank(dst, "dst"), users_tag(tag))
 
     def recv(
@@ -209,10 +465,35 @@ class Group:
         timeout: float | None = None,
         device: str | None = None,
     ) -> Any:
-        """The next value with this tag from `src`, which may be `hp.ANY`. Not collective.
+        """Receive the next value that has a given tag.
 
-        Its arrays land in those of `out`, or else in new ones on `device` or the kind that they came from.
-        A receive that times out, or whose `out` doesn't match, consumes nothing.
+        Not collective. A receive that times out, or whose `out` doesn't match, consumes nothing.
+
+        Parameters
+        ----------
+        src : int or ANY
+            The rank that sends it, or `hp.ANY` for any rank.
+        tag : int, default 0
+            The tag that the sender gave.
+        out : object, optional
+            Arrays to receive into, with the same structure, shapes and dtypes as the value.
+        timeout : float, optional
+            The seconds to wait before raising `WaitTimeoutError`. The default is HPCPARALLEL_TIMEOUT.
+        device : str, optional
+            The device for new arrays. By default it is the kind of device that they were sent from.
+
+        Returns
+        -------
+        object
+            The value.
+
+        Examples
+        --------
+        >>> sending = world.isend(np.ones(2), 1 - world.rank, tag=5)
+        >>> buffer = np.empty(2)
+        >>> world.recv(hp.ANY, tag=5, out=buffer)
+        array([1., 1.])
+        >>> sending.wait()
         """
         timeout = timeout if timeout is None else seconds(timeout)
         return self.irecv(src, tag, out=out, device=device).wait_or_withdraw(timeout)
@@ -220,7 +501,19 @@ class Group:
     def irecv(
         self, src: int | AnySource, tag: int = 0, *, out: Any = None, device: str | None = None
     ) -> Receiving:
-        """Post a `recv`. It advances whenever this rank waits in hpcparallel. Not collective."""
+        """Start a `recv`, and return without waiting for the value.
+
+        Not collective. The receive advances whenever this rank waits in hpcparallel.
+
+        Parameters
+        ----------
+        src, tag, out, device
+            As in `recv`.
+
+        Returns
+        -------
+        Receiving
+        """
         sources = range(self.size) if src is ANY else (self.context.check_rank(src, "src"),)
         device = device and blocks.resolve(device)
         return self._mailbox.receive(sources, users_tag(tag), f"a message with tag {tag}", out, device)
@@ -228,24 +521,84 @@ class Group:
     def serve(
         self, handlers: Mapping[str, Callable[..., Any]], *, callers: Iterable[int] | None = None
     ) -> None:
-        """Answer calls in turn until each of `callers` (all other ranks) disconnects. Not collective."""
+        """Answer remote calls, one at a time, until every caller has disconnected.
+
+        Not collective. A handler's exception is raised in its caller, and the server goes on.
+
+        Parameters
+        ----------
+        handlers : mapping of str to callable
+            The function for each method name.
+        callers : iterable of int, optional
+            The ranks that may call. By default they are all other ranks.
+
+        Examples
+        --------
+        >>> result = None
+        >>> if world.rank == 0:
+        ...     world.serve({"add": lambda a, b: a + b})
+        ... else:
+        ...     result = world.call(0, "add", 2, 3)
+        ...     world.disconnect(0)
+        >>> world.broadcast(result, root=1)
+        5
+        """
         rpc.serve(self._mailbox, handlers, range(self.size) if callers is None else callers)
 
     def call(self, dst: int, method: str, *values: Any, timeout: float | None = None) -> Any:
-        """Run a method that `dst` serves, and return its result or raise its exception. Not collective."""
+        """Run a method on a rank that is in `serve`, and wait for its result.
+
+        Not collective. If the handler raises, this raises `RemoteError`.
+
+        Parameters
+        ----------
+        dst : int
+            The rank that serves.
+        method : str
+            The name of the handler.
+        *values : object
+            The handler's arguments. Each is a value that `send` takes.
+        timeout : float, optional
+            The seconds to wait before raising `WaitTimeoutError`. The default is HPCPARALLEL_TIMEOUT.
+
+        Returns
+        -------
+        object
+            What the handler returned.
+        """
         may_give_up = seconds(timeout) is not None
         return rpc.start_call(
             self._mailbox, self.context.check_rank(dst, "dst"), method, values, may_give_up
         ).result(timeout)
 
     def icall(self, dst: int, method: str, *values: Any) -> rpc.Future:
-        """Start a `call`, on a copy of the values. Not collective."""
+        """Start a `call`, and return without waiting for its result.
+
+        Not collective. The values are copied, so you may change them at once.
+
+        Parameters
+        ----------
+        dst, method, *values
+            As in `call`.
+
+        Returns
+        -------
+        Future
+        """
         return rpc.start_call(
             self._mailbox, self.context.check_rank(dst, "dst"), method, values, snapshot=True
         )
 
     def disconnect(self, dst: int) -> None:
-        """Tell the server `dst` that this rank will call no more. Not collective."""
+        """Tell a server that this rank will make no more calls.
+
+        Not collective.
+
+        Parameters
+        ----------
+        dst : int
+            The rank that serves.
+        """
         rpc.disconnect(self._mailbox, self.context.check_rank(dst, "dst"))
 
     def channel(
@@ -256,9 +609,35 @@ class Group:
         depth: int = 4,
         layout: Layout | None = None,
     ) -> Channel:
-        """A queue that holds up to `depth` values of each producer. Collective; then only its ends take part.
+        """Make a bounded queue from some ranks to others.
 
-        ShardedTensors arrive in `layout`, whose mesh has consumers' ranks, or else in blocks of dimension 0.
+        Collective. After that, only the producers and the consumers take part.
+
+        Parameters
+        ----------
+        producers, consumers : iterable of int
+            The ranks that put values, and the ranks that take them. No rank may be both.
+        depth : int, default 4
+            The most values of each producer that may wait to be taken.
+        layout : Layout, optional
+            The layout in which a ShardedTensor arrives. Its mesh has consumers' ranks, numbered as in this
+            group. The default is blocks of dimension 0.
+
+        Returns
+        -------
+        Channel
+
+        Examples
+        --------
+        >>> channel, taken = world.channel([0], [1]), None
+        >>> if world.rank == 0:
+        ...     with channel:
+        ...         for step in range(3):
+        ...             channel.put(step)
+        ... else:
+        ...     taken = list(channel)
+        >>> world.broadcast(taken, root=1)
+        [0, 1, 2]
         """
         with check_collective(self.context, "channel") as agreement:
             ends = (
@@ -298,15 +677,45 @@ class Group:
 
 
 class Channel(ChannelBase):
-    """Channel."""
+    """A bounded queue from producers to consumers, which `Group.channel` makes.
+
+    Not collective, except for a ShardedTensor: all producers put it together, and all consumers get it. Any
+    other value goes to one consumer, the least busy. A consumer iterates over the channel, until every
+    producer has closed it. A `with` block closes it, unless the block raises.
+
+    Attributes
+    ----------
+    producers, consumers : sequence of int
+        The ranks at each end.
+    depth : int
+        The most values of each producer that may wait to be taken.
+    layout : Layout or None
+        The layout in which a ShardedTensor arrives, if one was given.
+    group : Group or None
+        The subgroup of this rank's own end, or None if the rank is at neither end. Channels with the same
+        end share it, so it stays open until the group that made them closes.
+    """
 
     group: Group | None
 
 
 def world() -> Group:
-    """The group of all ranks. The first call is collective, and starts MPI unless mpi4py already has.
+    """Return the group of all ranks.
 
-    From then on, an uncaught exception or a failing exit on one rank ends the whole job.
+    Collective on the first call, which starts MPI unless mpi4py already has. From then on, an uncaught
+    exception or a failing exit on one rank ends the whole job.
+
+    Returns
+    -------
+    Group
+
+    Examples
+    --------
+    >>> world = hp.world()
+    >>> world.size
+    2
+    >>> world.allgather(world.rank)
+    array([0, 1])
     """
     if not (everyone := _open_group(_WORLD)):
         start_mpi()
@@ -317,9 +726,20 @@ def world() -> Group:
 
 
 def group(name: str) -> Group | None:
-    """The subgroup that was made with this name, or None on a rank outside it. Not collective.
+    """Return the subgroup that was made with a given name.
 
-    Ranks outside it can't know when it closes, so a closed one is found too, until another takes its name.
+    Not collective. Ranks outside a subgroup can't know when it closes. So a closed one is found too, until
+    another takes its name.
+
+    Parameters
+    ----------
+    name : str
+        The name that was given to `Group.subgroup`, or "world".
+
+    Returns
+    -------
+    Group or None
+        None on a rank outside the subgroup.
     """
     if name == _WORLD:
         return world()

@@ -63,10 +63,24 @@ class Device:
 
 
 class Stream:
-    """A queue of work on one device. Work on one stream runs in order. Nothing here is collective.
+    """A queue of work on one device, which runs in order.
 
-    `Stream("cuda:0")` makes one. With `native=` it borrows a CuPy stream or a pyACL stream handle, which
-    it never destroys.
+    Not collective. A `with` block closes the stream at its end.
+
+    Parameters
+    ----------
+    device : str
+        "cpu", "cuda", "cuda:N", "ascend" or "ascend:N".
+    native : object, optional
+        A CuPy stream or a pyACL stream handle to borrow. It is never destroyed here. By default a new
+        stream is made.
+
+    Examples
+    --------
+    >>> from hpcparallel.device import Stream
+    >>> with Stream("cpu") as stream, hp.DeviceTensor.empty(4, "f4", "cpu", stream=stream) as tensor:
+    ...     print(tensor.stream is stream)
+    True
     """
 
     _native: Any = None
@@ -87,6 +101,7 @@ class Stream:
 
     @property
     def device(self) -> str:
+        """The device's full name, such as "cuda:0"."""
         return self._device.name
 
     @property
@@ -104,12 +119,18 @@ class Stream:
         return self._device.backend.handle_of(self.native) or 0
 
     def synchronize(self) -> None:
-        """Wait for all work that is queued."""
+        """Wait for all work that is queued on the stream.
+
+        Not collective.
+        """
         if self._native is not None:
             self._device.backend.synchronize(self._native)
 
     def close(self) -> None:
-        """Wait for the stream and destroy it. Safe to call twice; `with` and garbage collection call it."""
+        """Wait for the stream, and destroy it unless it is borrowed.
+
+        Not collective. A second call does nothing. A `with` block and garbage collection call this too.
+        """
         self.synchronize()
         native, self._native = self._native, None
         if native is not None and self._owned:
@@ -167,7 +188,30 @@ def stream_on(device: Device, stream: Any) -> Stream:
 
 
 def pool_of(device: str, *, pinned: bool = False) -> Pool:
-    """A device's pool, or the pool of its pinned staging buffers. Not collective."""
+    """Return the pool from which a device's tensors get their memory.
+
+    Not collective.
+
+    Parameters
+    ----------
+    device : str
+        "cpu", "cuda", "cuda:N", "ascend" or "ascend:N".
+    pinned : bool, default False
+        If True, return the pool of the device's pinned staging buffers on the host instead.
+
+    Returns
+    -------
+    Pool
+
+    Examples
+    --------
+    >>> from hpcparallel.device import pool_of
+    >>> pool = pool_of("cpu")
+    >>> before = pool.in_use
+    >>> with hp.DeviceTensor.empty(1024, "f4", "cpu"):
+    ...     print(pool.in_use - before)
+    4096
+    """
     opened = open_device(device)
     return opened.pinned if pinned else opened.pool
 

@@ -42,7 +42,10 @@ class Buffer:
 
 
 class Pool:
-    """The buffers of one device, or its pinned host buffers. Sizes are in bytes. Nothing is collective."""
+    """The buffers of one device, or its pinned host buffers, as `pool_of` returns them.
+
+    Not collective. Freed buffers are kept for reuse.
+    """
 
     def __init__(self, backend: Backend, name: str, *, pinned: bool = False) -> None:
         self._backend, self._name, self._pinned = backend, name, pinned
@@ -58,24 +61,24 @@ class Pool:
 
     @property
     def in_use(self) -> int:
-        """What tensors and their views hold."""
+        """The bytes that tensors and their views hold."""
         self._collect()
         return self._in_use
 
     @property
     def cached(self) -> int:
-        """What is kept for reuse."""
+        """The bytes that are kept for reuse."""
         self._collect()
         return self._cached
 
     @property
     def peak(self) -> int:
-        """The most that has been in use at once."""
+        """The most bytes that have been in use at once."""
         return self._peak
 
     @property
     def limit(self) -> int | None:
-        """The most that may be in use and cached together, or None. It can be set."""
+        """The most bytes that may be in use and cached together, or None for no limit. It can be set."""
         return self._limit
 
     @limit.setter
@@ -90,18 +93,24 @@ class Pool:
                 self._trim(self._limit - self.in_use)
 
     def reset_peak(self) -> None:
-        """Measure the peak afresh from now."""
+        """Set `peak` to the bytes that are in use now.
+
+        Not collective.
+        """
         with self._lock:
             self._peak = self.in_use
 
     def empty_cache(self) -> None:
-        """Give every cached buffer back to the device."""
+        """Give every cached buffer back to the device.
+
+        Not collective.
+        """
         with self._lock:
             self._collect()
             self._trim(0)
 
     def allocate(self, nbytes: int, user: Queue) -> Buffer:
-        """A buffer of at least `nbytes`, for work that will be queued on `user`."""
+        """Internal: return a buffer of at least `nbytes`, for work that will be queued on `user`."""
         if nbytes == 0:
             return Buffer(0, 0, user)
         size = self._rounded(nbytes)

@@ -24,11 +24,32 @@ from .pools import Buffer
 
 
 class DeviceTensor(ArrayExports):
-    """An array in the memory of "cpu", "cuda:N" or "ascend:N". Nothing here is collective.
+    """An array in the memory of one device, with all that a vendor kernel needs beside it.
 
-    Make one with `empty`, `from_host`, `from_image`, `from_address` or `from_dlpack`. Every call returns
-    with its copies finished. `stream=` takes a `Stream`, a CuPy stream or a pyACL stream handle; without
-    it, the tensor uses its device's default stream.
+    Not collective. Make one with `empty`, `from_host`, `from_image`, `from_address` or `from_dlpack`. Every
+    call returns with its copies finished. Indexing by slices gives a view. A `with` block releases the
+    tensor at its end.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        The extent of each dimension.
+    dtype : numpy.dtype
+        The type of the elements.
+    strides : tuple of int
+        The bytes from one index to the next, for each dimension.
+    stream : Stream
+        The stream on which the tensor's copies run.
+    writable : bool
+        False if the tensor wraps a read-only array.
+
+    Examples
+    --------
+    >>> with hp.DeviceTensor.from_host(np.arange(6).reshape(2, 3), "cpu") as tensor:
+    ...     print(tensor[:, 1:].to_host().tolist())
+    [[1, 2], [4, 5]]
+    >>> tensor.released
+    True
     """
 
     shape: Shape
@@ -48,7 +69,26 @@ class DeviceTensor(ArrayExports):
 
     @classmethod
     def empty(cls, shape: ShapeLike, dtype: DTypeLike, device: str, *, stream: Any = None) -> Self:
-        """A row-major tensor from the device's pool, with whatever bytes were there."""
+        """Allocate a row-major tensor from the device's pool, without setting its values.
+
+        Not collective.
+
+        Parameters
+        ----------
+        shape : int or sequence of int
+            The tensor's shape.
+        dtype : dtype
+            The type of the elements.
+        device : str
+            "cpu", "cuda", "cuda:N", "ascend" or "ascend:N".
+        stream : Stream, optional
+            The tensor's stream, which may also be a CuPy stream or a pyACL stream handle. The default is
+            the one that the device keeps.
+
+        Returns
+        -------
+        DeviceTensor
+        """
         shape, dtype, opened = as_shape(shape), movable(dtype), open_device(device)
         queue = stream_on(opened, stream)
         return cls(
@@ -57,7 +97,24 @@ class DeviceTensor(ArrayExports):
 
     @classmethod
     def from_host(cls, array: ArrayLike, device: str, *, stream: Any = None) -> Self:
-        """A row-major copy of a host array."""
+        """Copy a host array to a new row-major tensor.
+
+        Not collective.
+
+        Parameters
+        ----------
+        array : array_like
+            The values.
+        device : str
+            "cpu", "cuda", "cuda:N", "ascend" or "ascend:N".
+        stream : Stream, optional
+            The tensor's stream, which may also be a CuPy stream or a pyACL stream handle. The default is
+            the one that the device keeps.
+
+        Returns
+        -------
+        DeviceTensor
+        """
         host = np.asarray(array)
         tensor = cls.empty(host.shape, host.dtype, device, stream=stream)
         with contextlib.ExitStack() as on_failure:
@@ -79,7 +136,29 @@ class DeviceTensor(ArrayExports):
         channels: Iterable[int] = (1, 3),
         stream: Any = None,
     ) -> Self:
-        """A copy of an image as a batch of one, (1, H, W, C) or (1, C, H, W). Nothing is transposed."""
+        """Copy an image to a new tensor, as a batch of one.
+
+        Not collective. Nothing is transposed.
+
+        Parameters
+        ----------
+        array : array_like
+            An image of 2 to 4 dimensions, or an encoded image of one dimension, which keeps its shape.
+        device : str
+            "cpu", "cuda", "cuda:N", "ascend" or "ascend:N".
+        is_hwc : bool, default True
+            Whether the channels come last.
+        channels : iterable of int, default (1, 3)
+            The numbers of channels that an image of 3 or 4 dimensions may have.
+        stream : Stream, optional
+            The tensor's stream, which may also be a CuPy stream or a pyACL stream handle. The default is
+            the one that the device keeps.
+
+        Returns
+        -------
+        DeviceTensor
+            Its shape is (1, H, W, C), or (1, C, H, W) if `is_hwc` is False.
+        """
         host = np.asarray(array)
         return cls.from_host(host.reshape(batch_of_one(host.shape, is_hwc, channels)), device, stream=stream)
 
@@ -94,7 +173,30 @@ class DeviceTensor(ArrayExports):
         stream: Any = None,
         owner: object = None,
     ) -> Self:
-        """Wrap row-major memory that is never freed here. `owner` is kept alive for as long as it is used."""
+        """Wrap row-major memory that something else has allocated.
+
+        Not collective. The tensor never frees that memory.
+
+        Parameters
+        ----------
+        address : int
+            The address of the first element.
+        shape : int or sequence of int
+            The tensor's shape.
+        dtype : dtype
+            The type of the elements.
+        device : str
+            "cpu", "cuda", "cuda:N", "ascend" or "ascend:N".
+        stream : Stream, optional
+            The tensor's stream, which may also be a CuPy stream or a pyACL stream handle. The default is
+            the one that the device keeps.
+        owner : object, optional
+            An object to keep alive for as long as the memory is in use.
+
+        Returns
+        -------
+        DeviceTensor
+        """
         shape, dtype, opened = as_shape(shape), movable(dtype), open_device(device)
         nbytes = math.prod(shape) * dtype.itemsize
         address = whole_number(address, f"The address of {nbytes} bytes", least=1 if nbytes else 0)
@@ -105,7 +207,22 @@ class DeviceTensor(ArrayExports):
 
     @classmethod
     def from_dlpack(cls, value: Any, *, stream: Any = None) -> Self:
-        """Share the memory of a NumPy, CuPy or PyTorch array, or of anything else that speaks DLPack."""
+        """Wrap the memory of another library's array, without a copy.
+
+        Not collective.
+
+        Parameters
+        ----------
+        value : object
+            A NumPy, CuPy or PyTorch array, or anything else that offers host or CUDA memory through DLPack.
+        stream : Stream, optional
+            The tensor's stream, which may also be a CuPy stream or a pyACL stream handle. The default is
+            the one that the device keeps.
+
+        Returns
+        -------
+        DeviceTensor
+        """
         array = import_array(value)
         if on_host := isinstance(array, np.ndarray):
             address, device = address_of(array), "cpu"
@@ -128,6 +245,7 @@ class DeviceTensor(ArrayExports):
 
     @property
     def device(self) -> str:
+        """The device's full name, such as "cuda:0"."""
         return self._device.name
 
     @property
@@ -137,31 +255,44 @@ class DeviceTensor(ArrayExports):
 
     @property
     def address(self) -> int:
-        """Where the first element is. A tensor that was made with no elements has address 0."""
+        """The address of the first element, which is 0 for a tensor that was made without elements."""
         return self._live().address + self._offset
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take."""
         return self.size * self.dtype.itemsize
 
     @property
     def is_contiguous(self) -> bool:
+        """Whether the elements lie in row-major order, without gaps."""
         return is_row_major(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def released(self) -> bool:
+        """Whether `release` has been called."""
         return self._buffer is None
 
     def to_host(self) -> Array:
-        """A new NumPy array of the same shape and bits, once queued work is done. Nothing is freed."""
+        """Copy the tensor to the host, once queued work is done.
+
+        Not collective. The tensor stays usable.
+
+        Returns
+        -------
+        numpy.ndarray
+            A new array with the same shape and bits.
+        """
         if self.device == "cpu":
             return np.array(self.as_array(), order="C")
         source, host = self.memory(), np.empty(self.shape, self.dtype)
@@ -169,7 +300,14 @@ class DeviceTensor(ArrayExports):
         return host
 
     def as_array(self) -> Any:
-        """A NumPy or CuPy view, once queued work is done. It holds the memory, even after release."""
+        """Return a view of the tensor as an array, once queued work is done.
+
+        Not collective. The view keeps the memory alive, even after `release`. Ascend has no such view.
+
+        Returns
+        -------
+        numpy.ndarray or cupy.ndarray
+        """
         array = self._device.backend.array(self._raw_array())
         self.stream.synchronize()
         self._live().user = self._device  # the view's holder may use any stream
@@ -178,11 +316,14 @@ class DeviceTensor(ArrayExports):
         return array
 
     def synchronize(self) -> None:
-        """Wait for the tensor's stream, or for the whole device if the memory is shared with a library."""
+        """Wait for the work that is queued on the tensor's stream.
+
+        Not collective. If the memory is shared with another library, this waits for the whole device.
+        """
         (self._live().user or self.stream).synchronize()
 
     def memory(self) -> Memory:
-        """The tensor's bytes, as the runtime moves them."""
+        """Internal: return the tensor's bytes in the form in which the runtime moves them."""
         shared = self._live().user is self._device
         return self._device.backend.memory(self._raw_array(), None if shared else self.stream.native)
 
@@ -199,26 +340,43 @@ class DeviceTensor(ArrayExports):
 
     @property
     def workspace(self) -> "DeviceTensor | None":
+        """The scratch bytes from `add_workspace`, or None."""
         self._live()
         return self._workspace
 
     @property
     def float_arrays(self) -> tuple["DeviceTensor", ...]:
+        """The arrays from `add_float_array`, in the order in which they were added."""
         self._live()
         return tuple(self._float_arrays)
 
     @property
     def int_arrays(self) -> tuple["DeviceTensor", ...]:
+        """The arrays from `add_int_array`, in the order in which they were added."""
         self._live()
         return tuple(self._int_arrays)
 
     @property
     def descriptor(self) -> Any:
+        """The handle that was given to `attach_descriptor`, or None."""
         self._live()
         return self._descriptor[0] if self._descriptor else None
 
     def add_workspace(self, nbytes: int) -> "DeviceTensor":
-        """Allocate a kernel's scratch bytes, which are released with the tensor. There is at most one."""
+        """Allocate scratch bytes for a kernel, which are released with the tensor.
+
+        Not collective. A tensor has at most one workspace.
+
+        Parameters
+        ----------
+        nbytes : int
+            The size of the workspace.
+
+        Returns
+        -------
+        DeviceTensor
+            The workspace, of dtype uint8.
+        """
         if (existing := self.workspace) is not None:
             raise ArgumentError(
                 f"A tensor has one workspace, and this one has {existing.nbytes} bytes already.\n"
@@ -229,15 +387,49 @@ class DeviceTensor(ArrayExports):
         return self._workspace
 
     def add_float_array(self, values: ArrayLike) -> "DeviceTensor":
-        """Copy a kernel's parameters to the device as float32. They are released with the tensor."""
+        """Copy a kernel's parameters to the device as float32.
+
+        Not collective. The copy is released with the tensor.
+
+        Parameters
+        ----------
+        values : array_like
+            One or more real numbers.
+
+        Returns
+        -------
+        DeviceTensor
+        """
         return self._add(self._float_arrays, parameter_array(values, np.float32))
 
     def add_int_array(self, values: ArrayLike) -> "DeviceTensor":
-        """Copy a kernel's parameters to the device as int64. They are released with the tensor."""
+        """Copy a kernel's parameters to the device as int64.
+
+        Not collective. The copy is released with the tensor.
+
+        Parameters
+        ----------
+        values : array_like
+            One or more integers.
+
+        Returns
+        -------
+        DeviceTensor
+        """
         return self._add(self._int_arrays, parameter_array(values, np.int64))
 
     def attach_descriptor(self, handle: Any, destroy: Callable[[Any], object]) -> None:
-        """Own a vendor's description of the tensor: release calls `destroy(handle)`, once."""
+        """Take ownership of a vendor's description of the tensor.
+
+        Not collective. A tensor has at most one descriptor.
+
+        Parameters
+        ----------
+        handle : object
+            The descriptor.
+        destroy : callable
+            `release` calls `destroy(handle)`, once.
+        """
         if self.descriptor is not None:
             raise ArgumentError(f"A tensor has one descriptor, and this one has {self.descriptor!r} already.")
         if handle is None or not callable(destroy):
@@ -248,9 +440,10 @@ class DeviceTensor(ArrayExports):
         self._descriptor = handle, destroy
 
     def release(self) -> None:
-        """Wait for the stream, then let go of all that the tensor owns, even if a step fails.
+        """Wait for the stream, and then free all that the tensor owns.
 
-        Safe to call twice. A `with` block and garbage collection call it too.
+        Not collective. If one step fails, the others still run. A second call does nothing. A `with` block
+        and garbage collection call this too.
         """
         if self._buffer is None:
             return

@@ -52,17 +52,18 @@ class Cut(Immutable, ABC):
 
     @abstractmethod
     def apply(self, shape: Shape, dim: int, parts: tuple[int, ...]) -> Pieces:
-        """Cut dimension `dim` of `shape` over axes of sizes `parts`."""
+        """Internal: cut dimension `dim` of `shape` over mesh axes of sizes `parts`."""
 
     @abstractmethod
     def options(self) -> dict[str, Any]:
-        """The arguments, beside the axes, that make this cut."""
+        """Internal: return the constructor's arguments, other than the axes."""
 
     def check_parts(self, count: int) -> None:
-        """Raise if the cut can't make `count` pieces."""
+        """Internal: raise unless the cut can make `count` pieces."""
 
     @property
     def is_plain(self) -> bool:
+        """Internal: whether this is `Blocks` without any option."""
         return isinstance(self, Blocks) and not self.options()
 
     def __repr__(self) -> str:
@@ -79,10 +80,36 @@ class Cut(Immutable, ABC):
 
 
 class Blocks(Cut):
-    """One contiguous block for each position on `axis`. Needs no MPI.
+    """A cut of a dimension into one contiguous block for each position on a mesh axis.
 
-    By default the blocks are those of `numpy.array_split`. `sizes` gives each block's extent, and
-    `weights` its share. With `align`, every border between blocks is a multiple of it.
+    Needs no MPI. By default the blocks are those of `numpy.array_split`.
+
+    Parameters
+    ----------
+    axis : str or sequence of str
+        The mesh axis, or several axes with the outermost first.
+    sizes : iterable of int, optional
+        The extent of each block. Sizes may be 0, and must add up to the dimension's extent. They can't be
+        combined with `weights` or `align`.
+    weights : iterable of float, optional
+        The relative size of each block.
+    align : int, default 1
+        Every border between two blocks is a multiple of this.
+
+    Attributes
+    ----------
+    axes : tuple of str
+        The mesh axes.
+    sizes, weights : tuple or None
+        As given.
+    align : int
+        As given.
+
+    Examples
+    --------
+    >>> layout = hp.Layout(hp.Mesh({"x": 2}), hp.Blocks("x", weights=[3, 1]))
+    >>> [layout.local_shape(8, rank) for rank in range(2)]
+    [(6,), (2,)]
     """
 
     sizes: tuple[int, ...] | None
@@ -130,7 +157,30 @@ class Blocks(Cut):
 
 
 class Cyclic(Cut):
-    """Blocks of `block` indices, dealt in turn to the positions on `axis`. Needs no MPI."""
+    """A block-cyclic cut: blocks of equal size go to the positions on a mesh axis in turn.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    axis : str or sequence of str
+        The mesh axis, or several axes with the outermost first.
+    block : int, default 1
+        The number of indices in a block.
+
+    Attributes
+    ----------
+    axes : tuple of str
+        The mesh axes.
+    block : int
+        As given.
+
+    Examples
+    --------
+    >>> layout = hp.Layout(hp.Mesh({"x": 2}), hp.Cyclic("x", block=2))
+    >>> np.arange(8)[layout.index(8, 1)]
+    array([2, 3, 6, 7])
+    """
 
     block: int
 
@@ -145,9 +195,33 @@ class Cyclic(Cut):
 
 
 class Segments(Cut):
-    """Consecutive segments of the given sizes, each cut on its own, as a fused QKV is. Needs no MPI.
+    """A cut of a dimension that consists of segments, each of which is cut into blocks on its own.
 
-    With `align`, every border within a segment is a multiple of it from that segment's start.
+    Needs no MPI. A fused QKV weight is cut like this.
+
+    Parameters
+    ----------
+    axis : str or sequence of str
+        The mesh axis, or several axes with the outermost first.
+    sizes : iterable of int
+        The extent of each segment. They must add up to the dimension's extent.
+    align : int, default 1
+        Every border within a segment is a multiple of this, counted from the segment's start.
+
+    Attributes
+    ----------
+    axes : tuple of str
+        The mesh axes.
+    sizes : tuple of int
+        As given.
+    align : int
+        As given.
+
+    Examples
+    --------
+    >>> layout = hp.Layout(hp.Mesh({"x": 2}), hp.Segments("x", [4, 2, 2]))
+    >>> np.arange(8)[layout.index(8, 0)]
+    array([0, 1, 4, 6])
     """
 
     sizes: tuple[int, ...]

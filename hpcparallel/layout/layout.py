@@ -24,11 +24,39 @@ _CUTS: dict[str, Any] = {"blocks": Blocks, "cyclic": Cyclic, "segments": Segment
 
 
 class Layout(Immutable):
-    """Says which global indices each rank of `mesh` holds. Needs no MPI.
+    """An assignment of a tensor's global indices to the ranks of a mesh.
 
-    Give one entry for each dimension: a mesh axis, a tuple of axes (first outermost), `Blocks`, `Cyclic`,
-    `Segments`, or None for a whole dimension. Dimensions left off are whole, and unused axes replicate.
-    `partial` names the axes over which a sum is pending.
+    Needs no MPI. A layout is an immutable, hashable value. Mesh axes that it doesn't use replicate the
+    data, and a rank outside the mesh holds nothing.
+
+    Parameters
+    ----------
+    mesh : Mesh
+        The ranks.
+    *entries : str, tuple of str, Blocks, Cyclic, Segments or None
+        How each dimension is cut. A mesh axis cuts it into even blocks, and so does a tuple of axes, with
+        the outermost first. None leaves it whole. Dimensions without an entry are whole too.
+    partial : str or sequence of str, optional
+        The mesh axes over which a sum is pending. The ranks along them each hold an addend of the tensor.
+
+    Attributes
+    ----------
+    mesh : Mesh
+        The ranks.
+    cuts : tuple
+        A `Blocks`, `Cyclic`, `Segments` or None for each dimension, up to the last one that is cut.
+    partial : tuple of str
+        The mesh axes over which a sum is pending.
+    boxes : tuple or None
+        For a layout from `from_boxes`, the box of each of `mesh.ranks`, as (start, stop) pairs.
+
+    Examples
+    --------
+    >>> layout = hp.Layout(hp.Mesh({"x": 2, "y": 3}), "x", "y")
+    >>> layout.local_shape((10, 7), 4)
+    (5, 2)
+    >>> layout.index((10, 7), 4)
+    (slice(5, 10, None), slice(3, 5, None))
     """
 
     mesh: Mesh
@@ -54,9 +82,25 @@ class Layout(Immutable):
 
     @classmethod
     def from_boxes(cls, boxes: Mapping[int, slice | Sequence[slice]]) -> "Layout":
-        """A code's own decomposition, such as `{0: np.s_[:4, :], 1: np.s_[4:, :]}`. Needs no MPI.
+        """Make a layout from a decomposition of your own, with one box for each rank.
 
-        The boxes must cover the tensor without overlapping. Equal boxes are replicas.
+        Needs no MPI. The boxes must cover the tensor without overlapping, except that equal boxes are
+        replicas.
+
+        Parameters
+        ----------
+        boxes : mapping of int to slice or sequence of slice
+            The box of each rank, as slices without steps.
+
+        Returns
+        -------
+        Layout
+
+        Examples
+        --------
+        >>> layout = hp.Layout.from_boxes({0: np.s_[:4, :], 1: np.s_[4:, :]})
+        >>> layout.local_shape((10, 7), 1)
+        (6, 7)
         """
         if not isinstance(boxes, Mapping) or not boxes:
             raise LayoutError(f"from_boxes takes a dict from ranks to their boxes, not {boxes!r}.")
@@ -67,7 +111,23 @@ class Layout(Immutable):
         return layout
 
     def index(self, shape: ShapeLike, rank: int) -> tuple[Any, ...]:
-        """`whole[layout.index(whole.shape, rank)]` is that rank's shard: slices, or else `np.ix_` arrays."""
+        """Return the index that selects a rank's shard from the whole array.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        shape : int or sequence of int
+            The shape of the whole tensor.
+        rank : int
+            A rank of the group.
+
+        Returns
+        -------
+        tuple
+            Slices where they can express the shard, and otherwise arrays from `np.ix_`. The shard is
+            `whole[layout.index(whole.shape, rank)]`.
+        """
         placement = self.place(as_shape(shape))
         region = placement.region_of(whole_number(rank, "A rank"))
         if region is None:
@@ -76,23 +136,57 @@ class Layout(Immutable):
         return np.ix_(*map(indices_of, region)) if None in slices else slices
 
     def local_shape(self, shape: ShapeLike, rank: int) -> Shape:
-        """The shape of that rank's shard, which has no elements outside the mesh."""
+        """Return the shape of a rank's shard.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        shape : int or sequence of int
+            The shape of the whole tensor.
+        rank : int
+            A rank of the group. One outside the mesh gets a shape without elements.
+
+        Returns
+        -------
+        tuple of int
+        """
         return self.place(as_shape(shape)).local_shape(whole_number(rank, "A rank"))
 
     def cut(self, dim: int) -> Cut | None:
-        """How dimension `dim` is cut, or None if it is whole or the layout is made of boxes."""
+        """Internal: return the cut of dimension `dim`, or None if it is whole or the layout has boxes."""
         return self.cuts[dim] if dim < len(self.cuts) else None
 
     def place(self, shape: Shape) -> Placement:
-        """Apply the layout to a shape, and raise if it doesn't fit."""
+        """Internal: apply the layout to a shape, and raise if it doesn't fit."""
         return _place(self, shape)
 
     def resolved(self) -> "Layout":
-        """The same layout once its pending sum is taken: those axes then replicate."""
+        """Return the layout that a tensor has once its pending sum is added up.
+
+        Needs no MPI.
+
+        Returns
+        -------
+        Layout
+            The same cuts without `partial`, so that those axes replicate.
+        """
         return Layout(self.mesh, *self.cuts) if self.partial else self
 
     def on_ranks(self, ranks: Iterable[int]) -> "Layout":
-        """The same layout, with these ranks in place of the mesh's."""
+        """Return the same layout on other ranks.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        ranks : iterable of int
+            The rank that replaces each of `mesh.ranks`.
+
+        Returns
+        -------
+        Layout
+        """
         if self.boxes is not None:
             boxes = zip(ranks, self.boxes, strict=True)
             return Layout.from_boxes({rank: [slice(*ends) for ends in box] for rank, box in boxes})

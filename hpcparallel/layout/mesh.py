@@ -40,9 +40,34 @@ class Immutable:
 
 
 class Mesh(Immutable):
-    """A grid of ranks with named axes, such as `Mesh({"x": 2, "y": 4})`. Needs no MPI.
+    """A grid of ranks with named axes.
 
-    `ranks` fill it row-major. They are any distinct ranks of the group, by default the first ones.
+    Needs no MPI. A mesh is an immutable, hashable value.
+
+    Parameters
+    ----------
+    axes : mapping of str to int
+        The name and size of each axis, outermost first.
+    ranks : iterable of int, optional
+        The ranks that fill the grid, in row-major order. They may be any distinct ranks of the group. By
+        default they are 0, 1, 2 and so on.
+
+    Attributes
+    ----------
+    names : tuple of str
+        The name of each axis.
+    shape : tuple of int
+        The size of each axis.
+    ranks : sequence of int
+        The ranks, in row-major order.
+
+    Examples
+    --------
+    >>> mesh = hp.Mesh({"x": 2, "y": 3})
+    >>> mesh.size, mesh.coords(4)
+    (6, (1, 1))
+    >>> hp.Mesh({"x": 3}, ranks=[9, 2, 7]).rank_at([1])
+    2
     """
 
     names: tuple[str, ...]
@@ -73,27 +98,66 @@ class Mesh(Immutable):
 
     @property
     def size(self) -> int:
-        """How many ranks the mesh has."""
+        """The number of ranks in the mesh."""
         return len(self.ranks)
 
     def coords(self, rank: int) -> tuple[int, ...] | None:
-        """Where `rank` sits on each axis, or None if it is outside the mesh."""
+        """Return a rank's coordinate on each axis.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        rank : int
+            A rank of the group.
+
+        Returns
+        -------
+        tuple of int or None
+            None if the rank is outside the mesh.
+        """
         position = self.position(rank)
         return None if position is None else digits_of(position, self.shape)
 
     def position(self, rank: int) -> int | None:
-        """Where `rank` stands in `ranks`, or None if it is outside the mesh."""
+        """Return the index of a rank in `ranks`.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        rank : int
+            A rank of the group.
+
+        Returns
+        -------
+        int or None
+            None if the rank is outside the mesh.
+        """
         if isinstance(self.ranks, range):
             rank = int(rank)  # a range looks for a NumPy integer one item at a time
             return self.ranks.index(rank) if rank in self.ranks else None
         return self._positions.get(rank)
 
     def rank_at(self, coords: Iterable[int]) -> int:
-        """The rank with these coordinates."""
+        """Return the rank that has the given coordinates.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        coords : iterable of int
+            One coordinate for each axis.
+
+        Returns
+        -------
+        int
+        """
         return self.ranks[flat_index(coords, self.shape)]
 
     @cached_property
     def highest_rank(self) -> int:
+        """The largest rank number in the mesh."""
         return max(self.ranks[0], self.ranks[-1]) if isinstance(self.ranks, range) else max(self.ranks)
 
     @cached_property

@@ -23,7 +23,25 @@ _OPTIONS = {
 
 
 def parse_layout(text: str) -> Layout:
-    """Read `MESH[@RANKS][:ENTRIES][:partial=AXES]`, such as "x=2,y=4:x,-,y", or `boxes/RANK=BOX/...`."""
+    """Read a layout from the text that the command line takes.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    text : str
+        `MESH[@RANKS][:ENTRIES][:partial=AXES]`, or `boxes/RANK=BOX/...`.
+
+    Returns
+    -------
+    Layout
+
+    Examples
+    --------
+    >>> from hpcparallel.layout.text import parse_layout
+    >>> parse_layout("x=2,y=4:x,-,y")
+    Layout(Mesh({'x': 2, 'y': 4}), 'x', None, 'y')
+    """
     try:
         kind, *boxes = _items(text, "/")
         return _read_boxes(boxes) if kind == "boxes" else _read_grid(text)
@@ -32,21 +50,45 @@ def parse_layout(text: str) -> Layout:
 
 
 def parse_shape(text: str) -> Shape:
-    """Read "8x4", "8,4" or "(8, 4)". "()" is the shape of a 0-d tensor."""
+    """Read a shape from text.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    text : str
+        Such as "8x4", "8,4" or "(8, 4)". "()" is the shape of a 0-d tensor.
+
+    Returns
+    -------
+    tuple of int
+    """
     inner = text.strip().removeprefix("(").removesuffix(")").strip().removesuffix(",")
     what = f"Each extent of the shape {text!r}, written as in 1024x512,"
     return tuple(_integer(extent, what) for extent in re.split("[x,]", inner)) if inner else ()
 
 
 def parse_mesh(text: str) -> Mesh:
-    """Read "x=2,y=4"."""
+    """Read a mesh from text.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    text : str
+        The axes and their sizes, such as "x=2,y=4".
+
+    Returns
+    -------
+    Mesh
+    """
     if not re.fullmatch(r"\s*\w+\s*=[^=,@]+(,\s*\w+\s*=[^=,@]+)*", text):
         raise LayoutError(f"A mesh is written as in pp=2,tp=4, not {text!r}.")
     return _read_mesh(text)
 
 
 def parse_entries(text: str) -> tuple[Cut | None, ...]:
-    """Read the part of a layout that says how each dimension is cut, such as "x,-,y"."""
+    """Internal: read the part of a layout that says how each dimension is cut, such as "x,-,y"."""
     return tuple(map(_read_entry, _items(text, ","))) if text else ()
 
 

@@ -23,7 +23,21 @@ DATASET = "#manifest"
 
 @dataclass
 class StageReport:
-    """What a stage has done, over all runs. `bytes_moved` is what ranks received from each other in it."""
+    """What a stage has done over all runs, as `Pipeline.reports` lists it.
+
+    Not collective.
+
+    Attributes
+    ----------
+    name : str
+        The stage's name.
+    steps : int
+        The steps that it has made.
+    seconds : float
+        The time that they took.
+    bytes_moved : int
+        The bytes that the ranks received from each other in them.
+    """
 
     name: str
     steps: int = 0

@@ -27,11 +27,49 @@ Function = TypeVar("Function", bound=Callable[[State], Any])
 
 
 class Pipeline:
-    """Stages that run in order, with a checkpoint in `workdir` after each. Making one is not collective.
+    """Stages that run in order, with a checkpoint after each, and resume on any number of ranks.
 
-    `params` say which run this is: a checkpoint with other ones is an error. A stepped stage also checkpoints
-    between steps, once `every_seconds` have passed (None: never). The newest `keep` checkpoints are kept.
-    `compression` is as in `save`, and `quiet` turns off progress and log lines.
+    Not collective, until `run`.
+
+    Parameters
+    ----------
+    workdir : str or os.PathLike
+        The folder for the checkpoints. All ranks must see it.
+    params : mapping, optional
+        JSON values, paths and small arrays that identify this run. A checkpoint with other params is an
+        error.
+    every_seconds : float or None, default 900
+        A stage with several steps also checkpoints between them, once this long has passed. 0 means after
+        every step, and None never.
+    keep : int, default 2
+        How many of the newest checkpoints are kept.
+    compression : optional
+        As in `save`.
+    quiet : bool, default False
+        Whether to turn off the progress bar and the log lines.
+    group : Group, optional
+        The ranks that run the pipeline. The default is `world()`.
+
+    Attributes
+    ----------
+    workdir : str
+        The folder for the checkpoints.
+    params : mapping
+        The params, read-only.
+    reports : list of StageReport
+        What each stage has done, over all runs so far. `run` fills it.
+
+    Examples
+    --------
+    >>> pipe = hp.Pipeline("work", quiet=True)
+    >>> @pipe.stage
+    ... def start(state):
+    ...     return {"u": hp.zeros((4,), hp.Layout(world.mesh("x"), "x"))}
+    >>> @pipe.stage(steps=3)
+    ... def grow(state):
+    ...     return {"u": state["u"] + state.step}
+    >>> pipe.run()["u"].gather()
+    array([3., 3., 3., 3.])
     """
 
     def __init__(
@@ -83,10 +121,26 @@ class Pipeline:
         layouts: Mapping[str, Layout] | None = None,
         steps: int = 1,
     ) -> Any:
-        """Add a stage; usually a decorator. Not collective, but every rank adds the same stages.
+        """Add a stage. This is usually used as a decorator.
 
-        The function takes the State, `steps` times, and returns None or a dict to merge into it. It finds the
-        tensors that `layouts` names in those layouts, which is how a restart spreads them over more ranks.
+        Not collective, but every rank must add the same stages.
+
+        Parameters
+        ----------
+        function : callable, optional
+            It takes the `State`, and returns None or a dict to merge into it.
+        name : str, optional
+            The stage's name. The default is the function's.
+        layouts : mapping of str to Layout, optional
+            The layouts in which the function finds these tensors of the state. This is how a restart
+            spreads them over more ranks.
+        steps : int, default 1
+            How many times the function is called.
+
+        Returns
+        -------
+        callable
+            `function` itself, or a decorator if no function is given.
         """
         if function is None:
             return lambda function: self.stage(function, name=name, layouts=layouts, steps=steps)
@@ -106,13 +160,22 @@ class Pipeline:
         return function
 
     def stop(self) -> None:
-        """Ask all ranks to checkpoint after the current step, and raise `Stopped`. One rank is enough."""
+        """Ask all ranks to finish the current step, checkpoint, and raise `Stopped`.
+
+        Not collective. A call on one rank is enough.
+        """
         self._is_stopping = True
 
     def run(self) -> State:
-        """Go on from the newest whole checkpoint, and return the final state. Collective.
+        """Run the stages, from the newest undamaged checkpoint on.
 
-        Meanwhile SIGUSR1 and SIGTERM call `stop`, unless the group wraps a communicator of your own.
+        Collective. Meanwhile SIGUSR1 and SIGTERM call `stop`, unless the group wraps a communicator of your
+        own.
+
+        Returns
+        -------
+        State
+            The state after the last stage.
         """
         group = as_group(self._group)
         with contextlib.ExitStack() as stack:

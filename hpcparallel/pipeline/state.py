@@ -21,9 +21,17 @@ DROP = _Drop.DROP
 
 
 class State(dict[str, Any]):
-    """A pipeline's values by name. `step` counts a stage's steps from 0, and `params` are the pipeline's.
+    """A dict of a pipeline's values by name, which each stage is given.
 
-    What a stage returns is merged into it. Returning `hp.DROP` for a name deletes that.
+    Not collective. What a stage returns is merged into it, and returning `hp.DROP` for a name deletes that
+    value. A value is a ShardedTensor, or is equal on all ranks.
+
+    Attributes
+    ----------
+    step : int
+        The current step of the stage, counted from 0.
+    params : mapping
+        The pipeline's params.
     """
 
     def __init__(self, values: Mapping[str, Any], params: Mapping[str, Any]) -> None:

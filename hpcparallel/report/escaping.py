@@ -11,12 +11,36 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 
 def escaped(value: object) -> str:
-    """Its text, with control characters written as in Python. Lines and tabs stay."""
+    """Return a value's text, with its control characters written as Python escapes.
+
+    Needs no MPI. Line breaks and tabs stay as they are.
+
+    Parameters
+    ----------
+    value : object
+        Anything that `str` takes.
+
+    Returns
+    -------
+    str
+    """
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(value))
 
 
 def one_line(value: object) -> str:
-    """Like `escaped`, for a name, whose own line breaks would pass for ours."""
+    """Return a value's text as `escaped` does, with line breaks and tabs escaped too.
+
+    Needs no MPI. Use it for a name, whose line breaks would look like those of the output around it.
+
+    Parameters
+    ----------
+    value : object
+        Anything that `str` takes.
+
+    Returns
+    -------
+    str
+    """
     return escaped(value).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -34,7 +58,14 @@ class _Escaping:
 
 @contextlib.contextmanager
 def escaping_output() -> Iterator[None]:
-    """Within it, all that is printed to standard output or error is `escaped`."""
+    """Escape all that is printed to standard output or standard error within a `with` block.
+
+    Needs no MPI.
+
+    Returns
+    -------
+    context manager
+    """
     out, err = (cast(TextIO, stream and _Escaping(stream)) for stream in (sys.stdout, sys.stderr))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         yield

@@ -10,14 +10,36 @@ if TYPE_CHECKING:
 
 
 def new_figure(width: float, height: float) -> "Figure":
-    """An empty figure, with its size in inches. Raises MissingExtraError without the plot extra."""
+    """Make an empty Matplotlib figure that needs no display.
+
+    Needs no MPI. Without the `plot` extra, this raises `MissingExtraError`.
+
+    Parameters
+    ----------
+    width, height : float
+        The size in inches.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     module = import_extra("matplotlib.figure", "plot", "Drawing a picture")
     figure: Figure = module.Figure(figsize=(width, height), layout="constrained")
     return figure
 
 
 def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
-    """Write a figure in the format that the file's suffix names."""
+    """Write a figure to a file.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    figure : matplotlib.figure.Figure
+        The figure.
+    path : str or os.PathLike
+        The file. Its suffix names the format, such as .png, .svg or .pdf.
+    """
     try:
         figure.savefig(path, dpi=120)
     except OSError as error:

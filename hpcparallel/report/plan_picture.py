@@ -37,7 +37,19 @@ class _Side(NamedTuple):
 
 
 def draw_plan(plan: Plan, dtype: DType, path: str | os.PathLike[str]) -> None:
-    """Write a picture of both layouts and of the bytes that pass between ranks. Needs no MPI."""
+    """Write a picture of a plan's two layouts, and of the bytes that pass between ranks.
+
+    Needs no MPI. It needs the `plot` extra.
+
+    Parameters
+    ----------
+    plan : Plan
+        The plan.
+    dtype : numpy.dtype
+        The tensor's dtype.
+    path : str or os.PathLike
+        The file. Its suffix names the format, such as .png, .svg or .pdf.
+    """
     check_listing(max(plan.src.mesh.size, plan.dst.mesh.size), "A picture of a plan")
     figure = new_figure(13, 4.4)
     source, target, traffic = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
@@ -52,7 +64,23 @@ def draw_plan(plan: Plan, dtype: DType, path: str | os.PathLike[str]) -> None:
 def draw_layout(
     axes: "Axes", layout: Layout, shape: Shape, title: str, *, prefer: Sequence[int] = ()
 ) -> None:
-    """Colour a plane of the tensor by the ranks that hold it. The plane has the dimensions that are cut."""
+    """Draw one plane of a tensor, coloured by the ranks that hold it.
+
+    Needs no MPI. The plane has the dimensions that are cut, up to two.
+
+    Parameters
+    ----------
+    axes : matplotlib.axes.Axes
+        Where to draw.
+    layout : Layout
+        The layout.
+    shape : tuple of int
+        The tensor's shape.
+    title : str
+        The text above the picture.
+    prefer : sequence of int, optional
+        The dimensions to show if the layout cuts fewer than two.
+    """
     dims = sorted(list(dict.fromkeys([*_cut_dims(layout), *prefer, *range(len(shape))]))[:2])
     axes.set_title(title + ("\n(other dimensions at index 0)" if len(shape) > 2 else ""), fontsize=10)
     if 0 in shape:

@@ -14,11 +14,34 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def log(message: str) -> None:
+    """Print a line to standard error, after the time of day.
+
+    Needs no MPI.
+
+    Parameters
+    ----------
+    message : str
+        The text. Its control characters are escaped.
+    """
     print(f"[{time.strftime('%H:%M:%S')}] {escaped(message)}", file=sys.stderr, flush=True)
 
 
 class Progress:
-    """Counts towards `total` inside a `with` block. Pass `show=False` on all ranks but one."""
+    """A progress bar on a terminal, or a line every 30 seconds in a log.
+
+    Needs no MPI. Use it in a `with` block. It writes to standard error.
+
+    Parameters
+    ----------
+    title : str
+        The name of the work.
+    total : int
+        The amount of work in all.
+    done : int, default 0
+        The amount that is already done.
+    show : bool, default True
+        Whether to show anything. Pass False on all ranks but one.
+    """
 
     def __init__(self, title: str, total: int, *, done: int = 0, show: bool = True) -> None:
         self.title, self.total, self.done, self.show = one_line(title), total, done, show
@@ -46,6 +69,15 @@ class Progress:
         return self
 
     def advance(self, amount: int = 1) -> None:
+        """Count some more work as done.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        amount : int, default 1
+            How much, in the units of `total`.
+        """
         self.done += amount
         if self._bar:
             self._bar.update(self._task, completed=self.done)

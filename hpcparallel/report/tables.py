@@ -14,7 +14,19 @@ _UNLIMITED_WIDTH = 10_000
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "") -> None:
-    """The first cell of a row is its name, and stays on one line."""
+    """Print a table to standard output.
+
+    Needs no MPI. Control characters in the cells are escaped.
+
+    Parameters
+    ----------
+    columns : sequence of str
+        The headings.
+    rows : iterable of sequence
+        The cells of each row. The first cell is the row's name, and its line breaks are escaped too.
+    title : str, optional
+        A line above the table.
+    """
     console = Console(file=unguarded(sys.stdout), markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _UNLIMITED_WIDTH

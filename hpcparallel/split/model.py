@@ -25,15 +25,50 @@ from .runtime.resources import share_of_node
 
 
 class SplitModel:
-    """An ONNX model cut over the ranks of a group, with the result of one process. Making it is collective.
+    """An ONNX model that is cut over the ranks of a group, and gives the result of one process.
 
-    `mode` is what is cut: "N" the batch, "H" the first spatial dimension, "W" the last, "CIN" and "COUT" each
-    convolution's input or output channels with its weights. "auto" picks one for each input shape, and None
-    runs the model on one rank. `rates` gives each rank's share.
+    Collective. It needs the `onnx` extra. Every rank reads the model, and the weight files beside it.
 
-    `tile` is the most output indices along the cut that a rank computes at once, and `max_chain` the most
-    convolutions between two exchanges. `memory` is the bytes that a rank may use, by default most of its
-    share of what its node has free. `device` and `threads` may differ between ranks.
+    Parameters
+    ----------
+    model : str, os.PathLike, bytes or onnx.ModelProto
+        The model, or its file.
+    mode : {"H", "W", "N", "CIN", "COUT", "auto", None}, default "H"
+        What is cut. "H" is the first spatial dimension, "W" the last, and "N" the batch. "CIN" and "COUT"
+        are each convolution's input or output channels, with its weights. "auto" picks one of these for
+        each input shape. None runs the model on one rank.
+    rates : sequence of float, optional
+        Each rank's relative share of the work. The shares are equal by default.
+    tile : int, optional
+        The most output indices along the cut that a rank computes at once. By default it follows from
+        `memory`.
+    device : str, default "cpu"
+        Where this rank computes. It may differ between ranks.
+    max_chain : int, optional
+        The most convolutions between two exchanges. By default a cost estimate decides.
+    memory : int, optional
+        The bytes that a rank may use. The default is 3/4 of its share of the node's free memory.
+    threads : int, optional
+        The threads that this rank computes with. The default is its share of the node's cores. It may
+        differ between ranks.
+    group : Group, optional
+        The ranks that run the model. The default is `world()`.
+
+    Attributes
+    ----------
+    group : Group
+        The ranks that run the model.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> net = onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["": 19]>
+    ...     pool (float[1, 1, h, w] x) => (float[1, 1, m, n] y) { y = MaxPool <kernel_shape = [2, 2]> (x) }
+    ... ''')
+    >>> model = hp.SplitModel(net, mode="H")
+    >>> model(np.arange(12, dtype="f4").reshape(1, 1, 4, 3)).gather()[0, 0].tolist()
+    [[4.0, 5.0], [7.0, 8.0], [10.0, 11.0]]
     """
 
     def __init__(
@@ -73,26 +108,40 @@ class SplitModel:
 
     @property
     def input_names(self) -> list[str]:
+        """The names of the model's inputs, in its order."""
         return [spec.name for spec in self._executor.graph.inputs]
 
     @property
     def output_names(self) -> list[str]:
+        """The names of the model's outputs, in its order."""
         return list(self._executor.graph.outputs)
 
     @property
     def threads(self) -> int:
-        """How many threads this rank computes with. Not collective."""
+        """The number of threads that this rank computes with."""
         return self._executor.config.threads
 
     @property
     def weight_bytes(self) -> int:
-        """The weights that this rank keeps. In CIN and COUT, a call leaves it its share. Not collective."""
+        """The bytes of weights that this rank keeps: in CIN and COUT, only its share after a call."""
         return self._executor.graph.weights.nbytes
 
     def input_layout(self, /, *shapes: Any, **named: Any) -> Any:
-        """The layout from which least data moves, or a tuple of them for several shapes. Not collective.
+        """Return the layout of the inputs from which the least data moves.
 
-        Give a shape or a tensor for each input. Those of fixed shape may be left out.
+        Not collective.
+
+        Parameters
+        ----------
+        *shapes : sequence of int, ShardedTensor or array
+            A shape or a tensor for each input, in the model's order. Inputs of fixed shape may be left out.
+        **named : sequence of int, ShardedTensor or array
+            The same, by the input's name.
+
+        Returns
+        -------
+        Layout or tuple of Layout
+            One for each input that is given, or for every input if none is.
         """
         given = by_name(self._executor.graph, shapes, named)
         schedule = self._executor.schedule(given)
@@ -100,14 +149,38 @@ class SplitModel:
         return layouts[0] if len(layouts) == 1 else layouts
 
     def explain(self, /, *shapes: Any, **named: Any) -> str:
-        """Describe the pieces, where and why the layout changes, and each rank's costs. Not collective."""
+        """Describe the pieces, where and why the layout changes, and each rank's costs.
+
+        Not collective.
+
+        Parameters
+        ----------
+        *shapes, **named : sequence of int, ShardedTensor or array
+            As in `input_layout`.
+
+        Returns
+        -------
+        str
+        """
         return explain(self._executor.schedule(by_name(self._executor.graph, shapes, named)))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        """The output as a ShardedTensor, or a tuple of them if the model has several. Collective.
+        """Run the model.
 
-        An input is a ShardedTensor in any layout, or an array that is equal on all ranks. Inputs come in
-        the model's order, by name, or as one dict. Results are on the device of the first input.
+        Collective.
+
+        Parameters
+        ----------
+        *inputs : ShardedTensor or array
+            The inputs in the model's order, or one dict of them by name. A tensor may have any layout. An
+            array must be equal on all ranks.
+        **named : ShardedTensor or array
+            Inputs by name.
+
+        Returns
+        -------
+        ShardedTensor or tuple of ShardedTensor
+            A tuple if the model has several outputs. They are on the device of the first input.
         """
         graph = self._executor.graph
         with check_collective(self.group.context, "SplitModel") as agreement:

@@ -66,9 +66,18 @@ class ChannelBase:
         self._notices: dict[int, tuple[int, str]] = {}  # of the next tensor, by producer
 
     def put(self, value: Any, *, timeout: float | None = None) -> None:
-        """Queue a copy of `value`, after waiting while `depth` of this producer's values are untaken.
+        """Add a copy of a value to the queue.
 
-        Not collective, except that every producer puts a ShardedTensor.
+        Not collective, except that all producers put a ShardedTensor together. This first waits while
+        `depth` of this producer's values are untaken.
+
+        Parameters
+        ----------
+        value : object
+            A ShardedTensor that the producers hold, or any value that `Group.send` takes.
+        timeout : float, optional
+            The seconds to wait for room before raising `WaitTimeoutError`. The default is
+            HPCPARALLEL_TIMEOUT.
         """
         self._require(self.producers, "put into")
         if self._closed:
@@ -89,7 +98,10 @@ class ChannelBase:
         self._mailbox.push()
 
     def close(self) -> None:
-        """Say that this producer has no more to put. Not collective; on other ranks it does nothing."""
+        """Tell the consumers that this producer has no more values.
+
+        Not collective. On a rank that is not a producer, this does nothing.
+        """
         if self._context.rank in self.producers and not self._closed:
             self._raise_failed_sends()
             self._closed = True

@@ -43,17 +43,30 @@ Sources: TypeAlias = Collection[int]
 
 
 class Sending:
-    """A message on its way. Leave its arrays unchanged until `wait` returns."""
+    """A send that `Group.isend` has started.
+
+    Not collective. Leave the value's arrays unchanged until `wait` returns.
+    """
 
     def __init__(self, task: Task | None, mailbox: Mailbox | None = None) -> None:
         self._task, self._mailbox = task, mailbox
 
     def test(self) -> bool:
-        """Whether `wait` would return at once. Not collective."""
+        """Return whether `wait` would return at once.
+
+        Not collective.
+
+        Returns
+        -------
+        bool
+        """
         return self._task is None or self._task.advance()
 
     def wait(self) -> None:
-        """Wait until the arrays may be reused. Not collective."""
+        """Wait until the value's arrays may be changed again.
+
+        Not collective.
+        """
         if self._task:
             self._task.wait()
         elif self._mailbox and self._mailbox.unfinished:
@@ -69,7 +82,15 @@ class _Arrival:
 
 
 class Receiving:
-    """A receive that has been posted. Once it has met a message, `source` is the rank that sent it."""
+    """A receive that `Group.irecv` has started.
+
+    Not collective.
+
+    Attributes
+    ----------
+    source : int or None
+        The rank that sent the message, or None until a message has been matched.
+    """
 
     __slots__ = (
         "_arrival",
@@ -99,18 +120,38 @@ class Receiving:
         self._result: tuple[Any] | None = None
 
     def test(self) -> bool:
-        """Whether `wait` would return at once. Not collective."""
+        """Return whether `wait` would return at once.
+
+        Not collective.
+
+        Returns
+        -------
+        bool
+        """
         with lock:
             if not self._is_matched() or not self._arrival:
                 return False
             return self._arrival.task is None or self._arrival.task.advance()
 
     def wait(self, *, timeout: float | None = None) -> Any:
-        """The value. Not collective. If nothing arrives for `timeout` seconds, the receive stays posted."""
+        """Wait for the value, and return it.
+
+        Not collective.
+
+        Parameters
+        ----------
+        timeout : float, optional
+            If nothing arrives for this many seconds, `WaitTimeoutError` is raised and the receive stays
+            posted. The default is HPCPARALLEL_TIMEOUT.
+
+        Returns
+        -------
+        object
+        """
         return self._wait(timeout, True)
 
     def wait_or_withdraw(self, timeout: float | None) -> Any:
-        """Like `wait`, but a receive that is given up consumes nothing."""
+        """Internal: wait as `wait` does, but consume nothing if the wait is given up."""
         try:
             # Data that has begun to land in `out` can't be called back, so it is waited for.
             return self._wait(timeout, self._out is None)
@@ -120,15 +161,27 @@ class Receiving:
             raise
 
     def cancel(self) -> bool:
-        """Withdraw the receive, and say whether that was in time. Not collective."""
+        """Withdraw the receive, unless it has already matched a message.
+
+        Not collective.
+
+        Returns
+        -------
+        bool
+            Whether it was withdrawn.
+        """
         return self._mailbox.withdraw(self)
 
     @property
     def ticket(self) -> int:
+        """Internal: the number that the sender put beside the tag, or 0 before a match."""
         return self._arrival.envelope.ticket if self._arrival else 0
 
     def meet(self, arrival: _Arrival) -> bool:
-        """Start on a message, and say whether it was taken. One that doesn't fit is kept."""
+        """Internal: start to receive a message, and return whether it fits.
+
+        One that doesn't fit stays in the mailbox.
+        """
         self._arrival, self.source = arrival, arrival.source
         header = arrival.envelope.header
         try:

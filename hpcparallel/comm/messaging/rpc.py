@@ -20,17 +20,40 @@ _tickets = itertools.count(1)
 
 
 class Future:
-    """The result of a remote call that may still be running."""
+    """The result of a remote call that `Group.icall` has started.
+
+    Not collective. `test` and `wait` are other names for `done` and `result`.
+    """
 
     def __init__(self, reply: Receiving, method: str) -> None:
         self._reply, self._method = reply, method
 
     def done(self) -> bool:
-        """Whether `result` would return or raise at once. Not collective."""
+        """Return whether `result` would return or raise at once.
+
+        Not collective.
+
+        Returns
+        -------
+        bool
+        """
         return self._reply.test()
 
     def result(self, timeout: float | None = None) -> Any:
-        """What the handler returned, or its exception. Not collective. After a timeout, you may ask again."""
+        """Wait for the call, and return what the handler returned.
+
+        Not collective. If the handler raised, this raises `RemoteError`.
+
+        Parameters
+        ----------
+        timeout : float, optional
+            The seconds to wait before raising `WaitTimeoutError`, after which you may ask again. The
+            default is HPCPARALLEL_TIMEOUT.
+
+        Returns
+        -------
+        object
+        """
         value = self._reply.wait(timeout=timeout)
         outcome, server = self._reply.ticket, self._reply.source
         if outcome == _RETURNED:

@@ -15,10 +15,28 @@ def layout(
     tensor_map: Sequence[int | Sequence[int]],
     dev_list: Iterable[int] | None = None,
 ) -> Layout:
-    """The Layout that MindSpore means by `dev_matrix` and `tensor_map`. Needs no MPI.
+    """Return the layout that MindSpore means by a device matrix and a tensor map.
 
-    Entry m of the map cuts its dimension over the axis m places from the right, which is named "dm".
-    -1 leaves it whole, and a tuple cuts it over several axes, the first outermost.
+    Needs no MPI.
+
+    Parameters
+    ----------
+    dev_matrix : sequence of int
+        The size of each mesh axis. The axis m places from the right is named "dm".
+    tensor_map : sequence of int or of tuple of int
+        One entry for each dimension. m cuts it over axis "dm", and -1 leaves it whole. A tuple cuts it over
+        several axes, with the outermost first.
+    dev_list : iterable of int, optional
+        The ranks, in row-major order. By default they are 0, 1, 2 and so on.
+
+    Returns
+    -------
+    Layout
+
+    Examples
+    --------
+    >>> hp.mindspore.layout([2, 4], [1, 0])
+    Layout(Mesh({'d1': 2, 'd0': 4}), 'd1', 'd0')
     """
     if not (is_list(dev_matrix) and is_list(tensor_map)):
         raise LayoutError(f"dev_matrix and tensor_map must be lists, not {dev_matrix!r} and {tensor_map!r}.")

@@ -15,11 +15,22 @@ _NAMES = ("Reshape", "AllConcat", "AllGather", "Split", "Concat", "StridedSlice"
 def fuse_operators(
     operators: Iterable[Sequence[Any]], local_shape: ShapeLike | None = None
 ) -> list[Operator]:
-    """Turn each AllGather, with its Split and Concat, into one AllConcat. Needs no MPI.
+    """Replace each AllGather, with its Split and Concat, by one AllConcat.
 
-    Given the `local_shape` that the list starts from, this also takes the size-1 shortcut: a gather that
-    is followed by a Reshape, and has only dimensions of size 1 before its axis, joins on axis 0 instead.
-    Unknown operators are kept, and a list that has one gets no shortcut.
+    Needs no MPI. Unknown operators are kept.
+
+    Parameters
+    ----------
+    operators : iterable of (str, sequence of int)
+        The steps, each as a name and its integers.
+    local_shape : int or sequence of int, optional
+        The local shape before the first step. If it is given, a gather joins on axis 0 instead when a
+        Reshape follows it and all dimensions before its axis have size 1. That is skipped for a list with
+        an unknown operator.
+
+    Returns
+    -------
+    list of (str, list of int)
     """
     remaining, fused = _read(operators), []
     while remaining:
@@ -36,7 +47,22 @@ def fuse_operators(
 
 
 def infer_shapes(operators: Iterable[Sequence[Any]], local_shape: ShapeLike) -> list[Shape]:
-    """The local shape after each step, which for a Split is that of each piece. Needs no MPI."""
+    """Return the local shape after each step.
+
+    Needs no MPI. A step that can't run raises `ArgumentError`.
+
+    Parameters
+    ----------
+    operators : iterable of (str, sequence of int)
+        The steps, each as a name and its integers.
+    local_shape : int or sequence of int
+        The local shape before the first step.
+
+    Returns
+    -------
+    list of tuple of int
+        For a Split, this has the shape of one piece.
+    """
     shape, pieces, shapes = as_shape(local_shape), None, []
     for step, (name, ints) in enumerate(_read(operators)):
         try:

@@ -39,10 +39,31 @@ class _Tie(NamedTuple):
 def transform_operators(
     src: Sequence[Any], dst: Sequence[Any], dev_list: Iterable[int], rank: int, *, fuse: bool = True
 ) -> list[Operator]:
-    """The steps that take `rank` from `src` to `dst`, as `(name, ints)` pairs. Needs no MPI.
+    """Return the MindSpore operators that take one rank's shard from one layout to another.
 
-    Each layout is `[dev_matrix, tensor_map, shape]`, and `dev_list` is any distinct ranks. The steps are
-    Reshape, AllConcat and StridedSlice. With `fuse=False`, AllGather, Split and Concat replace AllConcat.
+    Needs no MPI. Both layouts must cut their shapes into equal blocks.
+
+    Parameters
+    ----------
+    src, dst : sequence
+        Each is `[dev_matrix, tensor_map, shape]`.
+    dev_list : iterable of int
+        The ranks of both layouts. They may be any distinct ranks, in any order.
+    rank : int
+        The rank whose steps are wanted.
+    fuse : bool, default True
+        If False, each AllConcat is written as an AllGather, a Split and a Concat.
+
+    Returns
+    -------
+    list of (str, list of int)
+        Reshape, AllConcat and StridedSlice steps, each as a name and its integers.
+
+    Examples
+    --------
+    >>> src, dst = [[2], [0, -1], [4, 6]], [[2], [-1, 0], [4, 6]]
+    >>> hp.mindspore.transform_operators(src, dst, [0, 1], 1)
+    [('AllConcat', [0, 1, 0]), ('StridedSlice', [0, 3, 4, 6, 1, 1])]
     """
     ranks = distinct_ranks(dev_list)
     (source, shape), (target, new_shape) = even_layout(src, ranks), even_layout(dst, ranks)

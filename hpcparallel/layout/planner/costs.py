@@ -26,7 +26,25 @@ _Figures: TypeAlias = tuple[int, int, bool]
 
 @dataclass(frozen=True)
 class Costs:
-    """Sizes are in bytes. Unless `exact`, traffic and messages are scaled up from a sample of ranks."""
+    """What a plan costs over the whole job, as `Plan.costs` returns it.
+
+    Needs no MPI.
+
+    Attributes
+    ----------
+    traffic : int
+        The bytes that pass between ranks.
+    messages : int
+        The number of transfers between two ranks.
+    peak_memory : int
+        A bound on the bytes that one rank holds: its shards, any intermediate sum, and the buffer.
+    calls : tuple of str
+        The MPI calls that run the plan, in order.
+    gathered_traffic, gathered_peak_memory : int
+        The same figures if every target rank gathered the whole tensor and then sliced it.
+    exact : bool
+        False if `traffic` and `messages` are scaled up from a sample of the ranks.
+    """
 
     traffic: int
     messages: int

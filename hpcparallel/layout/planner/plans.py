@@ -18,7 +18,17 @@ from .transfer import Transfer
 
 
 class Plan(Immutable):
-    """How a tensor gets from one layout to another. Made by `plan`; needs no MPI."""
+    """The transfers that take a tensor from one layout to another.
+
+    Needs no MPI. `plan` makes one. It is an immutable, hashable value.
+
+    Attributes
+    ----------
+    shape, new_shape : tuple of int
+        The tensor's shape before and after.
+    src, dst : Layout
+        Its layout before and after.
+    """
 
     shape: Shape
     src: Layout
@@ -34,26 +44,80 @@ class Plan(Immutable):
         self.__dict__["steps"] = steps_between(shape, src, dst, new_shape)
 
     def receives(self, rank: int) -> list[Transfer]:
-        """What `rank` gets from other ranks: transfers, each with `.peer` and `.size` in elements."""
+        """List what a rank receives from other ranks.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        rank : int
+            A rank of the group.
+
+        Returns
+        -------
+        list of Transfer
+            Sorted by peer. If a pending sum is added up first, its transfers come first.
+        """
         rank = whole_number(rank, "A rank")
         with step_budget(MAX_STEPS):
             return [transfer for step in self.steps for transfer in _by_peer(step.receives(rank))]
 
     def sends(self, rank: int) -> list[Transfer]:
-        """What `rank` gives to other ranks: transfers, each with `.peer` and `.size` in elements."""
+        """List what a rank sends to other ranks.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        rank : int
+            A rank of the group.
+
+        Returns
+        -------
+        list of Transfer
+            Sorted by peer. If a pending sum is added up first, its transfers come first.
+        """
         rank = whole_number(rank, "A rank")
         with step_budget(MAX_STEPS):
             return [transfer for step in self.steps for transfer in _by_peer(step.sends(rank))]
 
     def costs(self, dtype: DTypeLike, *, max_buffer: int | None = None) -> Costs:
-        """The figures behind `explain`."""
+        """Return the figures of `explain` as numbers.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        dtype : dtype
+            The tensor's dtype.
+        max_buffer : int, optional
+            The bytes that a rank may use for buffers. The default is 32 MiB.
+
+        Returns
+        -------
+        Costs
+        """
         itemsize = movable(dtype).itemsize
         return costs_of(
             self.steps, self.dst.place(self.new_shape), itemsize, check_max_buffer(max_buffer, itemsize)
         )
 
     def explain(self, dtype: DTypeLike = "float32", *, max_buffer: int | None = None) -> str:
-        """Describe the traffic, messages, peak memory of a rank and MPI calls."""
+        """Describe the plan's traffic, messages, peak memory of a rank, and MPI calls.
+
+        Needs no MPI.
+
+        Parameters
+        ----------
+        dtype : dtype, default "float32"
+            The tensor's dtype.
+        max_buffer : int, optional
+            The bytes that a rank may use for buffers. The default is 32 MiB.
+
+        Returns
+        -------
+        str
+        """
         becomes = "" if self.shape == self.new_shape else f", as shape {self.new_shape}"
         heading = (
             f"{movable(dtype)} tensor of shape {self.shape}\nfrom  {self.src!r}\nto    {self.dst!r}{becomes}"
@@ -72,7 +136,32 @@ class Plan(Immutable):
 
 
 def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | None = None) -> Plan:
-    """Plan the movement of a tensor from `src` to `dst`, reshaped if `new_shape` is given. Needs no MPI."""
+    """Plan how a tensor moves from one layout to another.
+
+    Needs no MPI. No data moves, so this works on a login node, for any number of ranks.
+
+    Parameters
+    ----------
+    shape : int or sequence of int
+        The shape of the whole tensor.
+    src, dst : Layout
+        The layout that it has, and the one that it should get. Their meshes may differ.
+    new_shape : int or sequence of int, optional
+        A shape to reshape it to on the way, in row-major order. One extent may be -1.
+
+    Returns
+    -------
+    Plan
+
+    Examples
+    --------
+    >>> mesh = hp.Mesh({"x": 2})
+    >>> plan = hp.plan((4, 6), hp.Layout(mesh, "x"), hp.Layout(mesh, None, "x"))
+    >>> plan.sends(0)
+    [Transfer(peer=1, size=6)]
+    >>> plan.costs("float32").traffic
+    48
+    """
     shape = as_shape(shape)
     new_shape = shape if new_shape is None else reshaped(shape, new_shape)
     return cached_plan(shape, as_layout(src), as_layout(dst), new_shape)

@@ -56,7 +56,17 @@ class View(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """The `size` elements that pass between a rank and `peer`. Both ends walk them in the same order."""
+    """The elements that pass between a rank and one peer, as `Plan.sends` and `Plan.receives` list them.
+
+    Needs no MPI. Both ends visit the elements in the same order.
+
+    Attributes
+    ----------
+    peer : int
+        The other rank.
+    size : int
+        The number of elements.
+    """
 
     peer: int
     size: int
@@ -66,17 +76,17 @@ class Transfer(NamedTuple):
         return f"Transfer(peer={self.peer}, size={self.size})"
 
     def source_views(self, strides: Sequence[int]) -> Iterator[View]:
-        """Where the elements lie in a source shard with these strides."""
+        """Internal: yield the views that hold the elements, in a source shard with these strides."""
         for spans in self.blocks():
             yield _view(spans, [span.source for span in spans], strides)
 
     def target_views(self, strides: Sequence[int]) -> Iterator[View]:
-        """Where they go in a target shard with these strides."""
+        """Internal: yield the views that the elements go to, in a target shard with these strides."""
         for spans in self.blocks():
             yield _view(spans, [span.target for span in spans], strides)
 
     def blocks(self) -> Iterator[tuple[Span, ...]]:
-        """The transfer as strided blocks, each with one span for each dimension."""
+        """Internal: yield the transfer as strided blocks, each with one span for each dimension."""
         for product in self.products:
             yield from itertools.product(*product)
 
