@@ -14,7 +14,7 @@ BUILT_IN_SHAPE = (160, 192, 144)
 
 
 def main(workdir: Path, source: tuple[str, str | None] | None = None) -> None:
-    """`source` is a file and the name of a volume in it."""
+    """Run the demo in `workdir`. `source` is a file and the name of a volume in it."""
     world = hp.world()
     slabs = hp.Layout(world.mesh("x"), "x")
     pipe = hp.Pipeline(workdir, params={"sigma": SIGMA, "input": source and identify(*source)})
@@ -51,7 +51,7 @@ def main(workdir: Path, source: tuple[str, str | None] | None = None) -> None:
 
 
 def identify(path: str, name: str | None) -> dict[str, Any]:
-    """What tells this input from any other, so that a checkpoint is never resumed for a changed one."""
+    """Return what identifies this input, so that a checkpoint is never resumed for a changed one."""
     volume = hp.info(path, name)
     if len(volume.shape) != 3 or 0 in volume.shape:
         raise hp.ArgumentError(f"The demo needs a 3-D volume, but {volume.name!r} has shape {volume.shape}.")
@@ -61,14 +61,14 @@ def identify(path: str, name: str | None) -> dict[str, Any]:
 
 
 def shells(i: Any, j: Any, k: Any) -> Any:
-    """Nested shells under a fine texture, which smoothing removes."""
+    """Return the built-in volume: nested shells under a fine texture, which smoothing removes."""
     x, y, z = (index / extent - 0.5 for index, extent in zip((i, j, k), BUILT_IN_SHAPE, strict=True))
     distance = np.sqrt(x**2 + y**2 + z**2)
     return (distance < 0.45) * (1.0 + (np.cos(50 * distance) > 0)) + 0.5 * np.sin(i * j + j * k + k * i)
 
 
 def radial_spectrum(modes: hp.ShardedTensor) -> Any:
-    """The mean power over the frequency vectors whose length rounds to 0, 1, 2 and so on."""
+    """Return the mean power over the frequency vectors whose length rounds to 0, 1, 2 and so on."""
     count = min(modes.shape) // 2 + 1
     frequencies = [np.minimum(modes.coords(dim), n - modes.coords(dim)) for dim, n in enumerate(modes.shape)]
     radius = np.rint(np.sqrt(sum(k**2 for k in np.ix_(*frequencies)))).astype(int).ravel()

@@ -13,17 +13,17 @@ from .errors import UnsupportedError
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
-# What `to_json` writes. NumPy parses more, but is slow on some of it, and crashes on "M8[s/0]".
+# This matches what `to_json` writes. NumPy parses more, but is slow on some of it, and crashes on "M8[s/0]".
 _PLAIN = re.compile(r"[<>|][biufcmMOSUV]\d*(\[([1-9]\d*)?[A-Za-z]+\])?|(b?float|u?int|b?complex)\w+")
 
 
 def as_dtype(dtype: Any) -> DType:
-    """Like `np.dtype`, and it knows names such as "bfloat16"."""
+    """Convert to a dtype as `np.dtype` does, and also accept names such as "bfloat16"."""
     try:
         try:
             result: DType = np.dtype(dtype)
         except TypeError:
-            importlib.import_module("ml_dtypes")  # not before it is needed: that takes a second on every rank
+            importlib.import_module("ml_dtypes")  # imported late, as that takes a second on every rank
             result = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise UnsupportedError(f"{dtype!r} is not a dtype. Use a name such as 'float32'.") from error
@@ -42,7 +42,7 @@ def movable(dtype: DTypeLike | None) -> DType:
 
 
 def is_extended(dtype: DType) -> bool:
-    """Whether `dtype` comes from ml_dtypes, as bfloat16 and the float8 kinds do."""
+    """Return whether `dtype` comes from ml_dtypes, as bfloat16 and the float8 kinds do."""
     return bool(dtype.type.__module__ == "ml_dtypes")
 
 
@@ -65,12 +65,12 @@ def to_json(dtype: DType) -> Any:
 
 
 def from_json(description: Any) -> DType:
-    """The inverse of `to_json`."""
+    """Return the dtype that `to_json` described."""
     return movable(_specification(description))
 
 
 def canonical(dtype: DType) -> DType:
-    """An equal dtype that prints as all its equals do, however their structures were declared."""
+    """Return an equal dtype in a standard form, so that equal structured dtypes print the same."""
     if dtype.subdtype:
         return np.dtype((canonical(dtype.subdtype[0]), dtype.subdtype[1]))
     if dtype.names is None:

@@ -4,7 +4,7 @@ import functools
 import importlib
 from types import ModuleType
 
-# A rank whose own work failed waits this long to tell the others, who may have hours of theirs left.
+# A rank that has failed waits only this long to tell the others, because they may have hours of work left.
 SECONDS_TO_SHARE_A_FAILURE = 3.0
 
 
@@ -24,7 +24,7 @@ class LayoutError(Error, ValueError):
     """A mesh or layout is malformed, or doesn't fit the shape or the group."""
 
     def __str__(self) -> str:
-        # It quotes layouts, which may list a million ranks.
+        # Shorten long lines, because the message quotes layouts, which may list a million ranks.
         lines = super().__str__().split("\n")
         return "\n".join(line if len(line) <= 1000 else f"{line[:500]} ... {line[-500:]}" for line in lines)
 
@@ -104,7 +104,7 @@ class LostWriteWarning(UserWarning):
 
 
 def unchangeable(owner: object, name: str, remedy: str) -> Error:
-    """The error for assigning to an attribute that says how data is laid out."""
+    """Return the error for assigning to an attribute that says how data is laid out."""
     message = f"The {name} of a {type(owner).__name__} can't be changed.\n{remedy}"
     return also_a(UnsupportedError, AttributeError, message)
 
@@ -117,8 +117,9 @@ def also_a(ours: type[Error], theirs: type[BaseException], message: str) -> Erro
 
 
 def _blank(kind: type[Error]) -> Error:
-    """Skips __init__, as the other class may want arguments that only its author knows."""
-    # Only the base that sets the memory layout may allocate, as OSError does beside RuntimeError.
+    """Create an error without calling __init__, whose arguments we don't know for a foreign class."""
+    # Only the base class that sets the memory layout may allocate. For OSError and RuntimeError, that is
+    # OSError.
     return kind.__base__.__new__(kind)  # type: ignore[call-overload]
 
 

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
     with contextlib.ExitStack() as stack:
         stack.enter_context(escaping_output())
-        if argv is None:  # the process is ours, and a traceback may quote names too
+        if argv is None:  # we own the process, so also escape a final traceback, which may quote names
             atexit.register(stack.pop_all().close)
         return _main(argv)
 
@@ -47,7 +47,7 @@ def _main(argv: Sequence[str] | None) -> int:
         return 128 + signal.SIGINT
     except (Error, MemoryError) as error:
         if isinstance(error, RemoteError) and not isinstance(error, MemoryError | OSError):
-            raise  # a fault of ours, whose report needs the traceback
+            raise  # this is a bug of ours, and its report needs the traceback
         if not is_echo(error):
             print(f"hpcparallel: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
         return 1
@@ -58,13 +58,13 @@ def _run(arguments: argparse.Namespace) -> int:
         return int(arguments.command.run(arguments) or 0)
     if launching.is_needed(arguments.ranks):
         return launching.launch(arguments.ranks, arguments.command_line)
-    # So that an error that all ranks meet is printed once.
+    # Share errors, so that one that all ranks meet is printed once.
     with propagate_errors(world().context, "the end of the command", SECONDS_TO_SHARE_A_FAILURE):
         return int(arguments.command.run(arguments) or 0)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    # A progress bar may have taken over the stream.
+    # Escape the text here, because a progress bar may have replaced the escaping stream.
     print(f"hpcparallel: warning: {escaped(message)}", file=sys.stderr, flush=True)
 
 

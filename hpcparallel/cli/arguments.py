@@ -9,7 +9,10 @@ _UNITS = {"": 1, "B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def tensor_in_file(text: str) -> tuple[str, str | None]:
-    """FILE:NAME, or FILE alone for one that has a single tensor. Either part may contain colons."""
+    """Split FILE:NAME, where NAME may be left out for a file with one tensor.
+
+    Either part may contain colons.
+    """
     from ..storage.formats import format_of  # It loads h5py, which most commands never need.
 
     text = os.path.expanduser(text)

@@ -43,7 +43,7 @@ def libraries() -> Rows:
 
 
 def mpi(group: Group) -> Rows:
-    """Collective."""
+    """Return rows on the MPI library, the launcher and the ranks' cores. Collective."""
     try:
         mpiexec = find_mpiexec() if group.rank == 0 else ""
     except LaunchError as error:
@@ -72,7 +72,7 @@ def mpi(group: Group) -> Rows:
 
 
 def trial(group: Group) -> Rows:
-    """Collective. Raises if data arrives wrong."""
+    """Try some moves and collectives, and raise if data arrives wrong. Collective."""
     mesh, side = group.mesh("x"), int((_ELEMENTS_A_RANK * group.size) ** 0.5)
 
     def numbered(layout: Layout) -> ShardedTensor:
@@ -106,7 +106,7 @@ def trial(group: Group) -> Rows:
 
 
 def _shared_memory(group: Group) -> str:
-    """Where it can't be had, moves fall back to messages without a word. Collective."""
+    """Say whether shared memory is in use, since moves silently fall back to messages. Collective."""
     context = group.context
     with propagate_errors(context, "doctor") as agreement:
         agreement.then(lambda: share_memory(context, 0))

@@ -1,4 +1,4 @@
-"""The option -n: starting a command's ranks with the mpiexec of our MPI library."""
+"""The option -n, which starts a command's ranks with the mpiexec of our MPI library."""
 
 import argparse
 import ctypes
@@ -44,7 +44,7 @@ def _rank_count(text: str) -> int:
 
 
 def is_needed(ranks: int | None) -> bool:
-    """Whether this process must start the ranks, or else is one of them."""
+    """Return True if this process must start the ranks, and False if it is one of them."""
     launcher, size = launched_by() or ("", 1)
     if ranks not in (None, size) and size > 1:
         raise LaunchError(f"-n asks for {ranks} ranks, but {launcher} has started {size}. Leave out -n.")
@@ -52,14 +52,15 @@ def is_needed(ranks: int | None) -> bool:
 
 
 def launch(ranks: int, command: Sequence[str]) -> int:
-    """Run `command` on that many ranks, passing signals on to it. Returns its exit status."""
+    """Run `command` on that many ranks, pass signals on to it, and return its exit status."""
     mpiexec = find_mpiexec()
-    # That loaded the MPI library, whose UCX takes over HUP. Python remembers what nohup, or nobody, had set.
+    # Finding mpiexec loads MPI, which lets UCX replace the SIGHUP handler. Restore the original one.
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGHUP) or signal.SIG_DFL)
     job = subprocess.Popen(
         [mpiexec, "-n", str(ranks), sys.executable, "-ISc", _UNWRAP, json.dumps(command)],
         env=_defaults(ranks) | launch_environment(ranks) | {LAUNCHED: str(ranks)},
-        # A TERM to our whole group, as from `timeout`, must miss Open MPI. Only ours may read a terminal.
+        # Open MPI gets its own process group, so that a TERM to ours, as from `timeout`, misses it. That
+        # isn't possible with a terminal as input, which only our group may read.
         process_group=0 if "Open MPI" in library_version() and not os.isatty(0) else None,
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )
@@ -75,10 +76,14 @@ def _defaults(ranks: int) -> dict[str, str]:
         settings |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
     if sys.stdout.isatty() and sys.stderr.isatty():  # the ranks see only mpiexec's pipes
         settings |= {"TTY_COMPATIBLE": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
-        settings["PRTE_MCA_output"] = "raw"  # or Open MPI holds back a progress bar until its line ends
+        # Otherwise Open MPI holds a progress bar back until its line ends.
+        settings["PRTE_MCA_output"] = "raw"
     return settings
 
 
 def _end_with_parent() -> None:
-    """Or killing this process would leave the job running, with the lock on its work directory."""
+    """Have the kernel kill the launcher when this process dies.
+
+    Otherwise the job would keep running, and keep the lock on its work directory.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,6 +1,8 @@
 """Everything that talks to MPI: groups, collectives, messages, the exchange and failure handling.
 
-Other packages make their collective calls out of the names here.
+`Group` (groups.py) is what users call, and collectives.py has its collectives. Below them, `messaging` passes
+values between two ranks, `exchange` moves the data of arrays, and `runtime` holds MPI itself, waiting and
+failure handling. Other packages build their collective calls from the names here.
 """
 
 from .exchange.prepared import prepare, run_move

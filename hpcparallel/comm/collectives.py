@@ -1,4 +1,4 @@
-"""Collectives on plain arrays and values. Those on arrays are moves among the whole group."""
+"""Collectives on plain arrays and values. Each collective on arrays is a move among the whole group."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ from .runtime import control
 from .runtime.agreement import Agreement, check_collective
 from .runtime.context import CommContext
 
-_FOLLOWS = 1  # as an envelope's payload tag: its tensors come after it
+_FOLLOWS = 1  # as an envelope's payload tag, this says that its tensors follow it
 
 
 def broadcast(context: CommContext, value: Any, root: int) -> Any:
@@ -95,7 +95,7 @@ def reduce_scatter(
 
 
 def scatter(context: CommContext, value: Any, root: int, axis: int, sizes: Sequence[int] | None) -> Any:
-    """A list goes as the bytes of its envelopes, and then its large tensors."""
+    """Scatter an array or a list. For a list, the envelopes go first as bytes, and large tensors follow."""
     packets: list[wire.Packet] = []
     block, description = None, b""
     with check_collective(context, "scatter") as agreement:
@@ -139,7 +139,10 @@ def alltoall(context: CommContext, value: Any, axis: int, sizes: Sequence[int] |
 def _cut_up(
     context: CommContext, value: Any, axis: int, sizes: Sequence[int] | None
 ) -> tuple[list[wire.Packet], Block, int, Sequence[int] | None]:
-    """A block with a piece for each rank, its axis and its sizes. For a list, first the values' packets."""
+    """Return the packets of a list, a block with a piece for each rank, and that block's axis and sizes.
+
+    For an array there are no packets. For a list, the block holds the envelopes.
+    """
     if not isinstance(value, tuple | list):
         block = wire.as_plain_block(value)
         axis, sizes = as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes
@@ -193,7 +196,7 @@ def _sealed(packet: wire.Packet) -> bytes:
 
 
 def _operand(array: Any, op: str) -> Block:
-    """As in NumPy, booleans are counted and the mean of integers is a float64."""
+    """Return the block to reduce. As in NumPy, booleans are counted and the mean of integers is a float64."""
     block = wire.as_plain_block(array)
     reduction(op, block.dtype)
     if op == "mean" and block.dtype.kind in "biu":
@@ -208,7 +211,7 @@ def _operand(array: Any, op: str) -> Block:
 def _into_new_block(
     context: CommContext, agreement: Agreement, call: str, moved: Plan, block: Block, op: str = "sum"
 ) -> Block:
-    """The block that `moved` will fill, once the ranks agree."""
+    """Allocate and return the block that `moved` will fill once the ranks agree."""
     shape = moved.steps[-1].target.local_shape(context.rank)
     result = blocks.empty(shape, block.dtype, blocks.device_of(block))
     agreement.then(prepare(context, moved, block, result, op=op, what=f"the data of {call}").run)

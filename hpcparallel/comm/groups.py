@@ -1,4 +1,4 @@
-"""Group: the ranks that a call runs on."""
+"""`Group`, the ranks that a call runs on, and `Channel`, whose two ends are groups."""
 
 from __future__ import annotations
 
@@ -160,7 +160,10 @@ class Group:
         return made
 
     def _split(self, members: Sequence[int]) -> Group | MPI.Exception | None:
-        """Returns MPI's lack of room, which members meet together. Other errors may leave some waiting."""
+        """Make the subgroup, or return the error if MPI has no room, which all members find together.
+
+        Other errors are raised, because they may leave some members waiting.
+        """
         if not (comm := split(self.context, members)):
             return None
         made = Group.__new__(Group)
@@ -181,12 +184,12 @@ class Group:
             raise mark_shared(MessageError(describe_loss(lost)), self.context)
 
     def _close(self) -> int:
-        """Returns how many values were lost."""
+        """Close the group, and return how many values were lost in its channels."""
         if self.context not in open_contexts:
             return 0
         finish_collective_tasks(self.context)
         barrier(self.context, "close")
-        if self._is_end:  # other channels have the same end, and ranks outside it can't know of this call
+        if self._is_end:  # other channels share this end, and outside ranks can't know of this call
             return 0
         lost = int(allreduce_ints(self.context, np.array([self.context.undelivered]))[0])
         for end in filter(None, self._ends.values()):
@@ -203,7 +206,7 @@ class Group:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
-        elif is_shared(error, self.context):  # otherwise the other ranks won't come
+        elif is_shared(error, self.context):  # otherwise the other ranks won't call close
             self._close()
 
     def __repr__(self) -> str:
@@ -754,7 +757,7 @@ def _open_group(name: str) -> Group | None:
 
 
 def as_group(given: Any) -> Group:
-    """The group that a `group=` argument means."""
+    """Return the group that a `group=` argument means."""
     if given is None:
         return world()
     if not isinstance(given, Group):

@@ -24,14 +24,16 @@ typedef struct {
 #define EACH_RUN(statement) \
     for (Py_ssize_t left = row.count; left--; to += row.to_step, from += row.from_step) statement
 
-/* The processor foresees long runs and dense short ones, but not runs of a few lines with gaps between. */
+/* The processor prefetches long runs and dense short ones by itself, but not runs of a few cache lines with
+   gaps between them. */
 static inline void fetch_ahead(const char *from, Row row) {
     if (row.width >= PAGE || row.from_step == row.width) return;
     uintptr_t later = (uintptr_t)from + (PAGE / row.width + 1) * row.from_step;
     for (Py_ssize_t at = 0; at < row.width + LINE - 1; at += LINE) __builtin_prefetch((void *)(later + at), 0, 2);
 }
 
-/* With a constant size, memcpy is a move or two and not a call. `first` is done before each run. */
+/* With a constant size, memcpy compiles to a move or two, and not to a call. `first` runs before each
+   copy. */
 #define FIXED(width, first) case width: EACH_RUN((first, memcpy(to, from, width))); return
 #define FROM_BOTH_ENDS(size, first) \
     EACH_RUN((first, memcpy(to, from, size), memcpy(to + row.width - size, from + row.width - size, size)))
@@ -52,7 +54,7 @@ static void copy_row(char *to, const char *from, Row row) {
 }
 
 #ifdef __x86_64__
-/* A store that bypasses the cache needn't first fetch its line, from memory or from another core. */
+/* A non-temporal store needn't first fetch its cache line from memory or from another core. */
 static inline void stream(char *to, const char *from, Py_ssize_t length) {
     for (Py_ssize_t at = 0; at < length; at += 16)
         _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
@@ -63,7 +65,7 @@ __attribute__((target("avx512f"))) static void stream_wide(char *to, const char 
         _mm512_stream_si512((void *)(to + at), _mm512_loadu_si512(from + at));
 }
 
-/* Streaming part of a line is slow, unless the rest follows at once. */
+/* A non-temporal store to part of a cache line is slow, unless the rest of the line follows at once. */
 static void stream_run(char *to, const char *from, Py_ssize_t length, int ends_are_joined) {
     Py_ssize_t head = Py_MIN((Py_ssize_t)(-(uintptr_t)to % LINE), length), body = (length - head) / LINE * LINE;
     if (ends_are_joined) stream(to, from, head);
@@ -75,7 +77,8 @@ static void stream_run(char *to, const char *from, Py_ssize_t length, int ends_a
     else memcpy(to + body, from + body, length);
 }
 
-/* For long runs that lie end to end in the target. The line in which two meet is put together first. */
+/* Copy long runs that lie end to end in the target. A cache line in which two runs meet is first put together
+   in a buffer. */
 static void stream_across_seams(char *to, const char *from, Row row) {
     Py_ssize_t head = -(uintptr_t)to % LINE;
     memcpy(to, from, head);
@@ -93,7 +96,8 @@ static void stream_across_seams(char *to, const char *from, Row row) {
     });
 }
 
-/* On the Skylake and Cascade Lake servers one core streams slowly, and fetching both ends early is faster. */
+/* On Skylake and Cascade Lake servers, one core's non-temporal stores are slow. Prefetching the source and
+   the target is faster there. */
 static int streams_slowly;
 
 static void check_processor(void) {
@@ -108,7 +112,7 @@ static void fetching_row(char *to, const char *from, Row row) {
     COPY_IF_SHORT(FETCH(0));
     else EACH_RUN({
         for (Py_ssize_t at = 0; at + LINE <= row.width; at += LINE) {
-            if (row.width > ahead) { /* within this run, or else at the start of the next */
+            if (row.width > ahead) { /* prefetch in this run, or at the start of the next */
                 int is_near_end = at + ahead >= row.width;
                 to_ahead = ahead + is_near_end * (row.to_step - row.width);
                 from_ahead = ahead + is_near_end * (row.from_step - row.width);
@@ -176,7 +180,7 @@ static int read_numbers(PyObject *tuple, Py_ssize_t count, Py_ssize_t *numbers) 
     return 1;
 }
 
-/* None stands for runs that lie end to end. */
+/* Read the strides. None means that the runs lie end to end. */
 static int read_strides(PyObject *given, const Copy *copy, Py_ssize_t *strides) {
     if (given != Py_None) return read_numbers(given, copy->dims, strides);
     Py_ssize_t step = copy->width;
@@ -225,8 +229,8 @@ static PyObject *copy_runs(PyObject *module, PyObject *const *given, Py_ssize_t 
     return ready ? PyLong_FromSsize_t(nbytes) : NULL;
 }
 
-/* A row of a table is: dims, width, the target's offset, the source's, the shape, and the two lists of strides.
-   Returns its length, or 0 after an error. */
+/* Read one row of a table: dims, width, the target's offset, the source's offset, the shape, and the two
+   lists of strides. Return the row's length, or 0 if it is malformed. */
 static Py_ssize_t read_row(const Py_ssize_t *row, Py_ssize_t left, Copy *copy) {
     if (left < 4 || row[0] < 0 || row[0] > MAX_DIMS || left < 4 + 3 * row[0] || row[1] < 1) return 0;
     copy->dims = row[0], copy->width = row[1];

@@ -1,4 +1,4 @@
-"""Arithmetic on raw addresses, and NumPy arrays over those in host memory."""
+"""NumPy arrays over raw host addresses, and the calls on pages that Python's mmap module lacks."""
 
 import ctypes
 import functools
@@ -29,12 +29,12 @@ class _ForeignMemory:
 
 
 def host_bytes(address: int, nbytes: int, owner: object) -> Array:
-    """Host memory as an array. `owner` lives as long as any view of it."""
+    """Return host memory as an array of bytes. `owner` lives as long as any view of it."""
     return np.asarray(_ForeignMemory(address, nbytes, owner))
 
 
 def owner_of(array: Array) -> object:
-    """The owner that `host_bytes` was given, if this is a view of its result."""
+    """Return the owner that `host_bytes` was given, if `array` is a view of its result, or else None."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
@@ -46,7 +46,7 @@ def address_of(array: Array) -> int:
 
 
 class _MmapOwner:
-    """Lives as long as any view of a mapping."""
+    """An object that lives as long as any view of a mapped file."""
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def map_shared(fd: int, offset: int, nbytes: int) -> Array:
-    """Map part of a file, until its last view goes. Unlike `mmap.mmap`, this keeps no descriptor open."""
+    """Map part of a file, until its last view is freed. Unlike `mmap.mmap`, this keeps no descriptor open."""
     libc = _libc()
     address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
     if address == -1:
@@ -72,9 +72,9 @@ def map_shared(fd: int, offset: int, nbytes: int) -> Array:
 
 
 def offer_to_kernel(data: Array) -> bool:
-    """Let the kernel take the whole pages of `data` if it runs short, and say whether it accepts the offer.
+    """Let the kernel reclaim the whole pages of `data` if memory runs short, and return whether it agrees.
 
-    The values are then undefined. Writing to a page withdraws its offer.
+    The values are then undefined. A page that is written to again is not reclaimed.
     """
     skipped = -address_of(data) % mmap.PAGESIZE
     length = (data.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -21,22 +21,22 @@ from .tensor import DeviceTensor
 
 Block: TypeAlias = Any
 
-# NumPy's scalars pass for blocks of no dimensions, since its operations return them.
+# NumPy's scalars count as 0-d blocks, because its operations return them.
 _HOST = (np.ndarray, np.generic)
 
 
 def resolve(device: str) -> str:
-    """The full name of a device that is present, such as "cuda:1" for "cuda"."""
+    """Return the full name of a device that is present, such as "cuda:1" for "cuda"."""
     return "cpu" if device == "cpu" else open_device(device).name
 
 
 def is_block(value: Any) -> bool:
-    """Whether `value` is an array on some device, which `as_block` takes without a copy."""
+    """Return whether `value` is an array on some device, which `as_block` takes without a copy."""
     return isinstance(value, (np.ndarray, DeviceTensor)) or hasattr(value, "__cuda_array_interface__")
 
 
 def as_block(value: Any) -> Block:
-    """`value` as a block on the device where it already is, without copying if that can be."""
+    """Return `value` as a block on the device where it already is, without a copy if possible."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, DeviceTensor):
@@ -62,7 +62,7 @@ def memory_of(block: Block) -> Memory:
 
 
 def empty(shape: Shape, dtype: DType, device: str) -> Block:
-    """A new row-major block."""
+    """Allocate a row-major block."""
     if device == "cpu":
         return np.empty(shape, dtype)
     opened = open_device(device)
@@ -76,12 +76,15 @@ def empty(shape: Shape, dtype: DType, device: str) -> Block:
 
 
 def empty_shard(shape: Shape, dtype: DType, device: str) -> Block:
-    """Like `empty`. On the host, a large block reuses the memory of one that was freed."""
+    """Allocate a block as `empty` does. On the host, a large one reuses the memory of a freed block."""
     return recycling.empty(shape, dtype) if device == "cpu" else empty(shape, dtype, device)
 
 
 def staging(nbytes: int, device: str) -> Array:
-    """Host bytes that `device` copies to and from at full speed. They last as long as any view of them."""
+    """Return host bytes that `device` copies to and from at full speed.
+
+    They last as long as any view of them.
+    """
     return np.empty(nbytes, np.uint8) if device == "cpu" else open_device(device).staging(nbytes)
 
 
@@ -119,12 +122,12 @@ def assign(target: Block, source: Block) -> None:
 
 
 def view(block: Block, index: tuple[slice, ...]) -> Block:
-    """Part of a block, sharing its memory."""
+    """Return a view of part of a block."""
     return block[(*index, ...)]
 
 
 def is_contiguous(block: Block) -> bool:
-    """Whether the block is row-major without gaps."""
+    """Return whether the block is row-major without gaps."""
     if type(block) is not np.ndarray and isinstance(block, DeviceTensor):
         return block.is_contiguous
     return bool(block.flags.c_contiguous)
@@ -146,7 +149,7 @@ def may_overlap(a: Block, b: Block) -> bool:
 
 
 def copy_to(block: Block, device: str) -> Block:
-    """A new row-major copy, on any device."""
+    """Return a new row-major copy, on any device."""
     if device == "cpu" and isinstance(block, _HOST):
         return np.array(block, order="C")
     source = as_block(block)
@@ -156,7 +159,7 @@ def copy_to(block: Block, device: str) -> Block:
 
 
 def on_host(block: Block) -> Array:
-    """The block itself if it is a NumPy array, else a copy that is one."""
+    """Return the block itself if it is a NumPy array, and otherwise a copy on the host."""
     if isinstance(block, _HOST) or not is_block(block):
         return np.asarray(block)
     copy: Array = copy_to(block, "cpu")
@@ -164,9 +167,9 @@ def on_host(block: Block) -> Array:
 
 
 def namespace(device: str) -> ModuleType:
-    """The module that computes on a device's blocks: NumPy or CuPy. Raises where there is none.
+    """Return the module that computes on a device's blocks, NumPy or CuPy, or raise if there is none.
 
-    CuPy is left with that GPU as its current device, so that results land beside their operands.
+    That GPU becomes CuPy's current device, so that results are made on the device of their operands.
     """
     if device == "cpu":
         return np

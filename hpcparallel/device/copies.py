@@ -1,4 +1,4 @@
-"""Whole arrays copied within a device, or between two through a pair of pinned slots."""
+"""Copies whole arrays within a device, or between two devices through a pair of pinned slots."""
 
 import math
 import os
@@ -77,7 +77,7 @@ def copy_across(target: Memory, source: Memory, shape: Shape, itemsize: int, dev
 
 
 def _mark_idle(slot: Array) -> None:
-    """Spare the slot's next user a wait for the whole device."""
+    """Mark a slot as unused, so that its next user needn't wait for the whole device."""
     buffer = owner_of(slot)
     assert isinstance(buffer, Buffer)
     buffer.user = None
@@ -89,7 +89,7 @@ def _chunks(memory: Memory, shape: Shape, itemsize: int, limit: int) -> Iterator
 
 
 class _ThreadedHost(HostMemory):
-    """Shares long runs among threads: one core copies slower than the bus does."""
+    """Host memory that copies long runs with several threads, because one core is slower than the bus."""
 
     __slots__ = ("_count", "_threads")
 

@@ -43,12 +43,12 @@ class Device:
         self.backend.synchronize()
 
     def staging(self, nbytes: int) -> Array:
-        """Pinned host bytes, which go back to their pool with the last view of them."""
+        """Return pinned host bytes, which go back to their pool when the last view of them goes."""
         buffer = self.pinned.allocate(max(nbytes, 1), self)
         return host_bytes(buffer.address, nbytes, buffer)
 
     def close(self) -> bool:
-        """Release all that is on the device, in the vendor's order. Returns whether that could be done."""
+        """Release all that is on the device, in the vendor's order, and return whether that was possible."""
         with contextlib.ExitStack() as releases:
             for tensor in list(self.tensors):
                 releases.callback(tensor.release)
@@ -148,13 +148,13 @@ class Stream:
 
 
 def set_place_on_node(place: int) -> None:
-    """Say which of its node's ranks this process is. A device named without a number goes by it."""
+    """Record this process's rank within its node, which picks the device for a name without a number."""
     global _place_on_node
     _place_on_node = place
 
 
 def open_device(name: str) -> Device:
-    """The device of that name, opened on first use."""
+    """Return the device of that name, and open it on first use."""
     if isinstance(name, str) and name in _opened:
         return _opened[name]
     kind, number = _parse(name)
@@ -166,7 +166,7 @@ def open_device(name: str) -> Device:
             f"Write {kind!r} without a number to share them out among the ranks of a node."
         )
     if kind == "cuda" and number is None:
-        cuda.make_current(index)  # the caller doesn't know the number, so couldn't do it
+        cuda.make_current(index)  # the caller can't do this, as it doesn't know the number
     with _opening:
         if (full_name := _full_name(kind, index)) not in _opened:
             _opened[full_name] = _open(kind, index)
@@ -174,7 +174,7 @@ def open_device(name: str) -> Device:
 
 
 def stream_on(device: Device, stream: Any) -> Stream:
-    """What a user passed as `stream=`, as a stream of `device`."""
+    """Return a user's `stream=` argument as a stream of `device`."""
     if stream is None:
         return device.stream
     if not isinstance(stream, Stream):
@@ -218,7 +218,7 @@ def pool_of(device: str, *, pinned: bool = False) -> Pool:
 
 @atexit.register
 def close_ascend() -> None:
-    """Shut pyACL down in the order that it demands. The other kinds clean up after themselves."""
+    """Shut pyACL down in the order that it requires. The other kinds of device clean up by themselves."""
     names = [name for name, device in _opened.items() if device.kind == "ascend"]
     closed = [name for name in names if _opened[name].close()]
     for name in closed:

@@ -1,4 +1,4 @@
-"""Memory for NumPy arrays."""
+"""`Memory` for NumPy arrays, and the strided copies that it makes."""
 
 import array
 import contextlib
@@ -33,7 +33,8 @@ def copy_runs_with_numpy(
 ) -> int:
     """Copy a run of `width` bytes for each point of `shape`, and return how many bytes that was.
 
-    Strides of None mean end to end. `past_cache` is a hint, which NumPy can't take.
+    Strides of None mean that the runs lie end to end. `past_cache` asks for non-temporal stores, which NumPy
+    doesn't have.
     """
     runs = np.ndarray(shape, _item(width), source, source_offset, source_strides)
     np.ndarray(shape, runs.dtype, target, target_offset, target_strides)[...] = runs
@@ -62,7 +63,7 @@ def copy_table_with_numpy(
 
 
 copy_runs, copy_table = copy_runs_with_numpy, copy_table_with_numpy
-with contextlib.suppress(ImportError):  # installed without a C compiler
+with contextlib.suppress(ImportError):  # it is missing if there was no C compiler
     _compiled = importlib.import_module("._strided", __package__)
     copy_runs, copy_table = _compiled.copy_runs, _compiled.copy_table
 
@@ -116,7 +117,8 @@ class HostMemory(Memory):
 
     def add(self, data: Array, parts: Sequence[Strided], dtype: DType) -> None:
         at = 0
-        with np.errstate(all="ignore"):  # a warning on one rank may be an error, in the middle of a move
+        # A filter could turn a warning into an error on one rank, in mid-move.
+        with np.errstate(all="ignore"):
             for part in parts:
                 values, distinct = without_repeats(as_values(data, at, None, part, dtype), part)
                 held = as_values(self._bytes, self._origin + part.offset, part.strides, distinct, dtype)
@@ -131,11 +133,11 @@ class HostMemory(Memory):
         return np.ndarray(part.width, _BYTE, self._bytes, self._origin + part.offset)
 
     def synchronize(self) -> None:
-        """NumPy queues nothing."""
+        """Do nothing, because NumPy queues no work."""
 
 
 def _compile(parts: Reused[Strided]) -> tuple[bytes, bytes]:
-    """The tables that pack and unpack `parts`."""
+    """Return the tables that pack and unpack `parts`."""
     starts: Iterator[int] = itertools.accumulate((part.nbytes for part in parts), initial=0)
     pairs = [(part, packed(part, at)) for part, at in zip(parts, starts, strict=False)]
     parts.compiled = tables = table_of(pairs), table_of(pair[::-1] for pair in pairs)
@@ -144,12 +146,12 @@ def _compile(parts: Reused[Strided]) -> tuple[bytes, bytes]:
 
 @functools.lru_cache(maxsize=1024)
 def _item(width: int) -> DType:
-    """A run as one item: NumPy copies short runs several times faster that way."""
+    """Return a dtype of `width` bytes. NumPy copies short runs several times faster as single items."""
     return np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
 
 
 def _spanned_bytes(array: Array) -> tuple[Array, int]:
-    """The bytes from an array's lowest address to its highest, and where its first element is in them."""
+    """Return the bytes from an array's lowest address to its highest, and its first element's offset."""
     reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
     lowest = array[tuple(slice(-1, None) if reach < 0 else slice(1) for reach in reaches)]
     length = sum(map(abs, reaches)) + array.itemsize

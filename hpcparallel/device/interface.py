@@ -1,4 +1,4 @@
-"""What a kind of device supplies. Pools, streams and tensors are built on this alone."""
+"""The interface that each kind of device implements. Pools, streams and tensors use only this."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, *, pinned: bool) -> int:
-        """The address of new device memory, or of pinned host memory. Raises MemoryError if it is full."""
+        """Allocate device memory or pinned host memory, and return its address, or raise MemoryError."""
 
     @abstractmethod
     def free(self, address: int, *, pinned: bool) -> None: ...
@@ -39,7 +39,7 @@ class Backend(ABC):
 
     @abstractmethod
     def handle_of(self, stream: Any) -> int | None:
-        """The integer that kernels take for a stream, or None if it isn't a stream of this device."""
+        """Return the integer by which kernels name a stream, or None if it isn't one of this device."""
 
     @abstractmethod
     def synchronize(self, stream: Any = None) -> None:
@@ -47,12 +47,12 @@ class Backend(ABC):
 
     @abstractmethod
     def memory(self, raw: RawArray, stream: Any) -> Memory:
-        """The bytes of a raw, with their copies queued on `stream`."""
+        """Return the bytes of `raw` as a `Memory`, which queues its copies on `stream`."""
 
     @abstractmethod
     def array(self, raw: RawArray) -> Any:
-        """An array that shares a raw and holds its owner. Raises where there is no array library."""
+        """Return an array that views `raw` and holds its owner. Raise if there is no array library."""
 
     @abstractmethod
     def close(self) -> None:
-        """Give the device back. Its memory has been freed."""
+        """Release the device. All its memory has been freed by now."""

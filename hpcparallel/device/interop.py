@@ -15,7 +15,10 @@ _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
 
 
 class ArrayExports(ABC):
-    """A consumer's view holds the buffer, so the pool can't reuse it, whatever happens to the tensor."""
+    """The protocols by which other libraries view a tensor.
+
+    Each view holds the buffer, so the pool can't reuse that even if the tensor is released.
+    """
 
     dtype: DType
     _device: Device
@@ -55,7 +58,7 @@ class ArrayExports(ABC):
         return self._lend(self._described("cuda").__cuda_array_interface__)
 
     def _described(self, kind: str) -> Any:
-        """The array behind an interface. Consumers take an AttributeError to mean that there is none."""
+        """Return the array behind an interface. An AttributeError tells a consumer that there is none."""
         if self._device.kind != kind:
             raise AttributeError(f"A tensor on {self._device.name} has no array interface for {kind}.")
         if kind == "cpu" and (self.dtype.kind not in "biufc" or is_extended(self.dtype)):
@@ -69,7 +72,7 @@ class ArrayExports(ABC):
 
 
 def import_array(value: Any) -> Any:
-    """A NumPy or CuPy view of another library's array."""
+    """Return a NumPy or CuPy view of another library's array."""
     if isinstance(value, np.ndarray):
         return value
     if hasattr(value, "__dlpack_device__"):

@@ -1,4 +1,4 @@
-"""The shapes that image kernels take: a batch of one."""
+"""Checks and shapes what users pass for vendor kernels: images, and arrays of parameters."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,10 @@ from ..layout.shapes import Shape, ShapeLike, as_shape
 
 
 def batch_of_one(shape: Shape, is_hwc: bool, channels: ShapeLike | Iterable[int]) -> Shape:
-    """(1, H, W, C) or (1, C, H, W). One dimension is an encoded image, and stays as it is."""
+    """Return an image's shape as (1, H, W, C) or (1, C, H, W).
+
+    An array of one dimension is an encoded image, and keeps its shape.
+    """
     if not 1 <= len(shape) <= 4:
         raise ArgumentError(
             f"An image has 1 to 4 dimensions, but shape {shape} has {len(shape)}.\n"
@@ -37,6 +40,7 @@ def batch_of_one(shape: Shape, is_hwc: bool, channels: ShapeLike | Iterable[int]
 
 
 def parameter_array(values: ArrayLike, dtype: type[np.generic]) -> Array:
+    """Return `values` as an array of `dtype`, or raise unless they are numbers of a fitting kind."""
     given = np.asarray(values)
     kinds, wanted = ("biu", "integers") if dtype is np.int64 else ("biuf", "real numbers")
     too_large = dtype is np.int64 and given.dtype.kind == "u" and (given > np.iinfo(np.int64).max).any()

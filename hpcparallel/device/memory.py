@@ -1,4 +1,4 @@
-"""All that the exchange asks of a device: pack, unpack, copy, add and synchronise."""
+"""`Memory`, which is all that the exchange asks of a device, and the strided parts that it copies."""
 
 import math
 from abc import ABC, abstractmethod
@@ -32,13 +32,16 @@ class Strided(NamedTuple):
 
 
 class Reused(list[T]):
-    """Parts, or pairs of parts, that never change and are copied often. A device may keep a compiled form."""
+    """A list of parts, or of pairs of parts, that never changes and is copied often.
+
+    A device may keep a compiled form of it.
+    """
 
     compiled: Any = None
 
 
 def coalesce_views(itemsize: int, *views: View) -> list[Strided]:
-    """Describe views of one shape in as few dimensions, and runs as wide, as all of them allow."""
+    """Describe views of one shape with as few dimensions, and with runs as wide, as all of them allow."""
     shape = [itemsize]
     strides = [[1] for _ in views]
     for dim in reversed(range(len(views[0].shape))):
@@ -69,14 +72,16 @@ class Memory(ABC):
 
     @abstractmethod
     def unpack(self, data: Array, parts: Sequence[Strided]) -> None:
-        """The inverse of `pack`."""
+        """Copy the host bytes `data` into `parts`. This is the inverse of `pack`."""
 
     @abstractmethod
     def copy_from(self, source: "Memory", pairs: Sequence[Sequence[Strided]]) -> None:
         """Copy each (part of `source`, part of this). Both blocks are on one device."""
 
     def add(self, data: Array, parts: Sequence[Strided], dtype: DType) -> None:
-        """Like `unpack`, but add to what is there. Where a part repeats an element, all its values count.
+        """Unpack `data`, but add it to what is there.
+
+        If a part repeats an element, all its values are added.
 
         This works through the host, so it serves devices that can't compute.
         """
@@ -98,7 +103,7 @@ class Memory(ABC):
         return False
 
     def exposed(self, part: Strided) -> Any:
-        """One run of bytes as a buffer for MPI, or None unless the memory `is_exposed`."""
+        """Return one run of bytes as a buffer for MPI, or None unless the memory `is_exposed`."""
         return None
 
     @abstractmethod
@@ -109,7 +114,10 @@ class Memory(ABC):
 def as_values(
     data: Array, offset: int, strides: tuple[int, ...] | None, part: Strided, dtype: DType
 ) -> Array:
-    """View host bytes in the shape of `part`, with a last dimension for its runs. None means end to end."""
+    """View host bytes in the shape of `part`, with one more dimension for the values in a run.
+
+    Strides of None mean that the runs lie end to end.
+    """
     shape = (*part.shape, part.width // dtype.itemsize)
     return np.ndarray(shape, dtype, data, offset, None if strides is None else (*strides, dtype.itemsize))
 
@@ -125,19 +133,19 @@ def without_repeats(values: Array, part: Strided) -> tuple[Array, Strided]:
 
 
 def bounds(part: Strided) -> tuple[int, int]:
-    """The offset of a part's lowest byte, and the one after its highest. The part isn't empty."""
+    """Return the offset of a non-empty part's lowest byte, and the offset after its highest."""
     reaches = [(extent - 1) * stride for extent, stride in zip(part.shape, part.strides, strict=True)]
     low = part.offset + sum(reach for reach in reaches if reach < 0)
     return low, low + sum(map(abs, reaches)) + part.width
 
 
 def packed(part: Strided, offset: int) -> Strided:
-    """Where the runs of `part` lie once they are laid end to end from `offset`."""
+    """Return where the runs of `part` lie once they are laid end to end from `offset`."""
     return Strided(offset, part.shape, c_strides(part.shape, part.width), part.width)
 
 
 def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    """Whether items follow one another without gaps."""
+    """Return whether items follow one another without gaps."""
     steps = zip(shape, strides, c_strides(shape, itemsize), strict=True)
     return 0 in shape or all(extent == 1 or stride == dense for extent, stride, dense in steps)
 

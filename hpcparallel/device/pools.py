@@ -36,7 +36,8 @@ class Buffer:
         self._returns: collections.deque[_Spare] | None = None
 
     def __del__(self) -> None:
-        # The collector can run this in the middle of the pool's own code, so it only leaves a note.
+        # The garbage collector can run this in the middle of the pool's own code. So it only appends to a
+        # queue, which the pool reads later.
         if self._returns is not None:
             self._returns.append(_Spare(self.address, self.nbytes, self.user))
 
@@ -51,7 +52,7 @@ class Pool:
         self._backend, self._name, self._pinned = backend, name, pinned
         self._lock = threading.RLock()
         self._returns: collections.deque[_Spare] = collections.deque()
-        self._spares: dict[int, list[_Spare]] = {}  # by size, least recently returned size first
+        self._spares: dict[int, list[_Spare]] = {}  # by size, with the least recently returned size first
         self._limit: int | None = None
         self._in_use = self._cached = self._peak = 0
 
@@ -124,7 +125,10 @@ class Pool:
         return buffer
 
     def _rounded(self, nbytes: int) -> int:
-        """Nearby sizes share buffers, at the cost of an eighth or 2 MiB, whichever is less."""
+        """Round a size up, so that similar sizes share buffers.
+
+        That wastes an eighth or 2 MiB, whichever is less.
+        """
         step = max(self._backend.alignment, min((1 << nbytes.bit_length()) >> 4, _COARSEST_STEP))
         return -(-nbytes // step) * step
 
@@ -147,7 +151,7 @@ class Pool:
         return spare.address
 
     def _grow(self, size: int, asked: int) -> int:
-        self._trim(self._peak)  # or sizes that keep changing would fill the device with spares
+        self._trim(self._peak)  # otherwise changing sizes would fill the device with spares
         try:
             return self._allocate(size)
         except MemoryError:
@@ -175,7 +179,7 @@ class Pool:
             if spare.user is not None:
                 spare.user.synchronize()
             self._backend.free(spare.address, pinned=self._pinned)
-            self._forget(spare)  # only now, so that a failed call loses nothing
+            self._forget(spare)  # last, so that a failed call loses no buffer
 
     def _forget(self, spare: _Spare) -> None:
         self._spares[spare.nbytes].remove(spare)

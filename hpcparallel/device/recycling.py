@@ -1,4 +1,4 @@
-"""Host memory of freed shards, kept for the next ones. New pages would cost a pass to clear them."""
+"""Reuses the host memory of freed shards, because the kernel takes time to clear new pages."""
 
 import collections
 import math
@@ -24,11 +24,11 @@ _lock = threading.Lock()
 
 
 class _BlockOwner:
-    """Every view of a recycled block refers to this, so it goes only after the last of them."""
+    """An object that every view of a recycled block refers to, so that it is freed after the last view."""
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
-    """Like `numpy.empty`."""
+    """Allocate an array as `numpy.empty` does, in recycled memory if it is large."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if not MIN_BYTES <= nbytes <= MAX_BYTES:
         return np.empty(shape, dtype)
@@ -44,7 +44,10 @@ def cached_bytes() -> int:
 
 
 def _take(nbytes: int) -> Array:
-    """A spare at most an eighth too large, or else new memory in place of as much that is spare."""
+    """Return a spare that is at most an eighth too large.
+
+    If there is none, free spares of that size in all, and allocate new memory.
+    """
     with _lock:
         spares = []
         while _spares:

@@ -1,4 +1,4 @@
-"""DeviceTensor: an array on one device, with all that a vendor kernel needs beside it."""
+"""`DeviceTensor`, an array on one device, with all that a vendor kernel needs beside it."""
 
 import contextlib
 import math
@@ -328,7 +328,10 @@ class DeviceTensor(ArrayExports):
         return self._device.backend.memory(self._raw_array(), None if shared else self.stream.native)
 
     def __getitem__(self, index: slice | tuple[Any, ...]) -> "DeviceTensor":
-        """A view by slices. It shares the memory and the stream, and keeps the memory after release."""
+        """Return a view by slices.
+
+        It shares the memory and the stream, and keeps the memory after release.
+        """
         offset, shape, strides = self._offset, list(self.shape), list(self.strides)
         for dim, cut in enumerate(_slices(index, self.ndim)):
             picked = range(shape[dim])[cut]
@@ -447,7 +450,7 @@ class DeviceTensor(ArrayExports):
         """
         if self._buffer is None:
             return
-        with contextlib.ExitStack() as steps:  # which run last to first
+        with contextlib.ExitStack() as steps:  # the callbacks run from last to first
             steps.callback(self._forget)
             for extra in (self._workspace, *self._float_arrays, *self._int_arrays):
                 if extra is not None:

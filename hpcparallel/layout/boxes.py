@@ -15,10 +15,11 @@ from .shapes import Shape, whole_number
 _PRIME = 2**127 - 1
 
 OpenBox: TypeAlias = tuple[tuple[int | None, int | None], ...]
-"""A box as the user wrote it: an end may be left open, or count from the back."""
+"""A box as the user wrote it: an end may be None, or count from the end of the dimension."""
 
 
 def read_box(rank: int, box: Any) -> OpenBox:
+    """Check a user's box, and return it as (start, stop) pairs."""
     slices = box if isinstance(box, tuple | list) else (box,)
     if slices and slices[-1] is ...:
         slices = slices[:-1]
@@ -43,7 +44,7 @@ def show_box(box: OpenBox) -> str:
 
 
 def tile(shape: Shape, boxes: dict[int, OpenBox]) -> Boxes:
-    """Place boxes on a shape. They must cover it once, except that equal boxes are replicas."""
+    """Apply boxes to a shape, and raise unless they cover it exactly once. Equal boxes are replicas."""
     placed = Boxes(shape, {rank: _close(rank, box, shape) for rank, box in boxes.items()})
     if (index := _first_fault(placed.boxes, shape)) is not None:
         raise _fault_at(index, placed)
@@ -51,10 +52,11 @@ def tile(shape: Shape, boxes: dict[int, OpenBox]) -> Boxes:
 
 
 def _first_fault(boxes: list[Box], shape: Shape) -> tuple[int, ...] | None:
-    """Boxes tile a shape exactly when their signed corners cancel the shape's own.
+    """Return the first index that no box covers or that two boxes cover, or None if there is none.
 
-    A box has 2**ndim corners, too many to list. So each border stands for a hash, and a box for the
-    product of their differences, which has a term for each corner.
+    Boxes tile a shape exactly when their signed corners cancel those of the shape. A box has 2**ndim corners,
+    which are too many to list. So each border is replaced by a hash, and each box by the product of the
+    differences of those hashes. That product has one term for each corner.
     """
     boxes = [*boxes, tuple((0, extent) for extent in shape)]
     signs = [1] * (len(boxes) - 1) + [-1]
@@ -83,6 +85,7 @@ def _first_fault(boxes: list[Box], shape: Shape) -> tuple[int, ...] | None:
 
 
 def _close(rank: int, box: OpenBox, shape: Shape) -> Box:
+    """Return the box with its open and negative ends worked out for `shape`."""
     closed = []
     for (start, stop), extent in zip(box + ((None, None),) * (len(shape) - len(box)), shape, strict=True):
         if any(end is not None and abs(end) > extent for end in (start, stop)):
@@ -93,6 +96,7 @@ def _close(rank: int, box: OpenBox, shape: Shape) -> Box:
 
 
 def _fault_at(index: tuple[int, ...], placed: Boxes) -> LayoutError:
+    """Return the error for a gap or an overlap at `index`."""
     cells = [cell[0] for cell in placed.cells_touching(tuple(interval(at, at + 1) for at in index))]
     if not cells:
         return LayoutError(
@@ -109,6 +113,7 @@ def _fault_at(index: tuple[int, ...], placed: Boxes) -> LayoutError:
 
 
 def with_interval(box: Box, dim: int, ends: tuple[int, int]) -> Box:
+    """Return the box with other ends in dimension `dim`."""
     return (*box[:dim], ends, *box[dim + 1 :])
 
 
@@ -121,17 +126,18 @@ def contains(outer: Box, inner: Box) -> bool:
 
 
 def intersection(one: Box, other: Box) -> Box | None:
+    """Return the box of the indices that both boxes have, or None if there are none."""
     box = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
     return box if all(start < stop for start, stop in box) else None
 
 
 def slices_within(outer: Box, inner: Box) -> tuple[slice, ...]:
-    """Where `inner` lies in an array that holds `outer`."""
+    """Return the slices that select `inner` from an array that holds `outer`."""
     return tuple(slice(start - a, stop - a) for (a, _), (start, stop) in zip(outer, inner, strict=True))
 
 
 def part_of(array: Array, outer: Box, inner: Box) -> Array:
-    """A view of `inner`, in an array that holds `outer`."""
+    """Return a view of `inner`, given an array that holds `outer`."""
     index: Any = (*slices_within(outer, inner), ...)
     part: Array = array[index]
     return part

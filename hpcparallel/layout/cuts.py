@@ -27,26 +27,26 @@ class Pieces(ABC):
 
     @abstractmethod
     def runs(self, piece: int) -> Runs:
-        """The indices of one piece."""
+        """Return the indices of one piece."""
 
     @abstractmethod
     def touching(self, run: Run) -> Iterator[range]:
-        """Pieces that may share indices with `run`, found without looking at the others."""
+        """Yield the ranges of pieces that may share indices with `run`, without looking at the others."""
 
     def largest(self) -> int:
         return size_of(self.runs(0))
 
     def count_meeting(self, start: int, stop: int) -> int | None:
-        """How many pieces have indices in an interval, where arithmetic can tell."""
+        """Return how many pieces have indices in [start, stop), or None if no formula gives that."""
         return None
 
     def filled(self) -> tuple[int, Callable[[int], int]]:
-        """How many pieces may have indices, and a function that gives the n-th of them."""
+        """Return how many pieces may have indices, and a function that gives the n-th of them."""
         return self.count, int
 
 
 class Cut(Immutable, ABC):
-    """How mesh axes divide one dimension."""
+    """A way in which mesh axes divide one dimension."""
 
     axes: tuple[str, ...]
 
@@ -253,7 +253,8 @@ def _sizes(sizes: Iterable[int]) -> tuple[int, ...]:
     if not is_list(sizes):
         raise LayoutError(f"sizes must be a list of integers, not {sizes!r}.")
     listed = tuple(sizes.tolist() if isinstance(sizes, np.ndarray) else sizes)
-    if set(map(type, listed)) != {int} or min(listed) < 0:  # there may be one for each of many ranks
+    # A quick check, as there may be a size for each of many ranks.
+    if set(map(type, listed)) != {int} or min(listed) < 0:
         listed = tuple(whole_number(size, "Each of the sizes") for size in listed)
     if max(listed, default=0) > MAX_INDEX:
         raise LayoutError(f"Each of the sizes must be below 2**63, not {max(listed)}.")
@@ -269,9 +270,12 @@ def _weights(weights: Iterable[Any]) -> tuple[float, ...]:
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Largest remainders, earlier first: equal weights then give the blocks of `array_split`."""
+    """Divide `total` in proportion to `weights`, by the method of largest remainders.
+
+    Earlier pieces win a tie, so equal weights give the blocks of `array_split`.
+    """
     ratios = [weight.as_integer_ratio() for weight in weights]
-    common = max(below for _, below in ratios)  # they are powers of 2
+    common = max(below for _, below in ratios)  # the denominators are powers of 2
     scaled = [above * (common // below) for above, below in ratios]
     whole = sum(scaled)
     shares = [divmod(total * weight, whole) for weight in scaled]
@@ -301,7 +305,7 @@ class _Contiguous(Pieces):
 
 
 class _Even(_Contiguous):
-    """`array_split` over each axis in turn, in units of `align`."""
+    """The pieces that `array_split` makes over each axis in turn, in units of `align`."""
 
     def __init__(self, extent: int, parts: tuple[int, ...], align: int) -> None:
         self.extent, self.parts, self.align = extent, parts, align
@@ -337,6 +341,8 @@ class _Even(_Contiguous):
 
 
 class _Listed(_Contiguous):
+    """Contiguous pieces whose sizes are given."""
+
     def __init__(self, extent: int, sizes: Sequence[int]) -> None:
         self.extent, self.count = extent, len(sizes)
         self.borders = [min(border, extent) for border in itertools.accumulate(sizes, initial=0)]
@@ -352,6 +358,8 @@ class _Listed(_Contiguous):
 
 
 class _Dealt(Pieces):
+    """The pieces of a `Cyclic` cut."""
+
     def __init__(self, extent: int, count: int, block: int) -> None:
         self.extent, self.count, self.block = extent, count, block
 
@@ -380,6 +388,8 @@ class _Dealt(Pieces):
 
 
 class _Segmented(Pieces):
+    """The pieces of a `Segments` cut."""
+
     def __init__(self, sizes: Sequence[int], parts: tuple[int, ...], align: int) -> None:
         starts = itertools.accumulate(sizes, initial=0)
         self.segments = [
@@ -400,7 +410,7 @@ class _Segmented(Pieces):
             yield from pieces.touching(run._replace(start=run.start - start))
 
     def filled(self) -> tuple[int, Callable[[int], int]]:
-        # The pieces that a shorter segment reaches, the longest reaches too.
+        # The longest segment has indices in every piece in which a shorter one has any.
         return max(
             (pieces.filled() for _, pieces in self.segments), key=lambda each: each[0], default=(0, int)
         )

@@ -1,4 +1,4 @@
-"""A tensor's shape, worked out from the shapes of its shards."""
+"""Works out a tensor's shape and layout from the shapes of its shards."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,10 @@ from .shapes import Shape, flat_index
 
 
 def shape_contribution(layout: Layout, shard: Shape, ndim: int, rank: int) -> Array:
-    """What `rank` adds to each extent. Of the ranks that hold the same indices, only the first counts."""
+    """Return what `rank` adds to each extent of the whole shape.
+
+    Of the ranks that hold the same indices, only the first counts.
+    """
     share, coords = np.zeros(ndim, np.int64), layout.mesh.coords(rank)
     if coords is not None and len(shard) == ndim:
         moved = {name for name, at in zip(layout.mesh.names, coords, strict=True) if at}
@@ -22,7 +25,7 @@ def shape_contribution(layout: Layout, shard: Shape, ndim: int, rank: int) -> Ar
 
 
 def shard_matches(layout: Layout, shape: Shape, shard: Shape, rank: int) -> bool:
-    """Whether `rank` has the shard that `layout` gives it, or needs none."""
+    """Return whether `shard` is the shape that `layout` gives `rank`, or the rank is outside the mesh."""
     try:
         return layout.local_shape(shape, rank) == shard or layout.mesh.position(rank) is None
     except LayoutError:
@@ -30,7 +33,10 @@ def shard_matches(layout: Layout, shape: Shape, shard: Shape, rank: int) -> bool
 
 
 def fit_to_shards(layout: Layout, shards: Sequence[Shape]) -> tuple[Layout, Shape]:
-    """`shards` has a shape for each rank. A plain cut that they don't follow is given their sizes."""
+    """Return the layout and the whole shape that fit `shards`, which has a shape for each rank.
+
+    If the shards don't match a plain cut, that cut is replaced by one with their sizes.
+    """
     mesh = layout.mesh
     first = mesh.ranks[0]
     ndim = len(shards[first])

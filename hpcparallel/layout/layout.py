@@ -1,4 +1,4 @@
-"""Layout: which global indices each rank holds."""
+"""`Layout`, which says which global indices each rank holds, and its form in JSON."""
 
 import functools
 import math
@@ -222,7 +222,10 @@ def to_json(layout: Layout) -> dict[str, Any]:
 
 
 def from_json(description: Mapping[str, Any]) -> Layout:
-    """The inverse of `to_json`. A file may hold anything, so whatever else it is given is a LayoutError."""
+    """Return the layout that `to_json` described.
+
+    A file may hold anything, so any other input raises LayoutError.
+    """
     try:
         return _from_json(description)
     except LayoutError:
@@ -248,13 +251,14 @@ def _from_json(description: Mapping[str, Any]) -> Layout:
 
 
 def as_layout(layout: Any) -> Layout:
+    """Return `layout`, or raise if it is not a Layout."""
     if not isinstance(layout, Layout):
         raise LayoutError(f'Expected a layout, such as hp.Layout(mesh, "x"), not {layout!r}.')
     return layout
 
 
 def slabs(ranks: Sequence[int], ndim: int) -> Layout:
-    """Even blocks of dimension 0 over `ranks`. A 0-d tensor is replicated."""
+    """Return a layout with even blocks of dimension 0 on `ranks`. A 0-d tensor is replicated."""
     return Layout(line_of(ranks), "x") if ndim else Layout(line_of(ranks))
 
 

@@ -1,4 +1,4 @@
-"""How large a layout may be, and how much work a question about a plan may take."""
+"""Limits on the size of a layout, and on the work that a query of a plan may take."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from ..errors import LayoutError
 T = TypeVar("T")
 
 MAX_INDEX = 2**63 - 1
-"""Of extents and ranks, as a range or an array can't count further."""
+"""The limit on extents and ranks, because a range or an array can't count further."""
 MAX_DIMENSIONS = 64
 MAX_LISTED_RANKS = 2**20
 
@@ -30,7 +30,10 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 @contextlib.contextmanager
 def step_budget(steps: int) -> Iterator[None]:
-    """Within it, the planner raises LayoutError after that many steps. A move that runs has no limit."""
+    """Make the planner raise LayoutError after `steps` steps within a `with` block.
+
+    Moves that really run have no such limit.
+    """
     token = _budget.set(_Budget(steps))
     try:
         yield
@@ -39,6 +42,7 @@ def step_budget(steps: int) -> Iterator[None]:
 
 
 def spend(steps: int) -> None:
+    """Charge `steps` to the current budget, if there is one, and raise once it is used up."""
     if budget := _budget.get():
         budget.steps -= steps
         if budget.steps < 0:
@@ -49,7 +53,7 @@ def spend(steps: int) -> None:
 
 
 def counted(items: Iterable[T], steps: int) -> Iterable[T]:
-    """The same items, spending `steps` on each."""
+    """Return the same items, and charge `steps` to the budget as each is taken."""
 
     def spending() -> Iterator[T]:
         for item in items:
@@ -72,6 +76,7 @@ def check_shape(shape: tuple[int, ...]) -> None:
 
 
 def check_listing(count: int, what: str) -> None:
+    """Raise if `count` ranks are too many to list."""
     if count > MAX_LISTED_RANKS:
         raise LayoutError(
             f"{what} needs a list of its ranks, and has more than the limit of {MAX_LISTED_RANKS:,}.\n"

@@ -12,7 +12,7 @@ from .shapes import digits_of, flat_index, is_list, whole_number
 
 
 class Immutable:
-    """Base of immutable values that are looked up in caches on every call, and so keep their hash."""
+    """The base of immutable values. They store their hash, because every call looks them up in caches."""
 
     _key: tuple[Any, ...]
     _hash: int
@@ -135,7 +135,7 @@ class Mesh(Immutable):
             None if the rank is outside the mesh.
         """
         if isinstance(self.ranks, range):
-            rank = int(rank)  # a range looks for a NumPy integer one item at a time
+            rank = int(rank)  # a range would search for a NumPy integer item by item
             return self.ranks.index(rank) if rank in self.ranks else None
         return self._positions.get(rank)
 
@@ -172,7 +172,7 @@ class Mesh(Immutable):
 
 
 def distinct_ranks(ranks: Iterable[int]) -> Sequence[int]:
-    """Check a list of ranks. Evenly spaced ones become a range, which costs nothing at any size."""
+    """Check a list of ranks, and return it. Evenly spaced ranks become a range, which takes no room."""
     if isinstance(ranks, range) and ranks[1:]:
         return range(_rank(ranks[0]), _rank(ranks[-1]) + ranks.step, ranks.step)
     if not is_list(ranks):
@@ -194,17 +194,20 @@ def _rank(value: Any) -> int:
 
 
 def plain_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Ranks compare layouts by their text, and NumPy's strings print differently."""
+    """Return the names as plain strings.
+
+    Ranks compare layouts by their text, and NumPy's strings print differently.
+    """
     return tuple(map(str.__str__, names))
 
 
 def line_of(ranks: Sequence[int]) -> Mesh:
-    """A mesh with the one axis "x"."""
+    """Return a mesh with the one axis "x"."""
     return Mesh({"x": len(ranks)}, ranks=ranks)
 
 
 def same_members(a: Mesh, b: Mesh) -> bool:
-    """Whether two meshes have the same ranks, in any order."""
+    """Return whether two meshes have the same ranks, in any order."""
     if isinstance(a.ranks, range) and isinstance(b.ranks, range):
         return a.ranks in (b.ranks, b.ranks[::-1])
     return a.ranks == b.ranks or (a.size == b.size and all(b.position(rank) is not None for rank in a.ranks))

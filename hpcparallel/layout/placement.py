@@ -1,4 +1,4 @@
-"""A layout applied to a shape: who holds which region, answered from either end."""
+"""A layout applied to a shape. It gives the region of a rank, and the ranks that hold a region."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from .runs import Region, Runs, interval, shared_size, size_of
 from .shapes import Shape, digits_of, flat_index
 
 Cell: TypeAlias = tuple[int, ...]
-"""Names one distinct shard. Its replicas are its holders."""
+"""The name of one distinct shard. The ranks that have a copy of it are its holders."""
 
 Box: TypeAlias = tuple[tuple[int, int], ...]
 """A start and a stop for each dimension."""
@@ -25,50 +25,53 @@ _MAX_PIECES_TRIED = 4096
 
 
 class Placement(ABC):
+    """The regions that the ranks of `mesh` hold of a tensor of `shape`."""
+
     shape: Shape
     mesh: Mesh
     cell_count: int
-    _last_local_shape: tuple[int | None, Shape] = (None, ())  # a rank asks for its own with every new tensor
+    # Cached, because a rank asks for its own with every new tensor.
+    _last_local_shape: tuple[int | None, Shape] = (None, ())
 
     @abstractmethod
     def cell(self, rank: int) -> Cell | None:
-        """The shard that `rank` holds, if any."""
+        """Return the cell that `rank` holds, or None."""
 
     @abstractmethod
     def region(self, cell: Cell) -> Region: ...
 
     @abstractmethod
     def cells_touching(self, region: Region) -> Iterable[Cell]:
-        """Every cell that shares an index with `region`, and perhaps a few more."""
+        """Return every cell that shares an index with `region`, and perhaps a few more."""
 
     @abstractmethod
     def copies(self, cell: Cell) -> int:
-        """How many ranks hold `cell`."""
+        """Return how many ranks hold `cell`."""
 
     @abstractmethod
     def holder(self, cell: Cell, copy: int) -> int: ...
 
     @abstractmethod
     def copy_of(self, rank: int) -> int:
-        """Which of its cell's holders `rank` is."""
+        """Return the position of `rank` among the holders of its cell."""
 
     @abstractmethod
     def largest(self) -> int:
-        """The most elements that a rank holds."""
+        """Return the number of elements in the largest shard."""
 
     def turn(self, rank: int, region: Region) -> int:
-        """The place of `rank` in a queue of all the ranks whose cells touch `region`."""
+        """Return the position of `rank` in the list of all ranks whose cells touch `region`."""
         own = self.cell(rank)
         ahead = itertools.takewhile(lambda cell: cell != own, self.cells_touching(region))
         return sum(map(self.copies, ahead)) + self.copy_of(rank)
 
     def in_turn(self, region: Region, first: int, step: int) -> Iterator[tuple[Cell, int]]:
-        """Every `step`-th rank of that queue from `first` on, after its cell."""
+        """Return (cell, rank) for every `step`-th rank in the list of `turn`, from position `first` on."""
         queue = ((cell, copy) for cell in self.cells_touching(region) for copy in range(self.copies(cell)))
         return ((cell, self.holder(cell, copy)) for cell, copy in itertools.islice(queue, first, None, step))
 
     def filled_ranks(self) -> tuple[int, Callable[[int], int]]:
-        """How many ranks may have elements, and a function that gives the n-th of them."""
+        """Return how many ranks may have elements, and a function that gives the n-th of them."""
         return self.mesh.size, self.mesh.ranks.__getitem__
 
     def region_of(self, rank: int) -> Region | None:
@@ -79,14 +82,14 @@ class Placement(ABC):
         asked, shape = self._last_local_shape
         if rank != asked:
             region = self.region_of(rank)
-            # A 0-d array can't be empty.
+            # A 0-d array can't be empty, so an absent shard has at least one dimension.
             shape = (0,) * max(1, len(self.shape)) if region is None else tuple(map(size_of, region))
             self._last_local_shape = rank, shape
         return shape
 
 
 class Grid(Placement):
-    """Each dimension is cut on its own, over the mesh axes in `dim_axes`."""
+    """A placement in which each dimension is cut on its own, over the mesh axes in `dim_axes`."""
 
     def __init__(
         self, shape: Shape, mesh: Mesh, dim_axes: Sequence[tuple[int, ...]], pieces: Sequence[Pieces]
@@ -100,14 +103,16 @@ class Grid(Placement):
         return [self.mesh.shape[axis] for axis in axes]
 
     def index_on(self, axes: Sequence[int], coords: Sequence[int]) -> int:
-        """Position in the sub-grid of `axes`."""
+        """Return the row-major position of `coords`, counting only `axes`."""
         return flat_index((coords[axis] for axis in axes), self.sizes(axes))
 
     def set_index(self, axes: Sequence[int], index: int, coords: list[int]) -> None:
+        """Set `coords` on `axes` to the position `index`. This is the inverse of `index_on`."""
         for axis, digit in zip(axes, digits_of(index, self.sizes(axes)), strict=True):
             coords[axis] = digit
 
     def move_to_cell(self, cell: Cell, coords: list[int]) -> None:
+        """Set `coords` on the cutting axes to those of `cell`."""
         for axes, piece in zip(self.dim_axes, cell, strict=True):
             if axes:
                 self.set_index(axes, piece, coords)
@@ -120,17 +125,23 @@ class Grid(Placement):
         return tuple(cut.runs(piece) for cut, piece in zip(self.pieces, cell, strict=True))
 
     def cells_touching(self, region: Region, pinned: Mapping[int, int] | None = None) -> Iterable[Cell]:
-        """`pinned` keeps only the cells with these coordinates on these mesh axes."""
+        """Return the cells that touch `region`.
+
+        `pinned` keeps only the cells that have the given coordinates on the given mesh axes.
+        """
         choices = []
         for cut, axes, runs in zip(self.pieces, self.dim_axes, region, strict=True):
             digits = [(self.mesh.shape[axis], (pinned or {}).get(axis)) for axis in axes]
             pieces = (piece for span in _touched(cut, runs) for piece in _matching(span, digits))
             choices.append(list(counted(pieces, 1)))
-        spend(2 * math.prod(map(len, choices)))  # so that far too many are refused at once
+        spend(2 * math.prod(map(len, choices)))  # charged first, so that far too many are refused at once
         return itertools.product(*choices)
 
     def count_sharing(self, dim: int, runs: Runs) -> tuple[int, bool]:
-        """How many pieces of dimension `dim` have some of `runs`, and whether that is exact or sampled."""
+        """Return how many pieces of dimension `dim` have indices in `runs`, and whether that is exact.
+
+        If there are many candidates, the count comes from a sample.
+        """
         cut = self.pieces[dim]
         if len(runs) == 1 == runs[0].repeats and (count := cut.count_meeting(runs[0].start, runs[0].stop)):
             return count, True
@@ -185,7 +196,10 @@ class Grid(Placement):
             yield cell, self.holder(cell, copy)
 
     def _queue(self, region: Region) -> tuple[list[list[range]], list[int]]:
-        """The pieces that each dimension touches; then how many those are, and the copies of a cell."""
+        """Return the pieces that `region` touches in each dimension, and their counts.
+
+        The last count is the number of copies of a cell.
+        """
         touched = [_touched(cut, runs) for cut, runs in zip(self.pieces, region, strict=True)]
         return touched, [*(sum(map(len, spans)) for spans in touched), self.copies(())]
 
@@ -194,7 +208,10 @@ class Grid(Placement):
 
 
 class Boxes(Placement):
-    """Each rank holds a box. As the target of a move, boxes may overlap and leave gaps."""
+    """A placement in which each rank holds one box.
+
+    As the target of a move, the boxes may overlap and leave gaps.
+    """
 
     def __init__(self, shape: Shape, boxes: Mapping[int, Box]) -> None:
         self.shape, self.mesh = shape, line_of(list(boxes))
@@ -238,7 +255,7 @@ class Boxes(Placement):
 
 
 def _touched(cut: Pieces, runs: Runs) -> list[range]:
-    """The pieces that may touch `runs`, as ascending ranges without repeats."""
+    """Return the pieces that may touch `runs`, as ascending ranges without repeats."""
     merged: list[range] = []
     spans = counted((span for run in runs for span in cut.touching(run)), 4)
     for span in sorted(filter(None, spans), key=lambda span: span.start):
@@ -258,7 +275,10 @@ def _piece_at(spans: Sequence[range], place: int) -> int:
 
 
 def _matching(span: range, digits: Sequence[tuple[int, int | None]]) -> Iterator[int]:
-    """The numbers in `span` that have the pinned digits, each digit given as (radix, value or None)."""
+    """Yield the numbers in `span` that have the pinned digits.
+
+    Each digit is given as (radix, value), with None for any value.
+    """
     if all(value is None for _, value in digits):
         yield from span
         return

@@ -1,4 +1,4 @@
-"""Sets of indices along one dimension, kept as arithmetic."""
+"""Sets of indices along one dimension, stored as strided runs and never as arrays."""
 
 import itertools
 import math
@@ -56,7 +56,7 @@ def size_of(runs: Runs) -> int:
 
 
 def indices_of(runs: Runs) -> Array:
-    """Spell the indices out. Planning never does this."""
+    """Return the indices as an array. Planning never needs this."""
     parts = [
         (run.start + run.stride * np.arange(run.repeats)[:, None] + np.arange(run.length)).ravel()
         for run in runs
@@ -65,9 +65,12 @@ def indices_of(runs: Runs) -> Array:
 
 
 def indices_at(runs: Runs, places: Any) -> Any:
-    """`indices_of(runs)[places]`, for NumPy's integers or CuPy's, without the indices between."""
+    """Return `indices_of(runs)[places]` without listing all the indices.
+
+    `places` is an array of NumPy or CuPy.
+    """
     indices, passed, reached = places + runs[0].start, 0, runs[0].start
-    for run in runs:  # each place moves on by the gaps before it
+    for run in runs:  # add the gaps that come before each place
         if run.start > reached:
             indices += (places >= passed) * (run.start - reached)
         if run.repeats > 1:
@@ -77,7 +80,7 @@ def indices_at(runs: Runs, places: Any) -> Any:
 
 
 def slice_of(runs: Runs) -> slice | None:
-    """The same indices as a slice, where one can express them."""
+    """Return the same indices as a slice, or None if no slice can express them."""
     if not runs:
         return slice(0, 0)
     if size_of(runs) == runs[-1].stop - runs[0].start:
@@ -90,7 +93,7 @@ def slice_of(runs: Runs) -> slice | None:
 
 
 def clip(run: Run, low: int, high: int) -> Runs:
-    """The part of `run` in [low, high): a cut interval at each end, and the whole ones between."""
+    """Return the part of `run` in [low, high): its whole intervals, and a partial one at each end."""
     start, length, stride, repeats = run
     if repeats == 1:
         return interval(max(start, low), min(start + length, high))
@@ -110,7 +113,10 @@ def clip(run: Run, low: int, high: int) -> Runs:
 
 
 def overlap(a: Run, b: Run) -> Iterator[Run]:
-    """The indices in both runs, as runs that step evenly through each of them. They may interleave."""
+    """Yield the indices that both runs have, as runs that step evenly through each of the two.
+
+    The results may interleave.
+    """
     if a.repeats == 1 or b.repeats == 1:
         solid, other = (a, b) if a.repeats == 1 else (b, a)
         yield from clip(other, solid.start, solid.stop)
@@ -121,7 +127,10 @@ def overlap(a: Run, b: Run) -> Iterator[Run]:
 
 
 def _overlap_within(coarse: Run, fine: Run) -> Iterator[Run]:
-    """The pattern repeats with the strides' common multiple, so one period describes them all."""
+    """Yield the overlap of two runs, where `coarse` lies within the span of `fine`.
+
+    The pattern repeats with the least common multiple of the strides, so one period describes all.
+    """
     period = math.lcm(coarse.stride, fine.stride)
     per_period = period // coarse.stride
     periods = coarse.repeats // per_period
@@ -137,7 +146,7 @@ def _overlap_within(coarse: Run, fine: Run) -> Iterator[Run]:
 
 
 def shared_size(a: Runs, b: Runs) -> int:
-    """How many indices are in both, in time that doesn't grow with the length of their common pattern."""
+    """Count the indices that both have, in a time that doesn't grow with the period of their pattern."""
     total = i = j = 0
     while i < len(a) and j < len(b):
         spend(2)
@@ -151,7 +160,10 @@ def shared_size(a: Runs, b: Runs) -> int:
 
 
 def _count_below(run: Run, points: Run, shift: int) -> int:
-    """The indices of `run` below x, added up for x = `shift` + each start of `points`, all within `run`."""
+    """Return the sum over x of the number of indices of `run` below x.
+
+    x is `shift` plus each start of `points`, and must lie within the span of `run`.
+    """
     # Index y of the run's span is in it if (y + stride) // stride exceeds (y + stride - length) // stride.
     first = points.start + shift - run.start + run.stride
 
@@ -163,7 +175,10 @@ def _count_below(run: Run, points: Run, shift: int) -> int:
 
 
 def _floor_sums(a: int, b: int, m: int, n: int) -> tuple[int, int, int]:
-    """The sums of q, i * q and q * q, with q = (a * i + b) // m for each i below n, in Euclid's steps."""
+    """Return the sums of q, i * q and q * q for i below n, where q = (a * i + b) // m.
+
+    This takes as many steps as Euclid's algorithm.
+    """
     spend(3)
     (slope, a), (level, b) = divmod(a, m), divmod(b, m)
     plain = weighted = squared = 0

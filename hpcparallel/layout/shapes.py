@@ -28,7 +28,7 @@ def whole_number(value: Any, what: str, least: int | None = 0) -> int:
 
 
 def is_list(value: object) -> TypeGuard[Iterable[Any]]:
-    """Whether `value` holds items in an order of the caller's choosing."""
+    """Return whether `value` is an ordered collection of items, and not a string, set or dict."""
     unsuitable = isinstance(value, str | bytes | set | frozenset | dict)
     return not unsuitable and bool(np.iterable(value))
 
@@ -69,7 +69,7 @@ def as_dimension(axis: Any, ndim: int) -> int:
 
 
 def flat_index(digits: Iterable[int], extents: Iterable[int]) -> int:
-    """Row-major position of `digits`. Unlike NumPy's version, it can't overflow."""
+    """Return the row-major position of `digits`. Unlike `np.ravel_multi_index`, this can't overflow."""
     index = 0
     for digit, extent in zip(digits, extents, strict=True):
         index = index * extent + digit
@@ -77,7 +77,7 @@ def flat_index(digits: Iterable[int], extents: Iterable[int]) -> int:
 
 
 def digits_of(index: int, extents: Sequence[int]) -> tuple[int, ...]:
-    """The inverse of `flat_index`."""
+    """Return the digits at a row-major position. This is the inverse of `flat_index`."""
     digits = []
     for extent in reversed(extents):
         index, digit = divmod(index, extent)
@@ -86,7 +86,7 @@ def digits_of(index: int, extents: Sequence[int]) -> tuple[int, ...]:
 
 
 def c_strides(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
-    """Strides of a row-major array."""
+    """Return the strides of a row-major array."""
     return tuple(itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 

@@ -11,7 +11,7 @@ from .limits import check_listing
 from .mesh import Mesh
 from .shapes import Shape
 
-_MAX_LENGTH = 1 << 17  # as long as Linux lets an argument be
+_MAX_LENGTH = 1 << 17  # the longest argument that Linux allows
 
 _OPTIONS = {
     "cyclic": "cyclic=64",

@@ -1,4 +1,10 @@
-"""Stages that checkpoint, resume on any rank count, and stop on a signal."""
+"""Stages that checkpoint, resume on any rank count, and stop on a signal.
+
+`Pipeline` (pipelines.py) declares the stages (state.py), and runs.py steps through them, with signals.py.
+checkpoints.py writes and restores the state in a work directory (workdir.py). encoding.py and decoding.py
+turn it into datasets and a manifest (manifests.py), and back. parts.py and memory.py keep what else a resumed
+job needs to give the same bits.
+"""
 
 from .pipelines import Pipeline
 from .state import DROP, State

@@ -1,4 +1,4 @@
-"""Writing a state to a work directory, and finding the newest one there that is whole."""
+"""Writes a state to a work directory, and finds the newest undamaged one there."""
 
 import os
 import warnings
@@ -16,7 +16,10 @@ from .state import Stage
 
 
 class Checkpoints:
-    """Those of a work directory that the job has claimed. Making one, and every method, is collective."""
+    """The checkpoints of a work directory that the job has claimed.
+
+    The constructor and all methods are collective.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class Checkpoints:
         self._group, self._context, self._stages = group, group.context, stages
         self._params, self._keep, self._compression = params, keep, compression
         with propagate_errors(self._context, "Pipeline.run"):
-            # In full, since a stage may change the current directory.
+            # Use the full path, because a stage may change the current directory.
             found = (
                 [os.path.realpath(folder), workdir.checkpoint_numbers(folder)] if group.rank == 0 else None
             )
@@ -41,7 +44,7 @@ class Checkpoints:
         self._next = max(self._usable, default=0) + 1
 
     def restore(self) -> tuple[Manifest, dict[str, Any]] | None:
-        """The newest checkpoint that the stages can go on from, with its values."""
+        """Return the manifest and values of the newest checkpoint that can be resumed, or None."""
         has_first, damage, lengthened = 1 in self._usable, None, None
         while self._usable:
             path = workdir.checkpoint_path(self._folder, self._usable[-1])
@@ -78,7 +81,10 @@ class Checkpoints:
         return Manifest.from_json(broadcast_json(self._context, fields))
 
     def encode(self, state: Mapping[str, Any]) -> Encoded:
-        """Raises unless a checkpoint can hold every value, and all ranks have the same ones."""
+        """Encode a state.
+
+        Raise unless a checkpoint can hold every value, and all ranks have the same ones.
+        """
         context = self._context
         with propagate_errors(context, "checkpoint"):
             encoded = Encoded(state, self._group, self._stages)
@@ -102,11 +108,11 @@ class Checkpoints:
         return encoded
 
     def write(self, state: Mapping[str, Any], reports: list[StageReport]) -> str:
-        """Old checkpoints go only once the new one is durable. Returns its path."""
+        """Write a checkpoint, and return its path. Old ones are removed only once the new one is durable."""
         encoded, path = self.encode(state), workdir.checkpoint_path(self._folder, self._next)
         encoded.add_parts()
         values = {name: encoded.trees[name] for name in state}
-        # Rank 0 speaks for all where they may differ, as in the order of a dict and in their devices.
+        # Rank 0's manifest is used, because the ranks may differ in the order of a dict and in their devices.
         own = Manifest(self._params, reports, values, self._context.size, encoded.shared).to_json()
         manifest = Manifest.from_json(broadcast_json(self._context, own))
         datasets = encoded.datasets | {DATASET: manifest.to_array()}
@@ -121,6 +127,6 @@ class Checkpoints:
         return path
 
     def _warn(self, message: str) -> None:
-        with propagate_errors(self._context, "a warning"):  # which a filter may make an error
+        with propagate_errors(self._context, "a warning"):  # a filter may turn the warning into an error
             if self._context.rank == 0:
                 warnings.warn(message, stacklevel=1)

@@ -1,4 +1,4 @@
-"""The values of a checkpoint, as the stage that comes next would have found them."""
+"""Restores the values of a checkpoint, as the next stage would have found them without a stop."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ _MALFORMED = (Error, ValueError, TypeError, LookupError, AttributeError, Arithme
 
 
 class ValueWalker:
-    """Goes through a manifest's values without their datasets. It counts the places that each tensor has."""
+    """A walk through a manifest's values that loads no datasets.
+
+    It counts in how many places each tensor occurs.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self.places = manifest, Counter[str]()
@@ -53,7 +56,7 @@ class ValueWalker:
             case {"tuple": list(items)}:
                 return tuple(self._new(items, place))
             case {"dict": list(pairs)}:
-                # No key is quoted as ##, so no value has that place.
+                # No key is ever quoted as ##, so this place can't be that of a value.
                 keyed = ((self._decode(key, f"{place}/##"), item) for key, item in pairs)
                 return {key: self._decode(item, f"{place}/{quoted(key)}") for key, item in keyed}
             case {"complex": [real, imag]}:
@@ -91,14 +94,14 @@ def check_values(manifest: Manifest, path: str) -> None:
 
 
 class Decoder(ValueWalker):
-    """Loads the values of one checkpoint. `values` is collective."""
+    """A walk that loads the values of one checkpoint. `values` is collective."""
 
     def __init__(self, manifest: Manifest, path: str, group: Group, stages: Sequence[Stage]) -> None:
         super().__init__(manifest)
         self._path, self._group, self._stages = path, group, stages
         self._has_other_ranks = manifest.ranks != group.size
         self._tensors: dict[str, ShardedTensor] = {}
-        # Without `shared`, so that a tensor in a list with two names counts twice.
+        # Count the places without `shared`, so that a tensor in a list that has two names counts twice.
         (outline := ValueWalker(replace(manifest, shared=[]))).values()
         self.places = outline.places
         # A finished pipeline returns its state as the last stage left it.
@@ -150,12 +153,17 @@ class Decoder(ValueWalker):
         return padded
 
     def _layout(self, tree: dict[str, Any], saved: Layout, wanted: Layout | None, shape: Shape) -> Layout:
-        """Loading into the next stage's layout saves a move, but must give what that move would."""
+        """Pick the layout to load a tensor in.
+
+        Loading straight into the next stage's layout saves a move, but must give the same result as that
+        move.
+        """
         candidates, is_shared = [wanted, saved], self.places[tree["tensor"]] > 1
         if not self._has_other_ranks and (is_shared or saved.partial):
             candidates = [saved]
         elif is_shared and "declared" in tree:
-            # A stage that moves one name parts it from the others. It must do so just where it would have.
+            # A stage that redistributes one name of a tensor separates it from the other names. After a
+            # restart, that must happen at the same stages as without one.
             declared = [
                 ([stage.name, name], one) for stage in self._stages for name, one in stage.layouts.items()
             ]

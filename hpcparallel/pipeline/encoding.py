@@ -1,4 +1,4 @@
-"""A state as JSON beside named datasets, with every type kept. See docs/file-format.md."""
+"""Encodes a state as JSON and named datasets, and keeps every type. See docs/file-format.md."""
 
 import json
 import urllib.parse
@@ -27,7 +27,7 @@ _MAX_INLINE = 1024
 
 
 class Encoded:
-    """`trees` has JSON for each value of a state, which refers by name to the `datasets`."""
+    """An encoded state. `trees` has the JSON of each value, which refers to the `datasets` by name."""
 
     def __init__(self, state: Mapping[str, Any], group: Group, stages: Sequence[Stage]) -> None:
         self.datasets: dict[str, Any] = {}
@@ -46,15 +46,18 @@ class Encoded:
 
     @property
     def shared(self) -> list[list[str]]:
-        """The places of each list, dict or array that has several, as a stage may change it in place."""
+        """The places of each list, dict or array that occurs in several. A stage may change it in place."""
         return [places for places in self._places.values() if len(places) > 1]
 
     def overlap(self) -> tuple[str, str] | None:
-        """The places of two values that share memory on this rank, without being one."""
+        """Return the places of two distinct values that share memory on this rank, or None."""
         return sharing_memory(self._blocks)
 
     def add_parts(self) -> None:
-        """Add what differs between the ranks. Collective, once they have the same trees."""
+        """Add the parts of tensors that differ between ranks.
+
+        Collective, once all ranks have the same trees.
+        """
         trees = {tree["tensor"]: tree for tree in self._tensor_trees.values()}
         for name, parts in parts_of({name: self.datasets[name] for name in trees}, self._group).items():
             for kind, part in parts.items():
@@ -62,7 +65,7 @@ class Encoded:
                 self.datasets[f"{name}#{kind}"] = part
 
     def fingerprint(self, name: str) -> str:
-        """Equal on ranks that hold the same value."""
+        """Return a hash of a value, which is equal on all ranks that hold the same value."""
         return xxhash.xxh3_64_hexdigest(json.dumps(self._comparable(self.trees[name])).encode())
 
     def _comparable(self, tree: Any) -> Any:
@@ -103,7 +106,8 @@ class Encoded:
             return {"bytes": value.hex()}
         if isinstance(value, ShardedTensor):
             return self._encode_tensor(value, path)
-        # A history may have thousands of these, and each dataset costs several collective calls.
+        # These go in the JSON, because a history may have thousands, and each dataset costs several
+        # collective calls.
         if isinstance(value, np.generic):
             return {"scalar": _inline(np.asarray(value))}
         if kind is np.ndarray and "/" in path and value.nbytes <= _MAX_INLINE:
@@ -139,7 +143,10 @@ class Encoded:
 
 
 def quoted(key: Any) -> str:
-    """A dataset name with no slash, that no other key has. Only our own names contain a #."""
+    """Return a dataset name for a key, which has no slash and is unique to that key.
+
+    Only the names that we make up contain a #.
+    """
     text = urllib.parse.quote(key if type(key) is str else repr(key), safe=" ", errors="surrogatepass")
     return text if type(key) is str and text.strip(".") else f"#{text}"
 
@@ -157,5 +164,5 @@ def from_inline(dtype: Any, shape: list[int], digits: str) -> Array:
 
 
 def _device_kind(block: Any) -> str:
-    """Without its number, since a rank may have another place on its node after a restart."""
+    """Return a block's device without its number, which may be another one after a restart."""
     return blocks.device_of(block).partition(":")[0]

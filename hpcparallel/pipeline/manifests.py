@@ -1,4 +1,4 @@
-"""What a checkpoint says about itself: whose it is, and how far the work had come."""
+"""A checkpoint's manifest, which says which run it belongs to, and how far that run had come."""
 
 import json
 import os
@@ -90,7 +90,7 @@ class Manifest:
 
     @property
     def position(self) -> int:
-        """The last stage that had made a step."""
+        """The index of the last stage that had made a step."""
         return max((at for at, stage in enumerate(self.stages) if stage.steps), default=0)
 
     def describe(self, is_stepped: bool = False) -> str:
@@ -99,7 +99,7 @@ class Manifest:
         return f"after {step}{stage.name}"
 
     def require_match(self, params: Mapping[str, Any], stages: Sequence[Stage], folder: str) -> None:
-        """Raise unless the checkpoint is of this very pipeline."""
+        """Raise unless the checkpoint belongs to this pipeline, with these params and stages."""
         problems = [
             f"{name} was {_shown(self.params, name)} and is now {_shown(params, name)}"
             for name in sorted(self.params.keys() | params.keys())
@@ -123,13 +123,16 @@ class Manifest:
             )
 
     def lengthened(self, stages: Sequence[Stage]) -> Stage | None:
-        """A stage that now has more steps, although later ones have already built on its result."""
+        """Return a stage that now has more steps although later stages have used its result, or None."""
         earlier = zip(self.stages[: self.position], stages, strict=False)
         return next((stage for done, stage in earlier if done.steps < stage.steps), None)
 
 
 def _read_text(path: str) -> bytearray:
-    """A piece at a time, so that a vast dataset of something else is refused at its start."""
+    """Read a manifest's text.
+
+    It is read in pieces, so that a huge dataset of something else is refused early.
+    """
     try:
         stored = open_tensor(path, DATASET)
     except (UnknownNameError, UnsupportedError) as error:
@@ -163,7 +166,7 @@ def _shown(params: Mapping[str, Any], name: str) -> str:
 
 
 def plain_params(params: Any) -> dict[str, Any]:
-    """Params as they come back from a checkpoint."""
+    """Return the params as plain JSON values, which is how they come back from a checkpoint."""
     if not isinstance(params, Mapping):
         raise PipelineError(f"params must be a dict, not a {type(params).__name__}.")
     try:

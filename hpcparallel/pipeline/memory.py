@@ -1,4 +1,4 @@
-"""How arrays lie in memory. NumPy adds in the order of memory, so the last bits of a sum depend on that."""
+"""The order of arrays in memory. NumPy adds in that order, so the last bits of a sum depend on it."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -9,12 +9,16 @@ from numpy.lib.array_utils import byte_bounds
 
 from ..dtypes import Array
 
-# The columns of one matrix all overlap, and a state may have thousands.
+# Limit the search, because all columns of a matrix have overlapping address ranges, and a state may have
+# thousands.
 _MAX_PAIRS, _MAX_WORK = 100_000, 1000
 
 
 def order_of(block: Any) -> list[list[int]] | None:
-    """From the innermost axis out: its number, its direction, and 1 if it leaves gaps. None if row-major."""
+    """Describe a block's order in memory, or return None if it is row-major.
+
+    For each axis from the innermost out, this gives its number, its direction, and 1 if it leaves gaps.
+    """
     if not isinstance(block, np.ndarray) or block.flags.c_contiguous:
         return None
     order, packed = [], block.itemsize
@@ -26,7 +30,10 @@ def order_of(block: Any) -> list[list[int]] | None:
 
 
 def in_order(array: Array, order: list[list[int]] | None) -> Array:
-    """A row-major array, or a copy that lies as `order_of` said. Its gaps are as small as can be."""
+    """Return a copy of a row-major array in the `order` from `order_of`, with the smallest possible gaps.
+
+    Without an order, return the array itself.
+    """
     if not order:
         return array
     if sorted(axis for axis, _, _ in order) != list(range(array.ndim)):
@@ -43,14 +50,14 @@ def in_order(array: Array, order: list[list[int]] | None) -> Array:
 
 
 def sharing_memory(blocks: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The names of two host arrays of which a write to one would change the other, if it finds any."""
+    """Return the names of two host arrays where a write to one would change the other, if any are found."""
     arrays = {name: block for name, block in blocks.items() if isinstance(block, np.ndarray) and block.size}
     pairs = itertools.islice(_overlapping(arrays), _MAX_PAIRS)
     return next(((a, b) for a, b in pairs if _share(arrays[a], arrays[b])), None)
 
 
 def _overlapping(arrays: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
-    """Those whose ranges of addresses meet."""
+    """Yield the pairs of names whose arrays have overlapping address ranges."""
     reaching: list[tuple[int, str]] = []
     for (start, stop), name in sorted((byte_bounds(array), name) for name, array in arrays.items()):
         reaching = [(end, other) for end, other in reaching if end > start]

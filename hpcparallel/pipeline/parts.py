@@ -18,11 +18,11 @@ from ..tensor import HaloTensor, ShardedTensor
 from .memory import in_order, order_of
 
 Load = Callable[[str, Layout], ShardedTensor]
-"""Loads the tensor's part of a kind, on the host."""
+"""A function that loads one kind of part of the tensor onto the host."""
 
 
 def parts_of(tensors: Mapping[str, ShardedTensor], group: Group) -> dict[str, dict[str, ShardedTensor]]:
-    """For each tensor, the parts that it has, by their kind. Collective."""
+    """Return the parts that each tensor has, by their kind. Collective."""
     with propagate_errors(group.context, "checkpoint"):
         rows = {
             (name, kind): row
@@ -42,7 +42,7 @@ def parts_of(tensors: Mapping[str, ShardedTensor], group: Group) -> dict[str, di
 
 
 def _by_rank(layout: Layout) -> Layout:
-    """A row for each rank of a layout's mesh."""
+    """Return a layout with one row for each rank of a layout's mesh."""
     return Layout(line_of(layout.mesh.ranks), "x")
 
 
@@ -58,7 +58,7 @@ def _order(tensor: ShardedTensor) -> Array:
 
 
 def _stacked(layout: Layout) -> Layout:
-    """The addends of a pending sum, along a new first dimension."""
+    """Return the layout in which the addends of a pending sum are stacked along a new first dimension."""
     return Layout(layout.mesh, layout.partial, *layout.cuts)
 
 
@@ -70,7 +70,7 @@ def _addends(tensor: ShardedTensor) -> ShardedTensor:
 
 
 def from_addends(load: Load, layout: Layout, device: str) -> ShardedTensor:
-    """Collective."""
+    """Load a tensor with a pending sum from its saved addends. Collective."""
     stacked = load("addends", _stacked(layout))
     shape, group = stacked.shape[1:], stacked.group
     with propagate_errors(group.context, "Pipeline.run"):
@@ -80,7 +80,7 @@ def from_addends(load: Load, layout: Layout, device: str) -> ShardedTensor:
 
 
 def reordered(load: Load, tensor: ShardedTensor) -> ShardedTensor:
-    """Collective."""
+    """Return the tensor with each shard in its saved order in memory. Collective."""
     row = load("order", _by_rank(tensor.layout)).local.view(np.int8)
     with propagate_errors(tensor.group.context, "Pipeline.run"):
         block = in_order(tensor.local, row.reshape(-1, 3).tolist() if row.any() else None)
@@ -88,7 +88,7 @@ def reordered(load: Load, tensor: ShardedTensor) -> ShardedTensor:
 
 
 def restore_ghosts(load: Load, tensor: HaloTensor) -> None:
-    """Collective."""
+    """Fill a tensor's ghost cells with their saved values. Collective."""
     row = load("ghosts", _by_rank(tensor.layout)).local.reshape(-1)
     with propagate_errors(tensor.group.context, "Pipeline.run"):
         for view in tensor._ghost_cells():

@@ -1,4 +1,4 @@
-"""Pipeline: declaring stages, and what surrounds a run of them."""
+"""`Pipeline`, which declares the stages, and sets up a run of them."""
 
 import contextlib
 import json

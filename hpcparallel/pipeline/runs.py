@@ -20,7 +20,7 @@ from .state import Stage, State
 
 
 class PipelineRun:
-    """Its methods are collective. `resume` comes first."""
+    """One run of a pipeline. All methods are collective, and `resume` must be called first."""
 
     def __init__(
         self,
@@ -71,11 +71,12 @@ class PipelineRun:
                 if is_due or report.steps == stage.steps:
                     self._checkpoint(stage, report)
                 elif is_first:
-                    self._checkpoints.encode(self._state)  # better to fail now than at the first checkpoint
+                    # Report a bad value now, not at the first checkpoint.
+                    self._checkpoints.encode(self._state)
         self._log(f"{stage.name}: done in {report.seconds:.2f} s, moving {show_bytes(report.bytes_moved)}")
 
     def _step(self, stage: Stage, report: StageReport) -> bool:
-        """Returns whether any rank wants a checkpoint."""
+        """Run one step, and return whether any rank wants a checkpoint."""
         context, state = self._context, self._state
         start, received = time.monotonic(), context.bytes_received
         with (
@@ -112,7 +113,7 @@ class PipelineRun:
         if allreduce_ints(context, np.array([int(self._is_stopping())]))[0]:
             message = f"stopped after step {report.steps:,} of {stage.steps:,} of {stage.name}; saved {path}"
             self._log(message)
-            write_off_undelivered(context)  # the next run puts again what was put before the pipeline
+            write_off_undelivered(context)  # the next run repeats any put that came before the pipeline
             raise Stopped(message)
 
     def _log(self, message: str) -> None:

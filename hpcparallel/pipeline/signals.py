@@ -28,7 +28,7 @@ _forking = threading.local()
 
 @contextlib.contextmanager
 def stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """Within the block, SIGUSR1 and SIGTERM call `stop`. Python allows that in the main thread alone."""
+    """Make SIGUSR1 and SIGTERM call `stop` within the block. Python allows that only in the main thread."""
 
     def handle(number: int, _: object) -> None:
         _received.append(number)
@@ -49,9 +49,9 @@ def stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stopping_on_failure(context: CommContext, what: str, speaks: bool) -> Iterator[None]:
-    """After a signal, a failure counts as a stop: the signal may have killed a subprocess. Collective.
+    """Treat a failure after a signal as a stop, as the signal may have killed a subprocess. Collective.
 
-    The block ends in a vote. A failure that has another cause will come again in the next run.
+    The block must end in a vote. A failure that has another cause will happen again in the next run.
     """
     try:
         yield
@@ -66,13 +66,17 @@ def stopping_on_failure(context: CommContext, what: str, speaks: bool) -> Iterat
         message = f"stopped in {what}, which the next run repeats, as it failed after a signal: {error}"
         if speaks or not is_in_step:
             log(message)
-        if abandoned:  # the job can't end as usual, and must know its status
+        if abandoned:  # the job will be aborted, which needs the exit status
             lifecycle.exit_status = Stopped.STATUS
         raise Stopped(message) from error
 
 
 def _hold_term() -> None:
-    """Python drops a signal that reaches a child before it has run its hooks, as a Pool's TERM often does."""
+    """Block SIGTERM during a fork.
+
+    Python drops a signal that reaches a child before it has run its fork hooks, as the SIGTERM of a
+    multiprocessing Pool often does.
+    """
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 
@@ -81,7 +85,10 @@ def _release_term() -> None:
 
 
 def _let_term_end_the_child() -> None:
-    """A Pool ends its workers with TERM. USR1 keeps its handler, so that they can finish the step."""
+    """Restore the SIGTERM handler in a child, because a multiprocessing Pool ends its workers with it.
+
+    SIGUSR1 keeps our handler, so that the workers can finish the step.
+    """
     if _previous:
         signal.signal(signal.SIGTERM, _previous.get(signal.SIGTERM, signal.SIG_DFL))
     _previous.clear()

@@ -1,4 +1,4 @@
-"""What stages are, and what they hand each other."""
+"""A stage, and the state that stages pass to each other."""
 
 import enum
 from collections.abc import Callable, Mapping
@@ -46,7 +46,7 @@ class Stage(NamedTuple):
     steps: int
 
     def arrange(self, state: State) -> None:
-        """Give tensors the layouts that this stage asks for. Collective if any has another."""
+        """Give tensors the layouts that this stage asks for. Collective if any tensor has to move."""
         for name, layout in self.layouts.items():
             if name not in state:
                 continue

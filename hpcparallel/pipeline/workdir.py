@@ -25,7 +25,7 @@ def checkpoint_path(folder: str, number: int) -> str:
 
 
 def checkpoint_numbers(folder: str) -> list[int]:
-    """Oldest first."""
+    """Return the numbers of a folder's checkpoints, oldest first."""
     with translate_os_errors("read", folder):
         found = (
             re.fullmatch(r"checkpoint-([0-9]{6}|[1-9][0-9]{6,})\.h5", name) for name in os.listdir(folder)
@@ -41,7 +41,7 @@ def remove_checkpoints(folder: str, numbers: list[int]) -> None:
 
 @contextlib.contextmanager
 def claimed(folder: str, context: CommContext) -> Iterator[None]:
-    """Make the folder, and keep other jobs out of it. The lock dies with rank 0. Collective."""
+    """Make the folder, and lock it against other jobs. The lock ends with rank 0's process. Collective."""
     with contextlib.ExitStack() as stack:
         is_ours = None
         with propagate_errors(context, "Pipeline.run"), translate_os_errors("use the work directory", folder):
@@ -61,7 +61,7 @@ def _lock(folder: str, stack: contextlib.ExitStack) -> bool | None:
         os.makedirs(folder, exist_ok=True)
         sync_folder(os.path.dirname(os.path.abspath(folder)))
     stack.callback(locks.close, fd := locks.open_to_lock(os.path.join(folder, LOCK), os.O_CREAT))
-    tempfile.TemporaryFile(dir=folder).close()  # better now than after the first stage
+    tempfile.TemporaryFile(dir=folder).close()  # find out now if the folder is read-only
     deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
     while (is_ours := locks.try_lock(fd)) is False and time.monotonic() < deadline:
         time.sleep(0.05)

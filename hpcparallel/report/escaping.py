@@ -1,4 +1,4 @@
-"""Names come from other people's files, and a terminal obeys the control characters in them."""
+"""Escapes control characters. Names come from other people's files, and a terminal would obey any in them."""
 
 import contextlib
 import re
@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO, cast
 
-# Controls but tab and newline, marks that break or reorder a line, and bytes that were not UTF-8.
+# These are control characters other than tab and newline, marks that break or reorder a line, and bytes that
+# were not UTF-8.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -72,5 +73,8 @@ def escaping_output() -> Iterator[None]:
 
 
 def unguarded(stream: TextIO) -> TextIO:
-    """For tables and bars, which are drawn with control characters, and escape their own text."""
+    """Internal: return the stream without its escaping.
+
+    Tables and progress bars are drawn with control characters, and escape their own text.
+    """
     return stream.stream if isinstance(stream, _Escaping) else stream

@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 _PIXELS = 128
 _MAX_LABELS = 64
 _MAX_GROUPS = 64
-_WORK_LIMIT = 40_000  # transfers
+_WORK_LIMIT = 40_000  # the most transfers that a picture visits
 
 
 class _Side(NamedTuple):
-    """One side of a picture: the first `shown` indices of dimension `dim`, if the tensor has one to spare."""
+    """One side of a picture: the first `shown` indices of dimension `dim`.
+
+    `dim` is None if the tensor has too few dimensions.
+    """
 
     dim: int | None
     shown: int
@@ -93,7 +96,7 @@ def draw_layout(
     bounds = (0, columns.shown, rows.shown, 0)
     patches = list(itertools.islice(_patches(owners), _MAX_LABELS + 1))
     labelled = len(patches) <= _MAX_LABELS
-    # The 12 colours shift each time round, so that ranks 12 apart differ too.
+    # The 12 colours shift by one in each cycle, so that ranks 12 apart differ too.
     colours, palette = ((owners + owners // 12) % 12, "Set3") if labelled else (owners, "viridis")
     image = axes.imshow(colours, palette, extent=bounds, aspect="auto", interpolation="nearest")
     if labelled:
@@ -119,7 +122,7 @@ def draw_layout(
 
 
 def _owners_in_plane(placement: Placement, rows: _Side, columns: _Side) -> Array:
-    """The first holder of each sampled element."""
+    """Return the first holder of each sampled element."""
 
     def owner(row: int, column: int) -> int:
         index = [{rows.dim: row, columns.dim: column}.get(dim, 0) for dim in range(len(placement.shape))]
@@ -130,7 +133,10 @@ def _owners_in_plane(placement: Placement, rows: _Side, columns: _Side) -> Array
 
 
 def traffic_between_groups(plan: Plan) -> tuple[Array, int, bool]:
-    """Elements from each group of ranks (row) to each (column), a group's size, and whether that is exact."""
+    """Internal: return a matrix of the elements that each group of ranks (row) sends to each (column).
+
+    Also return the size of a group, and whether the matrix is exact.
+    """
     ranks = 1 + max(plan.src.mesh.highest_rank, plan.dst.mesh.highest_rank)
     effort = 1 + len(plan.receives(plan.dst.mesh.ranks[-1]))
     width = math.ceil(ranks / max(2, min(_MAX_GROUPS, _WORK_LIMIT // effort)))
@@ -168,7 +174,10 @@ def _cut_dims(layout: Layout) -> list[int]:
 
 
 def _side(layout: Layout, shape: Shape, dim: int) -> _Side:
-    """Sampling a long cyclic dimension would show a false pattern, so only its first rounds are drawn."""
+    """Return the side for `dim`.
+
+    Sampling a long cyclic dimension would show a false pattern, so only its first periods are drawn.
+    """
     cut = layout.cut(dim)
     if isinstance(cut, Cyclic) and shape[dim] > _PIXELS:
         period = cut.block * math.prod(layout.mesh.axes[axis] for axis in cut.axes)
@@ -177,7 +186,7 @@ def _side(layout: Layout, shape: Shape, dim: int) -> _Side:
 
 
 def _patches(owners: Array) -> Iterator[tuple[int, int, int, int]]:
-    """The top, left, bottom and right of each rectangle of one owner."""
+    """Yield the top, left, bottom and right of each rectangle that has one owner."""
     padded = np.pad(owners, 1, constant_values=-1)
     for top, left in np.argwhere((owners != padded[:-2, 1:-1]) & (owners != padded[1:-1, :-2])).tolist():
         height = np.argmax(padded[top + 1 :, left + 1] != owners[top, left])
@@ -186,7 +195,7 @@ def _patches(owners: Array) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _only_addends(layout: Layout) -> bool:
-    """Whether the ranks that hold the same indices all have different addends."""
+    """Return whether the ranks that hold the same indices all have different addends."""
     cutting = {axis for cut in layout.cuts if cut for axis in cut.axes}
     return set(layout.mesh.names) - cutting == set(layout.partial)
 

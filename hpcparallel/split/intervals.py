@@ -1,4 +1,4 @@
-"""Intervals along one dimension, and the boxes that they make."""
+"""Intervals of rows along one dimension, and the shape and dtype of a tensor of the graph."""
 
 import math
 from collections.abc import Iterable
@@ -10,11 +10,14 @@ from ..layout.placement import Box
 
 Interval: TypeAlias = tuple[int, int]
 Intervals: TypeAlias = tuple[Interval, ...]
-"""Ascending, with gaps between them. There is more than one where a model wraps around an edge."""
+"""Ascending intervals with gaps between them. There are several where a model wraps around an edge."""
 
 
 class ValueInfo(NamedTuple):
-    """A tensor of the graph. As the dimension None, a tensor that isn't cut has one row: all of it."""
+    """The shape and dtype of a tensor of the graph.
+
+    The dimension None means that the tensor isn't cut. It then counts as having a single row.
+    """
 
     shape: Shape
     dtype: DType
@@ -38,6 +41,7 @@ def length(spans: Intervals) -> int:
 
 
 def merged(spans: Iterable[Interval]) -> Intervals:
+    """Return the union of the intervals."""
     result: list[Interval] = []
     for start, stop in sorted(spans):
         if start >= stop:
@@ -50,7 +54,7 @@ def merged(spans: Iterable[Interval]) -> Intervals:
 
 
 def portion(spans: Intervals, first: int, last: int) -> Intervals:
-    """The indices from the `first` up to the `last`, counting only those in `spans`."""
+    """Return the rows at positions `first` up to `last`, where only the rows in `spans` are counted."""
     found = []
     for start, stop in spans:
         found.append((start + max(first, 0), min(start + last, stop)))

@@ -1,4 +1,4 @@
-"""SplitModel: an ONNX model that runs on sharded tensors."""
+"""`SplitModel`, an ONNX model that runs on sharded tensors."""
 
 import os
 from collections.abc import Sequence
@@ -97,7 +97,8 @@ class SplitModel:
             config, threads = SessionConfig(device), checked_count(threads, "threads")
             graph = Graph(model)
             check_graph(graph)
-            if mode not in (*CHANNEL_MODES, "auto"):  # then the files are no longer needed
+            # Keep every weight, so that the files are no longer needed.
+            if mode not in (*CHANNEL_MODES, "auto"):
                 graph.weights.keep_all()
             chosen = dict(agreement)
             agreement.update(model=graph.source.digest)

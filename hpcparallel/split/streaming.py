@@ -1,4 +1,4 @@
-"""From files to files."""
+"""Runs a model from files to files, as `hpcparallel infer` does."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,7 +18,7 @@ from .runtime.runner import LocalBlocks, Runner
 
 
 class FileInference:
-    """Plans a run of `model` on files. Collective.
+    """A planned run of `model` on files. Making one is collective.
 
     A spatially local model reads, computes and writes one band at a time. Any other is run all at once.
     """
@@ -41,7 +41,7 @@ class FileInference:
         everywhere = Layout(model.group.mesh("x"))
         known = {
             name: self._load(name, everywhere).local
-            if self._executor.shapes_others(name, file.value)
+            if self._executor.decides_shapes(name, file.value)
             else file.value
             for name, file in self._inputs.items()
         }
@@ -51,13 +51,13 @@ class FileInference:
             self.schedule = self._bands.typical if self._bands else whole
 
     def explain(self) -> str:
-        """Not collective."""
+        """Describe the plan. Not collective."""
         if self._bands and self._bands.number > 1:
             return f"{self._bands.number} bands, one after another. The middle one:\n{explain(self.schedule)}"
         return explain(self.schedule)
 
     def run(self) -> None:
-        """Collective."""
+        """Read the inputs, run the model and write the outputs. Collective."""
         group, names = self._group, self._executor.graph.outputs
         with propagate_errors(group.context, "infer"):
             self._require_room()
@@ -70,7 +70,8 @@ class FileInference:
                 done += fraction / number
                 bar.advance(round(done * bar.total) - bar.done)
 
-            outputs.start(list(map(self.schedule.values.get, names)))  # a bad path is found before the work
+            # This finds a bad path before the work starts.
+            outputs.start(list(map(self.schedule.values.get, names)))
             if self._bands:
                 self._run_bands(self._bands, outputs, advance)
             else:

@@ -1,1 +1,1 @@
-"""One thin module a subcommand."""
+"""The subcommands, with one module for each."""

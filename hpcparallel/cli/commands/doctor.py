@@ -59,5 +59,5 @@ def _try_folder(folder: str, group: Group) -> int:
         ]
         print_table(["trial", "outcome"], rows, title=folder)
         print(verdict, *(f"But the file system {doubt}." for doubt in doubts), sep="\n", flush=True)
-    group.barrier()  # or a rank that exits with 1 may end the job before the report is out
+    group.barrier()  # otherwise a rank's exit with 1 may end the job before the report is printed
     return int(bool(failures))

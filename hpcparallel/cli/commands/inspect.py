@@ -65,7 +65,7 @@ def _list_tensors(path: str, only: str | None) -> None:
 
 
 def _examine(path: str, name: str) -> tuple["TensorInfo", str]:
-    """What the file says of a tensor, and what is wrong with any other files that hold its values."""
+    """Return what the file says of a tensor, and any problem with other files that hold its values."""
     from ...storage.batching.tiles import whole_box
     from ...storage.filesystem.paths import as_path
     from ...storage.formats import open_tensor

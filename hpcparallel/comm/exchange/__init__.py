@@ -1,1 +1,7 @@
-"""The exchange: every move of data between ranks is a `PreparedMove`, which runs over the transports."""
+"""The exchange, which moves the data of arrays between ranks.
+
+Every move is a `PreparedMove` (prepared.py, or persistent.py for one that runs many times). schedule.py cuts
+its transfers into chunks and rounds. A `Transport` (transport.py) carries them: messages.py by MPI messages,
+native.py by MPI's collectives, and shared.py through shared memory. reductions.py says how values are
+combined.
+"""

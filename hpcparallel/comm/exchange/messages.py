@@ -34,14 +34,14 @@ SLOTS = 2
 SLOT_BYTES = 1 << 20
 # Below this, MPI's own shared-memory path is as fast as the ring.
 MIN_RING_CHUNK = 32 << 10
-# The chunks of halos and messages, which have no ring to fit.
+# The largest chunk of a halo or a message. These don't go through the ring, so they needn't fit a slot.
 MAX_CHUNK = 8 << 20
 # From this size, a face of a halo is worth a message of its own.
 MIN_LONE_VIEW_BYTES = 32 << 10
 
 
 class Messages(Transport):
-    """Rounds overlap: while one is in flight, the next is packed and the last unpacked.
+    """A transport whose rounds overlap: while one is in flight, the next is packed and the last unpacked.
 
     With `adds`, which is the blocks' dtype, what arrives is added to the target.
     """
@@ -53,7 +53,7 @@ class Messages(Transport):
         self.slots = min(SLOTS, rounds.count)
 
     def areas(self, route: Route, source: Memory, target: Memory) -> tuple[int, int, int]:
-        """The bytes of a slot to send from, of one to receive into, and of the rank's own addends."""
+        """Return the bytes of a send slot, of a receive slot, and of the rank's own addends."""
         sent, sent_with_gaps, received, received_with_gaps, own = self.rounds.staging
         if source.is_exposed and not route.may_snapshot:
             sent = sent_with_gaps
@@ -84,8 +84,12 @@ def in_rounds(
     max_buffer: int,
     elsewhere: Container[int] = (),
 ) -> Messages:
-    """A move within `max_buffer`. Another transport serves the ranks `elsewhere`: those of this node."""
-    capacity = min(SLOT_BYTES, max_buffer // (3 * SLOTS))  # two slots each way, and the ring's beside them
+    """Return a transport that stays within `max_buffer`.
+
+    It leaves out the ranks in `elsewhere`, which are on this node and are served by another transport.
+    """
+    # Two slots for sending, two for receiving, two in the ring.
+    capacity = min(SLOT_BYTES, max_buffer // (3 * SLOTS))
     is_large = itemsize <= capacity and min(capacity, move.largest * itemsize) >= MIN_RING_CHUNK
     make = _rounds(context, move, strides, itemsize, max(1, capacity // itemsize), capacity, None, elsewhere)
     return Messages(RoundSchedule(make, context.size), is_large and not elsewhere)
@@ -94,7 +98,7 @@ def in_rounds(
 def at_once(
     context: CommContext, move: Move, strides: tuple[Strides, Strides], dtype: DType, adds: bool
 ) -> Messages:
-    """A move that is all posted by its first step, and involves only the ranks that have transfers."""
+    """Return a transport that posts everything in its first step. Only ranks with transfers take part."""
     limit = max(1, MAX_CHUNK // dtype.itemsize)
     make = _rounds(context, move, strides, dtype.itemsize, limit, ALL_AT_ONCE, MIN_LONE_VIEW_BYTES, ())
     return Messages(RoundSchedule(make, context.size), adds=dtype if adds else None)
@@ -103,7 +107,10 @@ def at_once(
 def whole_block(
     peer: int, shape: Shape, strides: Strides, itemsize: int, in_place: bool, sends: bool
 ) -> Messages:
-    """Send or receive a block. One that MPI can use `in_place` is all posted by the first step."""
+    """Return a transport that sends or receives a whole block.
+
+    If MPI can use the block `in_place`, the first step posts all of it.
+    """
     limit, capacity = max(1, MAX_CHUNK // itemsize), ALL_AT_ONCE if in_place else MAX_CHUNK
 
     def make(lists: Lists) -> Iterator[Round]:
@@ -125,7 +132,10 @@ def _rounds(
     alone: int | None,
     elsewhere: Container[int],
 ) -> Callable[[Lists], Iterator[Round]]:
-    """Chunks have at most `limit` elements, which must be the same on all ranks."""
+    """Return a function that makes the rounds.
+
+    A chunk has at most `limit` elements, and that limit must be the same on all ranks.
+    """
     (source, target), rank, size = strides, context.rank, context.size
 
     def make(lists: Lists) -> Iterator[Round]:
@@ -150,7 +160,7 @@ def _new_ring(context: CommContext) -> Segment | None:
 
 
 def _ring_of(context: CommContext) -> Segment | None:
-    """Collective the first time."""
+    """Return the group's ring, and make it on first use, which is collective."""
     if not (rings := context.node.rings):
         rings.append(_new_ring(context))
     return rings[0]
@@ -164,7 +174,10 @@ class _PendingChunk(NamedTuple):
 
 
 class _MessagesRun:
-    """A chunk in the ring is announced by a message with its offset, and given back by an empty reply."""
+    """The state of one run.
+
+    For a chunk in the ring, a message gives its offset, and an empty reply frees its slot.
+    """
 
     def __init__(
         self, plan: Messages, route: Route, ring: Segment | None, source: Memory, target: Memory
@@ -208,7 +221,7 @@ class _MessagesRun:
         return self.ring is not None and chunk.nbytes >= MIN_RING_CHUNK and chunk.peer in self.ring.starts
 
     def _pack(self, chunk: Chunk, at: int, slot: int) -> tuple[int, Any, bool]:
-        """The peer, the buffer to send, and whether that only says where the chunk lies in the ring."""
+        """Return the peer, the buffer to send, and whether that is only the chunk's offset in the ring."""
         source = self.source
         if self.ring and self._is_for_ring(chunk):
             at += self.ring.starts[self.route.context.rank] + slot * SLOT_BYTES
@@ -252,7 +265,10 @@ class _MessagesRun:
         self.target.add(addends, [part for _, part in copies], self.plan.adds)
 
     def _unpack(self, arriving: list[_PendingChunk]) -> Steps:
-        """One at a time and in order: a sender may need its slot back before it can send a later one."""
+        """Unpack the chunks one at a time, in order.
+
+        A sender may need its slot back before it can send a later chunk.
+        """
         for step, chunk, staged, place in arriving:
             yield step
             if place and self.ring:

@@ -1,4 +1,4 @@
-"""The transport over MPI's own collectives, for moves that are exactly one.
+"""The transport over MPI's own collectives, for a move that is exactly one such call.
 
 It goes in rounds within the buffer limit. Every call is non-blocking, so that its wait can end. mpi4py frees
 the counts of an Iallgatherv and an Ireduce_scatter while MPI may still read them, so uneven pieces are padded
@@ -30,12 +30,12 @@ from .transport import Route, Transport
 # MPI 3.1 counts in 32 bits.
 MAX_COUNT = 2**31 - 1
 MAX_ROUND = 64 << 20
-# Padding may double a round. Beyond that it pays only while latency is all that counts.
+# Padding may double the size of a round. It may add this much more, because latency dominates at small sizes.
 MAX_FREE_PADDING = 64 << 10
 
 
 class _Bundle:
-    """One chunk, or none, for each rank of a line."""
+    """One chunk, or none, for each rank of a submesh."""
 
     def __init__(self, chunks: Sequence[Chunk | None], lists: Lists) -> None:
         present = [chunk for chunk in chunks if chunk]
@@ -45,8 +45,8 @@ class _Bundle:
         self.padded = self.widest * len(chunks)
         self.by_peer = {chunk.peer: chunk.nbytes for chunk in present}
         self.parts = lists(part for chunk in present for part in chunk.parts)
-        self.span: Strided | None = None  # bytes of the shard in which the chunks are evenly spaced
-        self.run: Strided | None = None  # bytes of the shard in which they lie end to end
+        self.span: Strided | None = None  # the bytes of the shard, if the chunks are evenly spaced in it
+        self.run: Strided | None = None  # the bytes of the shard, if the chunks lie end to end in it
         runs = [chunk.run for chunk in present if chunk.run]
         if runs and len(runs) == len(present):
             low, high = runs[0].offset, runs[-1].offset + runs[-1].width
@@ -66,7 +66,7 @@ class _Bundle:
         return self.padded > 2 * self.nbytes + MAX_FREE_PADDING
 
     def padding(self) -> Copies:
-        """The copies from chunks that lie end to end to chunks that are `widest` apart."""
+        """Return the copies from chunks that lie end to end to chunks that are `widest` apart."""
         copies, place = Reused[list[Strided]](), 0
         for count, equal in itertools.groupby(self.counts):
             shape = (len(list(equal)),)
@@ -81,11 +81,14 @@ class _NativeRound(NamedTuple):
     into: _Bundle
     copies: Copies
     padding: Copies | None
-    """For uneven pieces that are padded: the copies into that form, or out of it."""
+    """The copies that pad uneven pieces to one size, or that remove the padding."""
     traffic: Traffic
     weight: int
     staging: tuple[int, ...]
-    """For `out` and for `into`: all its bytes, and those with gaps. Then those to pad and convert in."""
+    """The staging bytes of five areas.
+
+    They are all of `out`, its part with gaps, the same two for `into`, and the room to pad and convert in.
+    """
 
 
 class Native(Transport):
@@ -107,7 +110,7 @@ class Native(Transport):
             self.root = self.submeshes.position(
                 (move.target if call is Call.Gather else move.source).mesh.ranks[0]
             )
-        # How many times an element of a chunk may lie in the staging.
+        # This is how many copies of a chunk's element the staging buffer may hold at once.
         times = {Call.Allgather: 2 * length, Call.Allreduce: 2, Call.Reduce_scatter: 2 * length + 1}.get(
             call, 1
         )
@@ -120,11 +123,11 @@ class Native(Transport):
             intos = [
                 chunks_of(one.peer, one.target_views(strides[1]), itemsize, limit, list) for one in receives
             ]
-            # Every rank of a line comes to the same number of rounds.
+            # Every rank of a submesh gets the same number of rounds.
             rows: Iterator[Any] = itertools.zip_longest(
                 *outs, *intos, copies_of(kept, *strides, itemsize, limit, lists)
             )
-            if call.is_pairwise:  # one round, which a rank with nothing to pass must join too
+            if call.is_pairwise:  # there is one round, which a rank without data must join too
                 rows = iter([next(rows, [None] * (len(outs) + len(intos) + 1))])
             for row in rows:
                 yield self._round(
@@ -170,7 +173,7 @@ class Native(Transport):
         return isinstance(memory, HostMemory) if self.reduction else memory.is_exposed
 
     def areas(self, source: Memory, target: Memory) -> tuple[int, int, int]:
-        """The bytes of staging for what is sent, for what arrives, and for padding and converting."""
+        """Return the staging bytes for what is sent, for what arrives, and for padding and converting."""
         out, gaps_out, into, gaps_in, extra = self.rounds.staging or (0,) * 5
         return (
             gaps_out if self.uses_in_place(source) else out,
@@ -203,7 +206,10 @@ class Native(Transport):
             record(route.context, route.what, round_.traffic)
 
     def _with_exit_check(self, comm: MPI.Intracomm, steps: Steps) -> Steps:
-        """A run without a vote hears from the next rank in line, so that one which has left is noticed."""
+        """Run `steps`, and also exchange an empty message with the neighbours in the submesh.
+
+        A run without a vote would otherwise not notice that a rank has left the job.
+        """
         told = comm.Isend(b"", (comm.rank - 1) % comm.size)
         heard = comm.Irecv(bytearray(), (comm.rank + 1) % comm.size)
         first = list(itertools.islice(steps, 1))  # the call is under way meanwhile
@@ -213,7 +219,7 @@ class Native(Transport):
 
 
 class _NativeRun:
-    """The buffers of one run. Each of its calls makes one round."""
+    """The buffers of one run. Each method that `_CALLS` lists runs one round."""
 
     def __init__(
         self, plan: Native, comm: MPI.Intracomm, staging: Array, source: Memory, target: Memory
@@ -237,7 +243,7 @@ class _NativeRun:
         return into.run is not None and self.plan.uses_in_place(self.target)
 
     def landing(self, into: _Bundle) -> Any:
-        """Where MPI is to put a bundle."""
+        """Return the buffer into which MPI receives a bundle."""
         return (
             self.target.exposed(into.run)
             if into.run and self.lands_in_place(into)
@@ -245,7 +251,7 @@ class _NativeRun:
         )
 
     def finish(self, request: MPI.Request, round_: _NativeRound) -> Steps:
-        """Copy this rank's own elements while the call is under way, then take in what it brought."""
+        """Copy this rank's own elements while the call is under way, and then unpack what it received."""
         self.target.copy_from(self.source, round_.copies)
         yield request.Test, ()
         if not self.lands_in_place(round_.into):
@@ -344,7 +350,7 @@ _CALLS: dict[Call, Callable[[_NativeRun, _NativeRound], Steps]] = {
 
 
 def _transfers(move: Move, call: Call, rank: int) -> tuple[list[Transfer], list[Transfer], Transfer]:
-    """What goes into the call, what comes out of it, and what is copied beside it."""
+    """Return the transfers that go into the call, those that come out, and the one that is copied locally."""
     assert move.collective
     submeshes, kept, nothing = move.collective.submeshes, move.keeps(rank), Transfer(rank, 0)
 
@@ -375,6 +381,6 @@ def _transfers(move: Move, call: Call, rank: int) -> tuple[list[Transfer], list[
             else ([], [move.between(root, rank, root)], kept)
         )
     line = submeshes.members(rank)
-    root = line[submeshes.position(root)]  # each line has its own
+    root = line[submeshes.position(root)]  # each submesh has its own root
     whole = move.between(root, line[-1] if root == line[0] else line[0], root)
     return ([whole], [], kept) if rank == root else ([], [whole], nothing)

@@ -1,4 +1,4 @@
-"""Preparing a move that is run many times, and may be in flight beside any other call."""
+"""Prepares a move that is run many times, and may be in flight at the same time as any other call."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .shared import TARGET_OFFSET, Direct
 def prepare_persistent(
     context: CommContext, plan: Plan, source: Block, target: Block | None, max_buffer: int, what: str
 ) -> tuple[PreparedMove, Block]:
-    """The move and its target, which is allocated unless one is given. Collective.
+    """Return the move and its target, which is allocated unless one is given. Collective.
 
     The ranks must have compared their arguments. A target that is given may overlap the source.
     """
@@ -58,7 +58,10 @@ def prepare_persistent(
 
 
 def _can_be_direct(context: CommContext, move: Move, itemsize: int, max_buffer: int) -> bool:
-    """An MPI collective can't be shared with another transport. A Bcast's root would have all the work."""
+    """Return whether the ranks of a node may write straight into each other's targets.
+
+    An MPI collective can't be combined with another transport, and in a Bcast the root would do all the work.
+    """
     call = move.call(itemsize, max_buffer)
     is_one_node = len(context.node.ranks) == context.size
     return call is None or (is_one_node and (call.is_pairwise or call is Call.Allgather))
@@ -67,7 +70,7 @@ def _can_be_direct(context: CommContext, move: Move, itemsize: int, max_buffer: 
 def _reserve(
     prepared: PreparedMove, wants_targets: bool, nbytes: int | None, is_small: bool
 ) -> Segment | None:
-    """Take a tag, and shared memory for the targets or else for a board. Collective, once agreed."""
+    """Lease a tag, and get shared memory for the targets or else for a board. Collective, once agreed."""
     node = prepared.context.node
     prepared.lease = lease_tag(prepared.context)
     segment = share_memory(prepared.context, nbytes) if wants_targets else None
@@ -79,7 +82,10 @@ def _reserve(
 def _add_direct(
     prepared: PreparedMove, move: Move, segment: Segment, source: Block, target: Block, max_buffer: int
 ) -> None:
-    """Messages for other nodes come first, since they can be posted before this node's peers have started."""
+    """Add the stages of a direct move.
+
+    Messages to other nodes come first, because they can be posted before this node's peers have started.
+    """
     context, itemsize, strides = prepared.context, source.dtype.itemsize, strides_for(move, source, target)
     ends = blocks.memory_of(source), blocks.memory_of(target)
     if len(segment.starts) < context.size:

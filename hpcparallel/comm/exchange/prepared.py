@@ -1,4 +1,7 @@
-"""The prepared move. A rank plans and allocates alone, so the ranks can vote on a failure there."""
+"""Prepared moves.
+
+Each rank plans and allocates on its own, so that the ranks can vote on any failure first.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,11 @@ _BYTES_IN_A_WEIGHT = 64
 
 
 class PreparedMove(Route):
-    """Stages that run one after another, and share one staging buffer. It can run again once it has ended.
+    """Stages that run one after another, and share one staging buffer.
 
-    Its ranks must have agreed to run it. It is made by one of the functions below.
+    The move can run again once it has ended.
+
+    The ranks must have agreed to run it. The functions of this module make one.
     """
 
     is_collective = True
@@ -45,11 +50,13 @@ class PreparedMove(Route):
     def add(self, transport: Transport, source: Memory, target: Memory, device: str) -> None:
         self.stages.append((transport, source, target))
         if (nbytes := transport.staging_bytes(self, source, target)) > len(self.staging):
-            self.staging = Route.staging  # so that the old one is freed first
+            self.staging = Route.staging  # free the old buffer first
             self.staging = blocks.staging(nbytes, device)
 
     def add_move(self, move: Move, source: Block, target: Block, max_buffer: int, op: str = "sum") -> None:
-        """Fill what `move` says of `target`, and leave the rest alone. `op` combines a pending sum's addends.
+        """Add a stage that fills the part of `target` that `move` covers.
+
+        `op` combines the addends of a pending sum.
 
         Both blocks have one dtype and device, and any strides, except that a reshape needs them row-major.
         """
@@ -65,7 +72,7 @@ class PreparedMove(Route):
     def add_summation(
         self, plan: Plan, source: Block, target: Block, max_buffer: int, op: str = "sum"
     ) -> Block:
-        """All of a plan but its last move. Returns the source of that."""
+        """Add all stages of a plan but its last move, and return the block from which that move starts."""
         if plan.dst.partial and plan.steps[-1].target.cell(self.context.rank) is None:
             self.add_local(lambda: blocks.fill(target, 0), target)
         for move in plan.steps[:-1]:
@@ -76,11 +83,14 @@ class PreparedMove(Route):
         return source
 
     def add_local(self, action: Callable[[], object], target: Block) -> None:
-        """A stage that writes `target` with no other rank's help."""
+        """Add a stage that writes `target` without any other rank."""
         self.stages.append((_Local(action), memory := blocks.memory_of(target), memory))
 
     def connect(self) -> None:
-        """Needed once by a move with a lease that involves the whole group. Collective, once agreed."""
+        """Get the resources that a move of the whole group needs if it has a lease.
+
+        Call this once. Collective, once agreed.
+        """
         for transport, _, _ in self.stages:
             transport.connect(self)
 
@@ -89,7 +99,7 @@ class PreparedMove(Route):
         run_to_completion(self.context, self.steps(), self.what)
 
     def start(self) -> Task:
-        """Go on in the background, whenever this rank waits for anything."""
+        """Start the move in the background. It advances whenever this rank waits for anything."""
         return Task(self.context, self.steps(), self.what, self.is_collective)
 
     def steps(self) -> Steps:
@@ -100,7 +110,10 @@ class PreparedMove(Route):
 
 
 class UnboundMove(Route):
-    """What `prepare` made of a one-stage move, for other host blocks of the same forms. It holds no block."""
+    """A one-stage move from `prepare`, without its blocks.
+
+    It can be bound to other host blocks of the same shapes and strides.
+    """
 
     def __init__(self, prepared: PreparedMove) -> None:
         self.context, self.what = prepared.context, prepared.what
@@ -109,7 +122,7 @@ class UnboundMove(Route):
         self.weight = self._transport.weight + len(self.staging) // _BYTES_IN_A_WEIGHT
 
     def bind(self, source: Array, target: Array) -> Callable[[], None]:
-        """The `run` of the move between these blocks."""
+        """Return a function that runs the move between these blocks."""
         ends = HostMemory(source), HostMemory(target)
         return lambda: run_to_completion(self.context, self._transport.steps(self, *ends), self.what)
 
@@ -132,7 +145,7 @@ def prepare(
     op: str = "sum",
     what: str = "a shard's data",
 ) -> PreparedMove:
-    """A move that all ranks `run` together. The blocks must not overlap."""
+    """Prepare a move that all ranks then `run` together. The blocks must not overlap."""
     prepared = PreparedMove(context, what)
     if context.node.stages_in_shared_memory:
         prepared.board = context.node.board
@@ -150,7 +163,10 @@ def run_move(
     max_buffer: int = DEFAULT_MAX_BUFFER,
     op: str = "sum",
 ) -> None:
-    """Prepare, agree and run. Collective. For a move within a call whose arguments were compared."""
+    """Prepare a move, vote, and run it.
+
+    Collective. This is for use within a call whose arguments the ranks have already compared.
+    """
     with check_collective(context, "a move") as agreement:
         agreement.then(prepare(context, move, source, target, max_buffer, op).run)
 
@@ -158,7 +174,10 @@ def run_move(
 def add_between_peers(
     prepared: PreparedMove, move: Move, source: Block, target: Block, adds: bool = False
 ) -> None:
-    """A stage that involves only the ranks with transfers. It stages all that it can't use in place."""
+    """Add a stage in which only the ranks with transfers take part.
+
+    All data that can't be used in place is staged at once.
+    """
     held, wanted, context = blocks.memory_of(source), blocks.memory_of(target), prepared.context
     key = move, held.strides, wanted.strides, source.dtype, adds
     if (transport := context.prepared.get(key)) is None:
@@ -168,7 +187,7 @@ def add_between_peers(
 
 
 def strides_for(move: Move, source: Block, target: Block) -> tuple[Strides, Strides]:
-    """A reshape addresses its blocks under shapes of its own."""
+    """Return the strides by which `move` addresses its blocks. A reshape views them under other shapes."""
     shapes = move.index_map.source_shape(source.shape), move.index_map.target_shape(target.shape)
     held, wanted = (
         blocks.memory_of(block).strides if shape == block.shape else c_strides(shape, block.dtype.itemsize)
@@ -192,7 +211,7 @@ def _choose(
     max_buffer: int,
     op: str,
 ) -> Transport:
-    """The choice depends only on values that all ranks share."""
+    """Pick the transport for a move. The choice depends only on values that all ranks share."""
     context, itemsize = route.context, dtype.itemsize
     if route.board and suits_a_board(move, itemsize, max_buffer):
         return AcrossBoard(context, move, route.board, strides, itemsize)

@@ -23,7 +23,10 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 class Reduction(NamedTuple):
-    """Values travel and are combined as `working`, and are rounded to `dtype` once, at the end."""
+    """A way to combine values.
+
+    They travel and are combined as `working`, and are rounded to `dtype` once, at the end.
+    """
 
     op: str
     dtype: DType
@@ -35,7 +38,7 @@ class Reduction(NamedTuple):
 
     @np.errstate(all="ignore")
     def combine_rows(self, rows: Array, out: Array) -> None:
-        """This is for reductions that neither convert nor divide."""
+        """Combine the rows into `out`. This is only for reductions that neither convert nor divide."""
         _UFUNCS[self.op].reduce(rows, 0, None, out)
 
     @contextlib.contextmanager
@@ -56,7 +59,7 @@ class Reduction(NamedTuple):
             MPI.Op.Create(combine, commute=True),
         )
         yield datatype, op
-        datatype.Free()  # not after an error, when MPI may still be using them
+        datatype.Free()  # this is skipped after an error, when MPI may still be using them
         op.Free()
 
 

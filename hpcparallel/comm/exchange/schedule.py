@@ -1,4 +1,4 @@
-"""A rank's transfers as chunks of bounded size, and those in rounds that fit a buffer."""
+"""Cuts a rank's transfers into chunks of bounded size, and groups those into rounds that fit a buffer."""
 
 import heapq
 import itertools
@@ -17,19 +17,19 @@ Copies: TypeAlias = list[list[Strided]]
 """Parts of the source, each with the part of the target that it is copied to."""
 
 Lists: TypeAlias = type[list[Any]]
-"""`Reused` for rounds that are kept, else `list`."""
+"""The type of list to build: `Reused` for rounds that are kept, and otherwise `list`."""
 
 ALL_AT_ONCE = math.inf
-"""As a capacity: a single round, so that the transfer needs nothing more from this rank."""
+"""The capacity for a single round, after whose start the transfer needs nothing more from this rank."""
 
-ALIGNMENT = 128  # of chunks in a staging slot
+ALIGNMENT = 128  # each chunk in a staging slot starts at a multiple of this
 _MAX_CHUNKS_IN_ROUND = 256
 _MAX_WEIGHT_KEPT = 8192
 _MAX_WEIGHT_FOR_A_PEER = 12
 
 
 class Chunk(NamedTuple):
-    """One message's worth of a shard. If it is a single run of bytes, that is `run`."""
+    """The part of a shard that goes in one message. `run` is set if it is a single run of bytes."""
 
     peer: int
     nbytes: int
@@ -66,7 +66,7 @@ R = TypeVar("R", bound=_AnyRound)
 
 
 class RoundSchedule(Generic[R]):
-    """Rounds that are kept if they are few, and otherwise made afresh for each run, one by one.
+    """The rounds of a move. They are kept if they are few, and otherwise made one by one in each run.
 
     `staging` is the most that any round needs of each area, so that all can be allocated before a run.
     """
@@ -96,7 +96,7 @@ def aligned(nbytes: int) -> int:
 def chunks_of(
     peer: int, views: Iterable[View], itemsize: int, limit: int, lists: Lists, alone: int | None = None
 ) -> Iterator[Chunk]:
-    """Chunks of at most `limit` elements. Both ends of a transfer cut it alike.
+    """Yield chunks of at most `limit` elements. Both ends of a transfer make the same chunks.
 
     A view of at least `alone` bytes shares no chunk, so that it can travel in place if it has no gaps.
     """
@@ -134,7 +134,7 @@ def rounds_of(
         chunks = [(way, chunk) for _, way, chunk in same_turn]
         crowded = max(map(len, ways)) >= _MAX_CHUNKS_IN_ROUND and capacity < ALL_AT_ONCE
         if crowded or any(used[way] and used[way] + chunk.nbytes > capacity for way, chunk in chunks):
-            # Our own elements often share cache lines with those just packed.
+            # Local copies go in the same round, as they often share cache lines with the chunks just packed.
             yield Round(ways[0], ways[1], next(copies, []))
             ways, used = ([], []), [0, 0]
         for way, chunk in chunks:
@@ -160,7 +160,7 @@ def _by_peer(placed: Placed) -> Counter[int]:
 
 
 def _extents(placed: Placed) -> tuple[int, int]:
-    """How much of a slot all the chunks take, and how much those take that have gaps."""
+    """Return the bytes of a slot that all the chunks need, and the bytes that the chunks with gaps need."""
     ends = [(at + chunk.nbytes, chunk.run) for chunk, at in placed]
     return max((end for end, _ in ends), default=0), max((end for end, run in ends if not run), default=0)
 

@@ -1,4 +1,4 @@
-"""The transports over shared memory: straight into the targets, and across the board for small blocks."""
+"""The transports over shared memory: straight into the targets, or through the `Board` for small blocks."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from .schedule import Lists, RoundSchedule, Strides, copies_of
 from .transport import Route, Transport
 
 TARGET_OFFSET = 2 * COUNTER_BYTES
-"""Where a rank's target starts in its part of a segment."""
+"""The offset of a rank's target in its part of a segment."""
 
 # This much of the source stays in a core's cache while its elements go to several targets.
 _BYTES_READ_TOGETHER = 512 << 10
-# Less than for a private block, because the lines of a target pass between cores.
+# This is lower than for a private block, because the cache lines of a shared target move between cores.
 _MIN_BYTES_PAST_CACHE = 3 << 20
 _MIN_PIECE = 16 << 10
 _ROWS_IN_TABLE = 4096
@@ -41,7 +41,9 @@ class _Table(NamedTuple):
 
 
 class Direct(Transport):
-    """Each rank writes its elements into the targets of its node, which lie in `segment`. That is one copy.
+    """A transport in which each rank writes straight into the targets on its node, with one copy.
+
+    The targets lie in `segment`.
 
     A rank writes only to peers that have started this run, and ends only when its senders have finished.
     So between runs, a target is its owner's alone. Unlike other transports, this belongs to one move.
@@ -89,7 +91,10 @@ class Direct(Transport):
 
 
 class AcrossBoard(Transport):
-    """Each rank puts its whole shard on the board, and takes from there what it needs. They meet once."""
+    """A transport in which each rank copies its whole shard to the board, and reads what it needs there.
+
+    The ranks pass one barrier.
+    """
 
     def __init__(
         self, context: CommContext, move: Move, board: Board, strides: tuple[Strides, Strides], itemsize: int
@@ -136,7 +141,10 @@ class AcrossBoard(Transport):
 
 
 class BoardAllreduce(Transport):
-    """Each rank puts its addend on the board and combines all in one order, so all get the same bits."""
+    """An Allreduce through the board.
+
+    Every rank combines the addends in the same order, so all get the same bits.
+    """
 
     def __init__(
         self, context: CommContext, move: Move, strides: tuple[Strides, Strides], how: Reduction

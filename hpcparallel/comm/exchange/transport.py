@@ -19,11 +19,11 @@ from ..runtime.tags import Lease
 
 
 class Route:
-    """What a transport may use of the move that runs it.
+    """The resources of a move that its transports may use.
 
-    Without a lease, the move is one that all ranks make in the same order and wait for. MPI keeps its
-    messages apart from the next move's by their order, and it borrows the group's ring and board. With a
-    lease it may be in flight beside any other, so all that it uses is its own.
+    A move without a lease is one that all ranks start in the same order and wait for. That order keeps its
+    messages apart from the next move's, and it borrows the group's ring and board. A move with a lease may be
+    in flight beside any other, so it owns all that it uses.
     """
 
     context: CommContext
@@ -46,10 +46,10 @@ class Transport(ABC):
     """One rank's part of a move, worked out for particular strides. It keeps nothing from run to run."""
 
     weight = 1
-    """About how many parts of shards it describes, for the cache."""
+    """The rough number of parts of shards that it describes, which is its weight in the cache."""
 
     def staging_bytes(self, route: Route, source: Memory, target: Memory) -> int:
-        """How much of `route.staging` a run needs. It allocates no other buffer."""
+        """Return how much of `route.staging` a run needs. It allocates no other buffer."""
         return 0
 
     def connect(self, route: Route) -> None:  # noqa: B027
@@ -57,4 +57,4 @@ class Transport(ABC):
 
     @abstractmethod
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
-        """One run. It reports its traffic to `observers.record`."""
+        """Return the steps of one run, which reports its traffic to `observers.record`."""

@@ -21,7 +21,10 @@ _VALUE, _TENSOR, _END = range(3)
 
 
 class Carrier(Protocol):
-    """How a channel carries a value that is spread over its ranks. Each method adds its stages to `move`."""
+    """A way for a channel to carry a value that is spread over its ranks.
+
+    The methods take the `Channel`, and add their stages to `move`.
+    """
 
     def carries(self, value: Any) -> bool: ...
 
@@ -33,16 +36,11 @@ class Carrier(Protocol):
 
 
 carriers: list[Carrier] = []
-"""The tensor package enters that of ShardedTensor here."""
+"""The tensor package adds the carrier of ShardedTensor to this list."""
 
 
 class ChannelBase:
-    """A queue from producers to consumers, made by `Group.channel`.
-
-    Each value goes to one consumer, the least busy. A ShardedTensor is put by all producers together and
-    reaches all consumers. `group` is the subgroup of this rank's own end, or None if it is on neither.
-    Channels with the same end share it, so it stays open until the group that made them closes.
-    """
+    """All of `Channel` except its `group`, which this layer can't name because groups are built on it."""
 
     def __init__(
         self,
@@ -58,12 +56,13 @@ class ChannelBase:
         self._tag, self._ack_tag = channel_tag(lease.number), ack_tag(lease.number)
         self._sending: list[Task] = []
         self._closed = False
-        self._untaken: list[list[Receiving]] = []  # for each value put, the consumers' word on it
+        # For each value that was put, the consumers' acknowledgements.
+        self._untaken: list[list[Receiving]] = []
         self._turns = deque(consumers)
         if self._context.rank in producers:
             self._turns.rotate(-producers.index(self._context.rank))
         self._open = set(producers)
-        self._notices: dict[int, tuple[int, str]] = {}  # of the next tensor, by producer
+        self._notices: dict[int, tuple[int, str]] = {}  # the announcements of the next tensor, by producer
 
     def put(self, value: Any, *, timeout: float | None = None) -> None:
         """Add a copy of a value to the queue.
@@ -112,7 +111,7 @@ class ChannelBase:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:  # after a failure, consumers must not take what came so far for the whole
+        if kind is None:  # after a failure, consumers must not think that they got everything
             self.close()
 
     def __iter__(self) -> Iterator[Any]:
@@ -120,7 +119,7 @@ class ChannelBase:
         return self
 
     def __next__(self) -> Any:
-        """The next value for this consumer. It stops once every producer has closed."""
+        """Return the next value for this consumer, or stop once every producer has closed."""
         self._require(self.consumers, "read from")
         while awaited := self._open - self._notices.keys():
             receiving = self._mailbox.receive(awaited, self._tag, "a value from a channel")
@@ -181,7 +180,10 @@ class ChannelBase:
                 raise task.error
 
     def _take_tensor(self) -> Any:
-        """If there is no room for the tensor, it stays in the channel."""
+        """Receive the tensor that the producers announced.
+
+        If there is no memory for it, it stays in the channel.
+        """
         move = PreparedMove(self._context, "a tensor from a channel", self._lease)
         kind, _ = next(iter(self._notices.values()))
         tensor = carriers[kind].expect(
@@ -194,12 +196,18 @@ class ChannelBase:
 
 
 def undelivered_within(context: CommContext) -> int:
-    """This rank's share of the values that lie in channels among a group's ranks. The shares add up."""
+    """Return this rank's count of undelivered values, in channels among a group's ranks.
+
+    The counts of all ranks add up to the total.
+    """
     return sum(other.undelivered for other in _holding_values_within(context))
 
 
 def write_off_undelivered(context: CommContext) -> None:
-    """For an error or a stop that all of a group's ranks raise: the job needn't fail for what it cut off."""
+    """Forget the undelivered values, so that the job doesn't fail because of them.
+
+    This is for an error or a stop that all of a group's ranks raise.
+    """
     for other in _holding_values_within(context):
         other.undelivered = 0
 

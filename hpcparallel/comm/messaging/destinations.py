@@ -1,4 +1,4 @@
-"""Where the tensors of a message land: in the buffers of `out=`, or in new ones."""
+"""Finds the buffers that a message's tensors are received into: those of `out=`, or new ones."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def allocate(spec: TensorSpec, device: str | None = None) -> Block:
 
 
 def placed(tensor: Block, spec: TensorSpec, device: str | None = None) -> Block:
-    """`tensor`, or a copy of it on the device where it belongs."""
+    """Return `tensor`, or a copy of it on the device where it belongs."""
     home = _home(spec, device)
     return tensor if blocks.device_of(tensor) == home else blocks.copy_to(tensor, home)
 
@@ -24,7 +24,7 @@ def _home(spec: TensorSpec, device: str | None) -> str:
 
 
 def targets_in(out: Any, header: wire.Header, source: int) -> list[Block | None]:
-    """The buffer in `out` for each array of a message."""
+    """Return the buffer in `out` for each array of a message."""
     targets: dict[int, Block] = {}
 
     def fit(sent: Any, given: Any, where: str) -> None:

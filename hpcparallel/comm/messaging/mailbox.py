@@ -1,4 +1,7 @@
-"""Values between two ranks. Envelopes share one MPI tag and are matched here; large tensors follow them."""
+"""Sends and receives values.
+
+All envelopes share one MPI tag and are matched here, and large tensors follow.
+"""
 
 from __future__ import annotations
 
@@ -153,7 +156,7 @@ class Receiving:
     def wait_or_withdraw(self, timeout: float | None) -> Any:
         """Internal: wait as `wait` does, but consume nothing if the wait is given up."""
         try:
-            # Data that has begun to land in `out` can't be called back, so it is waited for.
+            # Data that has begun to arrive in `out` can't be taken back, so it is waited for.
             return self._wait(timeout, self._out is None)
         except BaseException:
             if not self.cancel() and self._arrival and not self._error:
@@ -192,7 +195,8 @@ class Receiving:
         except Exception as error:
             self._error = error
             if arrival.tensors is None and isinstance(error, MismatchError):
-                with contextlib.suppress(MemoryError):  # so the sender isn't left waiting, if that can be
+                # Receive it anyway if possible, so that the sender isn't left waiting.
+                with contextlib.suppress(MemoryError):
                     self._fetch(arrival, [None] * len(header.tensors), "cpu")
         self._is_met = True
         return self._error is None
@@ -213,7 +217,10 @@ class Receiving:
         return self._result[0]
 
     def _give_back(self, arrival: _Arrival) -> None:
-        """A later receive takes the message. If it lies in `out`, this rank no longer has it whole."""
+        """Return a message to the mailbox for a later receive.
+
+        If its data has begun to arrive in `out`, that is impossible, and the group is abandoned.
+        """
         if self._out is None or not arrival.task:
             self._mailbox.put_back(arrival)
         else:
@@ -246,14 +253,18 @@ class Receiving:
 
 
 class Mailbox:
-    """Users' tags are 0 and up. The runtime's own are negative."""
+    """One rank's sends, receives and unread messages in a group.
+
+    Users' tags are 0 and up, and the runtime's own are negative.
+    """
 
     is_moving_data = False
 
     def __init__(self, context: CommContext) -> None:
         self.context = context
         self._posted, self._arrived = Posted[Receiving](), Arrived[_Arrival]()
-        self._incoming: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}  # envelopes on their way
+        # The envelopes that are still arriving.
+        self._incoming: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}
         self.unfinished: deque[MPI.Request] = deque()
         self._unheeded: MPI.Request | None = None  # a send that `push` has waited for in vain
         self._status = MPI.Status()
@@ -291,7 +302,7 @@ class Mailbox:
     def push(self) -> None:
         """Give small messages a moment to leave, since some MPIs send them only within an MPI call.
 
-        A receiver that is busy costs that moment once, and not for each message.
+        If the receiver is busy, this waits only once, and not again for each message.
         """
         unfinished = self.unfinished
         if (
@@ -326,7 +337,10 @@ class Mailbox:
             self._deliver(arrival, first=True)
 
     def advance(self) -> bool:
-        """Take in the next envelope, if there is one. This never waits for the rest of one that has begun."""
+        """Receive the next envelope, and return whether there was one.
+
+        This never waits for the rest of an envelope that has begun to arrive.
+        """
         comm, status = self.context.p2p_comm, self._status
         with lock:
             if self._incoming and self._take_in():
@@ -347,7 +361,7 @@ class Mailbox:
         return True
 
     def _take_in(self) -> bool:
-        """Deliver an envelope that has now arrived whole, and has none before it from its sender."""
+        """Deliver one envelope that has fully arrived and is the oldest from its sender, if there is one."""
         for source, queue in self._incoming.items():
             if queue[0][0].Test():
                 self._open(source, queue.popleft()[1])
@@ -400,7 +414,10 @@ class Mailbox:
         return self._has_sent_all() or len(self.unfinished) < _MAX_UNFINISHED_SENDS
 
     def _discard_arrivals(self) -> None:
-        """MPI may give an unread message to a later communicator, or complain of it at the end."""
+        """Receive and drop all unread messages.
+
+        MPI might otherwise give them to a later communicator, or complain of them at the end.
+        """
         with lock:
             self._posted.clear()
             background.pop(self, None)
@@ -414,6 +431,7 @@ class Mailbox:
 
 
 def seconds(timeout: Any) -> float | None:
+    """Check a `timeout` argument, and return it as a float or None."""
     if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 <= float(timeout) <= math.inf):
         raise ArgumentError(f"timeout must be a number of seconds, at least 0, not {timeout!r}.")
     return None if timeout is None else float(timeout)

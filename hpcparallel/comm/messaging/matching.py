@@ -1,4 +1,4 @@
-"""Pairing receives with messages, in the order in which each came. A match takes no longer when many wait."""
+"""Matches receives with messages, oldest first. A match takes no longer when many are waiting."""
 
 import itertools
 from collections import OrderedDict
@@ -22,7 +22,7 @@ S = TypeVar("S", bound=_Sent)
 
 
 class _Queues(Generic[T]):
-    """Numbered items by key, oldest first. Any item can be removed at once."""
+    """A queue of numbered items for each key, oldest first. Any item can be removed in constant time."""
 
     def __init__(self) -> None:
         self.queues: dict[Hashable, OrderedDict[T, int]] = {}

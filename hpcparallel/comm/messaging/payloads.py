@@ -13,7 +13,10 @@ from ..runtime.tags import Lease
 
 
 class Payload(PreparedMove):
-    """A stage for each tensor. Without a lease, all ranks must make their payloads in one order, and wait."""
+    """A move with one stage for each tensor.
+
+    Without a lease, all ranks must make their payloads in the same order, and wait for them.
+    """
 
     def __init__(
         self, context: CommContext, lease: Lease | None, peer: int, tensors: Sequence[Block], sends: bool
@@ -32,7 +35,11 @@ class Payload(PreparedMove):
             self._in_place.append(in_place)
 
     def steps(self) -> Steps:
-        """Tensors that need no staging are posted together, so that they wait for no further call of ours."""
+        """Yield the steps.
+
+        Tensors that need no staging are all posted together, so that they don't depend on a later call of
+        this rank.
+        """
         started: list[Steps] = []
         for (transport, source, target), in_place in zip(self.stages, self._in_place, strict=True):
             steps = transport.steps(self, source, target)

@@ -1,4 +1,4 @@
-"""Remote calls over messages. Each call's reply has a tag of its own, so a late one meets no other call."""
+"""Remote calls over messages. Each reply has a tag of its own, so a late one is never taken for another."""
 
 from __future__ import annotations
 
@@ -100,7 +100,8 @@ def serve(mailbox: Mailbox, handlers: Mapping[str, Callable[..., Any]], callers:
             connected.remove(request.source)
             continue
         outcome, reply = _handle(handlers, *value)
-        # With a snapshot the next handler may change what this one returned, and no caller can hold us up.
+        # The reply is copied, so the next handler may change what this one returned, and no caller can block
+        # the server.
         mailbox.send(reply, request.source, reply_tag(request.ticket), outcome, snapshot=True)
         mailbox.push()
 

@@ -17,7 +17,7 @@ def channel_tag(channel: int) -> int:
 
 
 def ack_tag(channel: int) -> int:
-    """For a consumer's word that it has taken a value."""
+    """Return the tag with which a consumer acknowledges that it has taken a value."""
     return -3 * channel - 2
 
 

@@ -41,7 +41,7 @@ Tree: TypeAlias = Any
 
 
 class TensorSpec(NamedTuple):
-    kind: str  # what it stands for: one of _TENSORS
+    kind: str  # one of _TENSORS
     dtype: DType
     shape: Shape
     offset: int
@@ -70,11 +70,11 @@ class Envelope:
     ticket: int
     payload_tag: int
     header: Header
-    tensors: list[Block] | None  # if they came inline
+    tensors: list[Block] | None  # None unless they came inside the envelope
 
 
 def pack(value: Any) -> Packet:
-    """Raises if `value` can't be sent."""
+    """Prepare a value to be sent, or raise if it can't be."""
     if type(value) is np.ndarray and (
         known := _known_headers.get(("array", value.dtype, value.shape, "cpu"))
     ):
@@ -85,7 +85,7 @@ def pack(value: Any) -> Packet:
 
 
 def seal(packet: Packet, tag: int = 0, ticket: int = 0, payload_tag: int = 0) -> bytes:
-    """The envelope. Without a `payload_tag`, it holds the tensors too."""
+    """Return the envelope of a packet. Without a `payload_tag`, it holds the tensors too."""
     sealed = _LABEL.pack(tag, ticket, payload_tag, len(packet.header)) + packet.header
     pieces = [_SEAL.pack(_MAGIC, VERSION, xxh3_64_intdigest(sealed)), sealed]
     if not payload_tag:
@@ -96,7 +96,7 @@ def seal(packet: Packet, tag: int = 0, ticket: int = 0, payload_tag: int = 0) ->
 
 
 def unseal(data: bytearray) -> Envelope:
-    """Inline tensors are views of `data`."""
+    """Check and parse an envelope. The tensors that came inside it are views of `data`."""
     if len(data) < _PREFIX.size:
         raise _damaged(f"it has only {len(data)} bytes")
     magic, version, checksum, tag, ticket, payload_tag, length = _PREFIX.unpack_from(data)
@@ -121,7 +121,7 @@ def unseal(data: bytearray) -> Envelope:
 
 
 def assemble(tree: Tree, tensors: Iterator[Any], convert: bool = True) -> Any:
-    """Put a value together. Without `convert`, each of `tensors` is used as it is."""
+    """Rebuild a value from its tree and tensors. Without `convert`, each of `tensors` is used as it is."""
     if tree is None or type(tree) is str:
         return tree
     kind = tree[0]
@@ -147,7 +147,10 @@ _TENSORS = ("array", "scalar", "bytes")
 
 
 def _flatten(value: Any, tensors: list[Block], depth: int) -> Tree:
-    """Scalars become text, because 1, 1.0 and True would be one key in the cache of headers."""
+    """Return the tree of a value, and append its tensors to `tensors`.
+
+    Scalars become text, because 1, 1.0 and True would be one key in the cache of headers.
+    """
     kind = type(value)
     if kind is np.ndarray:
         tensors.append(value)
@@ -192,7 +195,7 @@ def _flatten_other(value: Any, tensors: list[Block]) -> Tree:
 
 
 def as_plain_block(value: Any) -> Block:
-    """`value` as a block whose bytes are all there is to it."""
+    """Return `value` as a block, or raise if its bytes alone wouldn't describe it, as for a masked array."""
     if type(value) is not np.ndarray:
         if isinstance(value, np.ma.MaskedArray):
             raise UnsupportedError(
@@ -265,7 +268,7 @@ _parse_cached = functools.lru_cache(maxsize=256)(_parse)
 
 def _is_possible(tensor: TensorSpec) -> bool:
     kind, dtype, shape, _, device = tensor
-    if kind == "scalar" and (shape or dtype.kind in "SU"):  # strings are sent as such
+    if kind == "scalar" and (shape or dtype.kind in "SU"):  # a string is never sent as a scalar tensor
         return False
     if len(shape) > MAX_DIMENSIONS or not all(
         type(extent) is int and 0 <= extent < 2**63 for extent in shape

@@ -9,7 +9,7 @@
 #define ALIKE -1
 #define UNALIKE -2
 
-/* A rank can be at most one meeting ahead of a peer that reads its word, so two words are enough. */
+/* A rank can be at most one barrier ahead of a peer that reads its word, so two words are enough. */
 typedef struct {
     int64_t number, words[2];
 } Counter;
@@ -22,8 +22,8 @@ static Counter *counter_at(const Py_buffer *memory, int64_t offset) {
     return NULL;
 }
 
-/* The release store and the acquire loads order all that a rank did before it arrived ahead of all that its
-   peers do after they have seen it. That holds on weakly ordered processors too. */
+/* Because of the release store and the acquire loads, a peer that has seen a rank arrive also sees all that
+   the rank wrote before. That holds on weakly ordered processors too. */
 static Py_ssize_t await(const Py_buffer *memory, int64_t own, const int64_t *peers, Py_ssize_t count,
                         int64_t number, int64_t word) {
     Counter *mine = counter_at(memory, own);

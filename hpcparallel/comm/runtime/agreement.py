@@ -1,7 +1,7 @@
 """The vote that opens every collective call, so that its ranks go on together or all raise.
 
-A rank checks and allocates, then votes, then moves data. A failure before the vote is raised on every rank,
-and leaves them in step. After it nothing should fail, and whatever does abandons the group.
+A rank checks and allocates, then votes, and then moves data. A failure before the vote is raised on every
+rank, and leaves the group usable. After the vote nothing should fail, and a failure abandons the group.
 """
 
 from __future__ import annotations
@@ -24,14 +24,16 @@ from .observers import observers
 from .progress import complete, show_ranks, wait_until
 
 _WAITING_FOR = "the other ranks in "
-_DISSENT = 2  # no fingerprint is even, and 0 is for ranks that have left
+_DISSENT = 2  # every fingerprint is odd, and 0 is for ranks that have left
 
 Fingerprint = tuple[int, str]
-"""A positive hash of a call that is the same in every process, and the words for a wait."""
+"""A positive hash of a call, which is the same in every process, and the text that describes its wait."""
 
 
 class Agreement(dict[str, Any]):
-    """A call's signature: what all ranks must pass alike. Values are hashable, and equal ones print alike.
+    """A call's signature: the arguments that must be the same on all ranks.
+
+    The values must be hashable, and equal ones must print the same.
 
     The ranks vote at the end of its `with` block. The block may make other collective calls.
     """
@@ -43,7 +45,7 @@ class Agreement(dict[str, Any]):
         self._action: Callable[[], Any] | None = None
 
     def then(self, action: Callable[[], Any]) -> None:
-        """Have `action` run as soon as the ranks agree, with no gap for an interrupt. It sets `result`."""
+        """Run `action` as soon as the ranks agree, with no gap for an interrupt, and store its `result`."""
         self._action = action
 
     def __enter__(self) -> Self:
@@ -68,7 +70,9 @@ def check_collective(context: CommContext, call: str) -> Agreement:
 
 
 def propagate_errors(context: CommContext, call: str, patience: float | None = None) -> Agreement:
-    """Like `check_collective`, but never skipped: for I/O and callbacks, which can fail on one rank alone.
+    """Do the same as `check_collective`, but even with HPCPARALLEL_CHECK=0.
+
+    Use it for I/O and callbacks, which can fail on one rank alone.
 
     A rank that failed waits at most `patience` seconds for the others, then abandons the group.
     """
@@ -76,7 +80,9 @@ def propagate_errors(context: CommContext, call: str, patience: float | None = N
 
 
 class guard_collective:
-    """Around a call with several votes: a rank that fails between two brings its error to the next.
+    """A `with` block around a call with several votes.
+
+    A rank that fails between two of them reports its error in the next.
 
     Unlike `check_collective`, this adds no vote. So nothing may fail after the block's last one.
     """
@@ -118,7 +124,7 @@ def agree(context: CommContext, call: Fingerprint, action: Callable[[], Any] | N
 def share_failure(
     context: CommContext, call: str, error: BaseException, votes: bool, patience: float | None = None
 ) -> None:
-    """Meet the other ranks' next vote with an error, which they then raise. Collective.
+    """Join the other ranks' next vote with an error, which they then raise. Collective.
 
     This raises the error in the form that the ranks share, or returns if the caller is to raise its own.
     """
@@ -126,7 +132,8 @@ def share_failure(
         return
     is_interrupt, what = not isinstance(error, Exception), f"{_WAITING_FOR}{call}()"
     if not votes:
-        # Bad arguments are bad on every rank. Other failures leave this rank alone.
+        # Bad arguments fail on every rank. An interrupt or a lack of memory hits only this rank, so the group
+        # is abandoned.
         if is_interrupt or isinstance(error, MemoryError):
             context.abandon(error, what)
         return
@@ -142,7 +149,7 @@ def share_failure(
 
 
 def leave(context: CommContext) -> tuple[MPI.Request, array.array[int]]:
-    """Join the next vote as a rank that has ended. Once all have, the result starts with 0."""
+    """Join the next vote as a rank that has ended. Once all ranks have ended, the result starts with 0."""
     if board := context.node.board:
         board.vote.arrive(_DISSENT)
     votes = array.array("q", (0, 0, 0, context.rank + 1))
@@ -152,7 +159,9 @@ def leave(context: CommContext) -> tuple[MPI.Request, array.array[int]]:
 def _vote(
     context: CommContext, call: Fingerprint, error: BaseException | None = None, timeout: float | None = None
 ) -> None:
-    """One small reduction tells every rank whether all agree, and whether one failed or has left.
+    """Vote, and raise on every rank unless all agree.
+
+    One small reduction tells every rank whether all make the same call, and whether one has failed or left.
 
     A group on one node first votes in shared memory, and needs the reduction only to learn what went wrong.
     """

@@ -8,14 +8,14 @@ _MAX_ENTRIES = 256
 
 
 class WeightedCache:
-    """Drops the least recently used values once there are too many, or they weigh too much."""
+    """A cache that drops the least recently used values once there are too many, or they weigh too much."""
 
     def __init__(self, most_weight: int) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._room = most_weight
 
     def get(self, key: Hashable) -> Any:
-        """The value, or None."""
+        """Return the value for `key`, or None."""
         if (entry := self._entries.get(key)) is None:
             return None
         self._entries.move_to_end(key)

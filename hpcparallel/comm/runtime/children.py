@@ -42,7 +42,7 @@ def _refusal() -> LaunchError:
 
 
 def _exit_before_mpi4py_finalizes() -> None:
-    """It does that last of all, where nothing can stop it."""
+    """Exit the child now. mpi4py finalizes MPI last of all, where nothing else can stop it."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -51,12 +51,16 @@ def _exit_before_mpi4py_finalizes() -> None:
 
 
 def _survive_usr1() -> None:
-    """A scheduler warns a rank's children too, and a Pool waits for ever for the task of a dead worker."""
+    """Keep SIGUSR1 from ending this process.
+
+    A scheduler sends it to a rank's children too, and a multiprocessing Pool waits for ever for the task of a
+    dead worker.
+    """
     if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
-        signal.signal(signal.SIGUSR1, lambda *_: None)  # SIG_IGN would pass on to other programs
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # other programs would inherit SIG_IGN
 
 
 # A worker that was spawned gets here as it imports the rank's script.
 if TAKEN in os.environ and any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
-    with contextlib.suppress(ValueError):  # only the main thread may
+    with contextlib.suppress(ValueError):  # only the main thread may set a handler
         _survive_usr1()

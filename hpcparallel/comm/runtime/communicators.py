@@ -1,4 +1,4 @@
-"""Making communicators. MPI can split one only in a blocking call, so this is the one place that has any."""
+"""Makes communicators. MPI can split one only in a blocking call, and this module has all such calls."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from .tags import Lease
 
 _MAX_SUBCOMMS = 16
 _SECONDS_TO_FINISH = 1.0
-_NEEDED_TO_OPEN_A_GROUP = 6  # it keeps four at most, and MPI makes more for a moment
+_NEEDED_TO_OPEN_A_GROUP = 6  # a group keeps four at most, and MPI briefly makes more
 
 
 @contextlib.contextmanager
 def translate_no_room_errors() -> Iterator[None]:
-    """Around calls that make communicators."""
+    """Turn an MPI error within the block into one that says that there are too many communicators."""
     try:
         yield
     except MPI.Exception as error:
@@ -35,7 +35,10 @@ def translate_no_room_errors() -> Iterator[None]:
 
 
 def require_room_for_group() -> None:
-    """Not collective. MPI can't always undo a group that is half made, so this tries on this rank alone."""
+    """Raise unless MPI has room for another group.
+
+    Not collective. MPI can't always undo a group that is half made, so this tries on this rank alone first.
+    """
     with lock, translate_no_room_errors(), contextlib.ExitStack() as trial:
         for _ in range(_NEEDED_TO_OPEN_A_GROUP):
             trial.callback(MPI.COMM_SELF.Dup().Free)
@@ -51,7 +54,10 @@ def _no_room(cause: Exception) -> Error:
 
 
 def subcomm(context: CommContext, submeshes: SubMeshes) -> MPI.Intracomm:
-    """The communicator of this rank's line, or COMM_NULL outside the mesh. Collective, once agreed."""
+    """Return the communicator of this rank's submesh, or COMM_NULL outside the mesh.
+
+    Collective, once agreed.
+    """
     if submeshes.ranks == range(context.size):
         return context.comm
     known = context.subcomms
@@ -64,7 +70,9 @@ def subcomm(context: CommContext, submeshes: SubMeshes) -> MPI.Intracomm:
 
 
 def leased_comm(context: CommContext, submeshes: SubMeshes, lease: Lease) -> MPI.Intracomm:
-    """Like `subcomm`, but for the holder of `lease` alone, since MPI tells collectives apart only by order.
+    """Make a communicator as `subcomm` does, but only for the holder of `lease`.
+
+    MPI tells collectives apart only by their order, so moves that may overlap can't share one.
 
     Freeing one is collective, so this first frees those whose leases have ended on all ranks.
     """
@@ -87,14 +95,17 @@ def leased_comm(context: CommContext, submeshes: SubMeshes, lease: Lease) -> MPI
 
 
 def split(context: CommContext, ranks: Sequence[int]) -> MPI.Intracomm:
-    """A communicator of `ranks` in that order, or COMM_NULL on other ranks. Collective, once agreed."""
+    """Return a communicator of `ranks` in that order, or COMM_NULL on other ranks.
+
+    Collective, once agreed.
+    """
     rank = context.rank
     colour, key = (ranks[0], ranks.index(rank)) if rank in ranks else (MPI.UNDEFINED, 0)
     return _blocking(context, functools.partial(context.comm.Split, colour, key))
 
 
 def split_by_node(context: CommContext) -> MPI.Intracomm:
-    """A communicator of the ranks that share this one's memory. Collective, once agreed."""
+    """Return a communicator of the ranks that share this one's memory. Collective, once agreed."""
     return _blocking(context, functools.partial(context.comm.Split_type, MPI.COMM_TYPE_SHARED))
 
 

@@ -24,15 +24,17 @@ _SECONDS_TO_SEND_NOTICES = 0.2
 open_contexts: dict[CommContext, None] = {}
 
 abandoned: list[object] = []
-"""What was in use when a call was given up. It is never freed, because MPI may still read or write it."""
+"""The buffers and requests of abandoned calls. They are never freed, because MPI may still use them."""
 
 
 class CommContext:
-    """`comm` carries the calls that all ranks make in one order, and wait for.
+    """The state behind a group.
 
-    `p2p_comm` carries what ranks start at times of their own. It also carries the votes, so that a rank which
-    has dropped out of a call never meets that call's data with its vote. `parent` is the context, if any,
-    whose call makes this one.
+    `comm` carries the calls that all ranks make in the same order, and wait for.
+
+    `p2p_comm` carries what each rank starts in its own time. It also carries the votes, so that the vote of a
+    rank that has dropped out of a call is never matched with that call's data. `parent` is the context, if
+    any, whose call makes this one.
     """
 
     node: NodeState
@@ -44,7 +46,7 @@ class CommContext:
         self.checks = True
         self.limits_threads = not threads.are_free()
         self.bytes_received = 0
-        self.undelivered = 0  # values put into this group's channels, less those taken out, by this rank
+        self.undelivered = 0  # the values that this rank put into channels, less those it took
         self.refusal: Callable[[], Exception] | None = None
         self.tags = Tags()
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
@@ -58,20 +60,20 @@ class CommContext:
         open_contexts[self] = None
 
     def duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
-        """Collective over `comm`."""
+        """Return a duplicate of `comm`. Collective over it."""
         copy, request = comm.Idup()
         complete(self, request, "the other ranks to make a communicator", copy, idle=True)
         return copy
 
     def check_rank(self, rank: Any, role: str) -> int:
-        """`rank` as an int, if the group has it."""
+        """Return `rank` as an int, or raise if the group doesn't have it."""
         number = rank if type(rank) is int else whole_number(rank, role, least=None)
         if not 0 <= number < self.size:
             raise ArgumentError(f"{role} is {number}, but the group has ranks 0 to {self.size - 1}.")
         return number
 
     def check_layout(self, layout: Any) -> Layout:
-        """`layout`, if the group has all its ranks."""
+        """Return `layout`, or raise unless the group has all its ranks."""
         if as_layout(layout).mesh.highest_rank >= self.size:
             raise LayoutError(
                 f"{layout!r} uses rank {layout.mesh.highest_rank}, but the group has {self.size} ranks.\n"
@@ -115,7 +117,7 @@ class CommContext:
             raise failures.as_echo(error)
 
     def _revoke(self, cause: dict[str, Any]) -> None:
-        """Each rank passes the notice on to a few others, so no rank writes to the whole group."""
+        """Refuse further calls, and pass the notice on to a few ranks, so that none has to tell them all."""
         self.refusal = lambda: AbandonedError(_refusal(cause))
         if self._hears_notices:
             distances = [sign << power for power in range(self.size.bit_length()) for sign in (1, -1)]

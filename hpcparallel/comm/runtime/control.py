@@ -1,6 +1,6 @@
-"""Collectives on the few numbers and words that steer a call. The ranks must have just agreed to make them.
+"""Collectives on the small values that steer a call. The ranks must have just agreed to make them.
 
-Code that hasn't just voted uses those of `metadata`, which vote first.
+Code that hasn't just voted uses the functions of `metadata`, which vote first.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _MAX_UNCHECKED = 256 << 10
 
 
 def broadcast_bytes(context: CommContext, data: bytes, root: int) -> bytearray:
-    """Most fit in the first message, with their length."""
+    """Return the root's bytes. Short ones, which are the usual case, go in one message with their length."""
     first, room = bytearray(_FIRST_BYTES), _FIRST_BYTES - 8
     if context.rank == root:
         first[: 8 + min(len(data), room)] = len(data).to_bytes(8, "little") + data[:room]
@@ -45,7 +45,7 @@ def broadcast_json(context: CommContext, value: Any, root: int) -> Any:
 
 
 def allgather_ints(context: CommContext, *numbers: int, comm: MPI.Intracomm | None = None) -> Array:
-    """A row for each rank of the group, or of `comm`."""
+    """Return an array with the `numbers` of each rank of the group, or of `comm`, as a row."""
     comm, own = comm or context.comm, np.array(numbers, np.int64)
     nbytes = comm.size * own.nbytes
     buffer = _buffer(context, nbytes) if comm == context.comm else bytearray(nbytes)
@@ -70,7 +70,7 @@ def allreduce_ints(context: CommContext, numbers: Array, op: MPI.Op) -> Array:
 
 
 def allgather_json(context: CommContext, value: Any) -> list[Any]:
-    """All values are padded to the longest."""
+    """Return the JSON value of every rank. All are padded to the longest on the way."""
     own = json.dumps(value).encode() + b","
     (longest,) = allreduce_ints(context, np.array([len(own)]), MPI.MAX).tolist()
     joined = _buffer(context, longest * context.size)
@@ -80,7 +80,10 @@ def allgather_json(context: CommContext, value: Any) -> list[Any]:
 
 
 def _buffer(context: CommContext, nbytes: int) -> bytearray:
-    """One of the same size on all ranks. Their vote is past, so a large one needs a check of its own."""
+    """Allocate a buffer of the same size on all ranks.
+
+    The vote is over, so the ranks must check separately that a large allocation has worked.
+    """
     if nbytes <= _MAX_UNCHECKED:
         return bytearray(nbytes)
     buffer = bytearray()

@@ -1,4 +1,4 @@
-"""An exception as plain values, and back, so that another rank can raise it without unpickling."""
+"""Turns an exception into plain values and back, so that another rank can raise it without pickle."""
 
 import sys
 import traceback
@@ -31,7 +31,10 @@ def rebuild(
     ours: type[Error] | None = None,
     theirs: type[Exception] | None = None,
 ) -> Error:
-    """An error of ours that is also of the original's class, `theirs`, or else of the nearest one loaded."""
+    """Return an error of ours that is also an instance of the original's class.
+
+    That class is `theirs`, or else the original's nearest base class that this process has imported.
+    """
     named = getattr(errors, description["ours"] or "", None)
     ours = ours or named or RemoteError
     known = filter(None, (theirs, *(_loaded_class(*name) for name in description["theirs"])))

@@ -1,4 +1,4 @@
-"""Starting MPI, and making sure that the launcher belongs to the library."""
+"""Starts MPI, and makes sure that the launcher belongs to the MPI library."""
 
 import contextlib
 import os
@@ -35,7 +35,8 @@ def start_mpi() -> None:
                 raise _mismatch(f"{launcher} started this process")
             MPI.Init_thread(threads.wanted_level())
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGUSR1) is not None:
-        # MPICH installs a handler that swallows it, so a job without a Pipeline would never stop.
+        # Restore the SIGUSR1 handler. MPICH installs one that ignores it, so a job without a Pipeline would
+        # never stop.
         signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
     if size > 1 and MPI.COMM_WORLD.size == 1:
         raise _mismatch(f"{launcher} started {size} tasks, but each is alone in an MPI world of size 1")
@@ -56,7 +57,10 @@ def _is_open_mpi() -> bool:
 
 
 def find_mpiexec() -> str:
-    """The mpiexec of the library that mpi4py loads: a wheel's is beside Python, a site's on the PATH."""
+    """Find the mpiexec of the library that mpi4py loads.
+
+    A wheel's is beside Python, and a site's is on the PATH.
+    """
     folders = os.pathsep.join(
         [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), *os.get_exec_path()]
     )
@@ -76,12 +80,15 @@ def _belongs_to_open_mpi(mpiexec: str) -> bool:
 
 
 def usable_cores() -> set[int]:
-    """Those that this process is bound to."""
+    """Return the cores that this process is bound to."""
     return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
 def launch_environment(ranks: int | None = None) -> dict[str, str]:
-    """The environment for an mpiexec of that many ranks, or of any number. The user's settings come first."""
+    """Return the environment for an mpiexec of `ranks` ranks, or of any number if that is None.
+
+    The user's own settings take precedence.
+    """
     # Slurm would make mpiexec wait for the cores that this process's own step holds.
     settings = {"SLURM_OVERLAP": "1"} if "SLURM_STEP_ID" in os.environ else {}
     if _is_open_mpi():
@@ -91,7 +98,10 @@ def launch_environment(ranks: int | None = None) -> dict[str, str]:
 
 
 def _open_mpi_placement(ranks: int | None) -> dict[str, str]:
-    """For versions 4 and 5. Allowing it more ranks than slots also turns off their binding to cores."""
+    """Return the settings that place the ranks in Open MPI 4 and 5.
+
+    Allowing more ranks than slots also turns off their binding to cores.
+    """
     cores = _physical_cores()
     if ranks is None or ranks > _slots(cores):
         return {
@@ -100,12 +110,12 @@ def _open_mpi_placement(ranks: int | None) -> dict[str, str]:
         }
     if cores < 2 * ranks or os.environ.get("OMP_NUM_THREADS") == "1":
         return {}
-    # Or all the threads of a rank would be bound to one core.
+    # Turn binding off, or all the threads of a rank would be bound to one core.
     return {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
 
 
 def _slots(cores: int) -> int:
-    """How many ranks Open MPI surely starts and binds: one a core, and no more than an allocation's tasks."""
+    """Return how many ranks Open MPI is sure to start and bind: one for each core, within the allocation."""
     if tasks := re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", "")):
         return sum(min(int(count), cores) * int(nodes or 1) for count, nodes in tasks)
     return cores if _OTHER_SCHEDULERS.isdisjoint(os.environ) else 1

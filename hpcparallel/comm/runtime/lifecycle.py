@@ -1,4 +1,4 @@
-"""How a job ends, so that one rank's end never leaves the others waiting. Guests install none of this."""
+"""Ends a job so that one rank's exit never leaves the others waiting. Only `hp.world()` installs this."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ exit_status = 0
 
 
 def install() -> None:
-    """Collective over the job, once."""
+    """Install the handlers for exceptions and exits, once. Collective over the job."""
     if progress.exit_detectors or MPI.COMM_WORLD.size == 1:
         return
     progress.exit_detectors.append(ExitDetector(MPI.COMM_WORLD.Dup()))
@@ -43,7 +43,7 @@ def install() -> None:
             previous(kind, error, trace)
             return
         if is_echo(error):
-            time.sleep(1)  # the rank that has the whole story will have ended the job by then
+            time.sleep(1)  # by then the rank with the original error will have ended the job
         if previous is not sys.__excepthook__:
             previous(kind, error, trace)
         story = "".join(traceback.format_exception(kind, error, trace))
@@ -52,12 +52,15 @@ def install() -> None:
     sys.excepthook = report_and_abort
     sys.exit = exit_noting_status
     atexit.register(_leave)
-    # MPI deletes COMM_SELF's attributes first thing in a Finalize that the user calls.
+    # If the user calls Finalize, MPI first deletes COMM_SELF's attributes, which runs this callback.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave()), True)
 
 
 class _Exit(SystemExit):
-    """Python tells exit handlers nothing of the status, so this notes it when the interpreter asks."""
+    """A SystemExit that records its status when the interpreter reads it.
+
+    Python doesn't tell exit handlers the status.
+    """
 
     def __getattribute__(self, name: str) -> Any:
         global exit_status
@@ -72,7 +75,7 @@ def exit_noting_status(status: Any = None, /) -> NoReturn:
 
 
 def _leave() -> None:
-    """Stay until all ranks have ended, telling any that waits for this one that it has left."""
+    """Wait until all ranks have ended, and tell any rank that waits for this one that it has left."""
     if not progress.exit_detectors or MPI.Is_finalized():
         return
     detector, rank = progress.exit_detectors.pop(), MPI.COMM_WORLD.rank
@@ -111,7 +114,7 @@ def _leave() -> None:
 
 
 def _end_out_of_step(everyone: MPI.Request, status: int) -> NoReturn:
-    """MPI can't be finalized with a call half done."""
+    """Abort the job, because MPI can't be finalized while a call is half done."""
     start, seconds = time.monotonic(), _SECONDS_OF_GRACE
     if exit_status == Stopped.STATUS:
         # Slurm reports an abort as a kill, so there a job is requeued only if each rank ends by itself.
@@ -125,7 +128,7 @@ def _end_out_of_step(everyone: MPI.Request, status: int) -> NoReturn:
 
 
 def _wait_without_limit(test: Callable[[], bool]) -> None:
-    """No time limit applies: other ranks may have days of work left."""
+    """Wait until `test` passes. There is no time limit, because other ranks may have days of work left."""
     while not test():
         progress.advance_background()
         progress.rest()

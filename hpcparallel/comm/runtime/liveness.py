@@ -1,7 +1,7 @@
-"""Finding out that a particular rank has ended.
+"""Finds out that a particular rank has ended.
 
-A rank that has waited a while for another asks it, once. The question lies unread until that rank ends
-and answers it, so a healthy job pays nothing, and no rank ever writes to all the others.
+A rank that has waited a while for another sends it one question. That rank answers only when it ends. So a
+healthy job pays nothing, and no rank ever writes to all the others.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class ExitDetector:
         self._sends: list[MPI.Request] = []
 
     def has_ended(self, comm: MPI.Comm, peer: int) -> bool:
-        """Whether this rank of `comm` is known to have ended. The first call for a rank asks it."""
+        """Return whether this rank of `comm` is known to have ended. The first call for a rank asks it."""
         (rank,) = translate((peer,), comm, self.comm)
         if rank not in self._asked and rank != MPI.UNDEFINED:
             self._asked.add(rank)
@@ -46,13 +46,13 @@ class ExitDetector:
             self._sends.append(self.comm.Issend(b"", self._unanswered.pop(), _ANSWER))
 
     def is_settled(self) -> bool:
-        """Whether all that this rank sent has been read."""
+        """Return whether all that this rank sent has been read."""
         self.listen()
         return MPI.Request.Testall(self._sends)
 
 
 def translate(ranks: Collection[int], source: MPI.Comm, target: MPI.Comm) -> list[int]:
-    """The numbers in `target` of ranks of `source`, with MPI.UNDEFINED for those that it lacks."""
+    """Translate ranks of `source` into ranks of `target`, with MPI.UNDEFINED for those that it lacks."""
     theirs, ours = source.Get_group(), target.Get_group()
     try:
         return theirs.Translate_ranks(list(ranks), ours)

@@ -24,19 +24,19 @@ def allgather_json(context: CommContext, value: Any) -> list[Any]:
 
 
 def allgather_ints(context: CommContext, *numbers: int) -> Array:
-    """A row for each rank."""
+    """Return an array with each rank's `numbers` as a row."""
     return _agreed(context, "allgather_ints", lambda: control.allgather_ints(context, *numbers))
 
 
 def allreduce_ints(context: CommContext, numbers: Array) -> Array:
-    """The sum over all ranks."""
+    """Return the sum of `numbers` over all ranks."""
     return _agreed(context, "allreduce_ints", lambda: control.allreduce_ints(context, numbers, MPI.SUM))
 
 
 def lease_tag(context: CommContext) -> Lease:
-    """A tag that no rank is using. Collective, once the ranks have agreed.
+    """Lease a tag that no rank is using. Collective, once agreed.
 
-    They talk only when every tag has had its turn, to learn which are still held.
+    The ranks communicate only once every tag has been given out, to learn which are still held.
     """
     tags = context.tags
     if lease := tags.lease_shared():

@@ -15,7 +15,7 @@ __all__ = ["MPI", "abort", "exception_with_message", "library_version", "load"]
 _SECONDS_TO_FORWARD_OUTPUT = 0.2
 
 finalizes = False
-"""Whether it is for us, and not for mpi4py or the user, to finalize MPI."""
+"""Whether we must finalize MPI, and not mpi4py or the user."""
 
 
 @functools.cache
@@ -42,10 +42,13 @@ def load() -> Any:
 
 @atexit.register
 def finalize_after_python() -> None:
-    """Until Python has ended, other libraries' exit handlers and destructors may need MPI."""
+    """Have MPI finalized only after Python ends.
+
+    Until then, other libraries' exit handlers and destructors may need it.
+    """
     module = sys.modules.get("mpi4py.MPI")
     if finalizes and module and module.Is_initialized() and not module.Is_finalized():
-        process = ctypes.CDLL(None)  # it comes first, as a profiler may have preloaded its own MPI_Finalize
+        process = ctypes.CDLL(None)  # tried first, as a profiler may have preloaded its own MPI_Finalize
         library = process if hasattr(process, "MPI_Finalize") else ctypes.CDLL(module.__file__)
         process["__cxa_atexit"](library.MPI_Finalize, None, None)
 
@@ -57,12 +60,15 @@ def library_version() -> str:
 
 @functools.cache
 def exception_with_message() -> type[Exception]:
-    """An MPI.Exception that can hold words. Its own methods take its argument for an error code."""
+    """Return a subclass of MPI.Exception that can hold a message.
+
+    The base class takes its argument for an error code.
+    """
     return type("Exception", (MPI.Exception,), {"__int__": lambda _: MPI.ERR_OTHER})
 
 
 def abort(message: str, status: int = 1, *, through_mpi: bool = True) -> NoReturn:
-    """End the whole job. Without MPI, that is left to the launcher, which sees this rank die."""
+    """End the whole job. Without `through_mpi`, this rank only exits, and the launcher ends the rest."""
     try:
         sys.stdout.flush()
         sys.stderr.write(message + "\n")

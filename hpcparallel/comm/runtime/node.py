@@ -27,7 +27,7 @@ from .shared_memory import (
 
 
 def open_context(comm: MPI.Intracomm, parent: CommContext | None) -> CommContext:
-    """A context on a duplicate of `comm`, whose ranks have agreed on their settings. Collective."""
+    """Return a context on a duplicate of `comm`, once its ranks have agreed on their settings. Collective."""
     context = CommContext(comm, parent)
     context.node = NodeState(context.rank)
     with check_collective(context, "Group") as settings:
@@ -60,10 +60,13 @@ def new_board(context: CommContext) -> Board | None:
 
 
 def share_memory(context: CommContext, nbytes: int | None) -> Segment | None:
-    """Zeroed memory, or None on the whole node if any rank declines or fails. Collective, once agreed.
+    """Allocate zeroed memory that the node's ranks share, with `nbytes` for this rank.
 
-    It is a file with no name, so a killed job leaves nothing behind. Peers open it through /proc, which the
-    kernel allows only to the same user. Its pages are reserved, so a shortage is no SIGBUS later.
+    Collective, once agreed. If any rank passes None or fails, all ranks on the node get None.
+
+    The memory is a file with no name, so a killed job leaves nothing behind. Peers open it through /proc,
+    which the kernel allows only to the same user. Its pages are reserved, so a shortage can't cause a SIGBUS
+    later.
     """
     if not context.node.shares_memory:
         return None
@@ -79,6 +82,7 @@ def share_memory(context: CommContext, nbytes: int | None) -> Segment | None:
         with contextlib.suppress(OSError):
             fd, start, size = open_file(files, *address), starts[comm.rank], sizes[comm.rank]
             whole, own = map_shared(fd, 0, total), map_shared(fd, start, size)
-            os.posix_fallocate(fd, start, size)  # each rank its own, so that they lie near its core
+            # Each rank reserves its own pages, to have them near its core.
+            os.posix_fallocate(fd, start, size)
             segment = Segment(whole, own, dict(zip(ranks, starts, strict=True)))
         return segment if control.allgather_ints(context, segment is not None, comm=comm).all() else None

@@ -1,4 +1,4 @@
-"""The one hook that every byte moved and every wait passes."""
+"""The hook that sees every byte that moves, and every wait."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -6,7 +6,10 @@ from typing import NamedTuple, Protocol
 
 
 class Traffic(NamedTuple):
-    """Bytes by peer, in the group's ranks. Those of an MPI collective may be under `EVERYONE`."""
+    """The bytes sent to and received from each rank of the group.
+
+    Those of an MPI collective may be listed under `EVERYONE`.
+    """
 
     sent: Mapping[int, int]
     received: Mapping[int, int]
@@ -23,10 +26,10 @@ class TrafficCounter(Protocol):
 
 class Observer(Protocol):
     def moved(self, context: TrafficCounter, what: object, traffic: Traffic) -> None:
-        """Called once the bytes have left or arrived."""
+        """Take note of bytes that have left or arrived."""
 
     def waiting(self, context: TrafficCounter, what: object) -> AbstractContextManager[object]:
-        """Entered for the length of each wait, even one that ends at once."""
+        """Return a context manager that is entered for each wait, even one that ends at once."""
 
 
 observers: list[Observer] = []
@@ -43,7 +46,7 @@ def record(context: TrafficCounter, what: object, traffic: Traffic) -> None:
 
 
 def record_message(context: TrafficCounter, peer: int, sent: int, received: int) -> None:
-    """`record` for one envelope. It describes the traffic only if someone listens, as that takes time."""
+    """Record one envelope. Building its `Traffic` takes time, so that is done only if there are observers."""
     if observers:
         record(context, "a message", data_traffic({peer: sent}, {peer: received}))
     else:

@@ -1,4 +1,4 @@
-"""The one way to wait: it keeps background work moving, says what it waits for, and ends."""
+"""Waiting. Every wait keeps background work moving, can say what it waits for, and has a time limit."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .settings import longest_wait
 Test: TypeAlias = Callable[[], object]
 Step: TypeAlias = tuple[Test, Iterable[int]]
 Steps: TypeAlias = Iterator[Step]
-"""Work that can pause: it yields a test of what it waits for, and the rank on which that depends, if any."""
+"""Work that can pause. It yields a test of what it waits for, and the ranks on which that depends."""
 
 _READY: Step = (lambda: True), ()
 _SPINS = range(1, 200)
@@ -38,7 +38,7 @@ _SECONDS_FOR_LAST_MESSAGES = 1.0
 
 
 class WaitContext(TrafficCounter, Protocol):
-    """What a wait needs of its group."""
+    """The part of a group's context that a wait needs."""
 
     rank: int
     comm: MPI.Intracomm
@@ -55,10 +55,10 @@ class Background(Protocol):
 
 
 background: OrderedDict[Background, None] = OrderedDict()
-"""What waits advance, in turn."""
+"""The background work, which every wait advances in turn."""
 
 lock = threading.RLock()
-"""Held while background work changes, because a wait in any thread may advance it. Never held in a wait."""
+"""The lock on background work, which a wait in any thread may advance. It is never held while waiting."""
 
 exit_detectors: list[ExitDetector] = []
 """The job's one detector, once `hp.world()` has made it."""
@@ -73,9 +73,10 @@ def wait_until(
     idle: bool = False,
     timeout: float | None = None,
 ) -> None:
-    """Wait for something that any one of `peers` could bring about.
+    """Wait until `test` passes, which any one of `peers` could bring about.
 
-    An `idle` wait is for another rank to get somewhere. It sleeps, where one for data must keep polling.
+    An `idle` wait is for another rank to reach some point, so it may sleep. A wait for data must keep
+    polling.
     """
     if not observers:
         if not _spin(test):
@@ -123,7 +124,7 @@ def advance_background() -> None:
 
 
 class Task:
-    """Runs `steps` in the background, whenever this rank waits for anything.
+    """Steps that run in the background, whenever this rank waits for anything.
 
     A failure in the steps abandons the group, because a peer may be waiting for them. So does a wait that is
     interrupted or times out, if the task `is_collective`: the other ranks would go on to their next run.
@@ -142,14 +143,14 @@ class Task:
             self.advance()
 
     def advance(self) -> bool:
-        """Returns whether the task is done."""
+        """Take the steps that are ready, and return whether the task is done."""
         with lock:
             while not self.done and self._step[0]():
                 self._take_a_step()
         return self.done
 
     def wait(self, timeout: float | None = None) -> None:
-        """`timeout` is for each step."""
+        """Wait until the task is done. `timeout` applies to each step."""
         try:
             while not self.done:
                 has_moved_on = functools.partial(self._is_past, self._step)
@@ -238,7 +239,10 @@ class _Wait:
             self._inquire(waited)
 
     def _inquire(self, waited: float) -> None:
-        """Ask whether the peers have ended, one at a time: while one lives, the wait may still end."""
+        """Ask whether the peers have ended, one at a time.
+
+        While any of them lives, the wait may still succeed.
+        """
         peers = set(self.peers) - {self.context.rank}
         if peers and peers <= self.gone:
             raise RankLeftError(
@@ -267,7 +271,7 @@ def timed_out(
 
 
 def poll_for(test: Test, seconds: float) -> bool:
-    """Give something a moment to happen, and say whether it did. Unlike a wait, this may come to nothing."""
+    """Poll `test` for up to `seconds`, and return whether it passed. Unlike a wait, this never raises."""
     end = time.monotonic() + seconds
     while not test():
         if time.monotonic() > end:

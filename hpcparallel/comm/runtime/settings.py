@@ -9,7 +9,7 @@ _DEFAULT_TIMEOUT = 3600.0
 
 
 def switch(name: str) -> bool:
-    """A setting that is on unless it is 0."""
+    """Return whether an on-off setting is on, which it is unless it is set to 0."""
     text = os.environ.get(name, "").strip() or "1"
     if text not in ("0", "1"):
         raise ArgumentError(f"{name} must be 0 or 1, not {text!r}.")
@@ -21,7 +21,7 @@ def cuda_aware_mpi() -> bool:
 
 
 def longest_wait() -> float:
-    """HPCPARALLEL_TIMEOUT, in seconds."""
+    """Return HPCPARALLEL_TIMEOUT in seconds, or infinity if it is 0."""
     text = os.environ.get("HPCPARALLEL_TIMEOUT", "").strip()
     try:
         seconds = float(text or _DEFAULT_TIMEOUT)

@@ -18,14 +18,16 @@ BOARD_SLOT_BYTES = 64 << 10
 _ALIKE = -1
 
 meet: Callable[[Array, int, bytes, int, int], int] | None = None
-with contextlib.suppress(ImportError):  # installed without a C compiler
+with contextlib.suppress(ImportError):  # it is missing if there was no C compiler
     meet = importlib.import_module("._counters", __package__).meet
 
 
 class Segment(NamedTuple):
-    """One part for each rank of a node. `starts` gives their offsets in `whole`, by the group's ranks.
+    """Shared memory with one part for each rank of a node.
 
-    `own` is a mapping of its own, so it can outlive `whole`.
+    `starts` gives the offset of each rank's part in `whole`.
+
+    `own` is this rank's part. It is mapped separately, so it can outlive `whole`.
     """
 
     whole: Array
@@ -34,7 +36,10 @@ class Segment(NamedTuple):
 
 
 def create_file(files: contextlib.ExitStack) -> Sequence[int]:
-    """Where another process finds a new file, and how it recognises it. Zeros if none can be made."""
+    """Create a file with no name, and return the numbers by which another process opens and recognises it.
+
+    They are all 0 if no such file can be made.
+    """
     with contextlib.suppress(OSError, AttributeError):  # not every build of Python has memfd_create
         files.callback(os.close, fd := os.memfd_create("hpcparallel"))
         os.fchmod(fd, 0o600)
@@ -43,7 +48,10 @@ def create_file(files: contextlib.ExitStack) -> Sequence[int]:
 
 
 def open_file(files: contextlib.ExitStack, pid: int, number: int, *identity: int) -> int:
-    """In another container the same numbers may name another file, so look before opening it."""
+    """Open another process's file.
+
+    In another container the same numbers may name another file, so its identity is checked first.
+    """
     files.callback(os.close, handle := os.open(f"/proc/{pid}/fd/{number}", os.O_PATH))
     if _identity(os.fstat(handle)) != identity:
         raise OSError("the ranks see different processes")
@@ -56,7 +64,9 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 class SharedBarrier:
-    """A point that this rank and `peers` pass again and again. Each has a counter at `offset` in its part.
+    """A barrier that this rank and `peers` pass many times.
+
+    Each has a counter at `offset` in its part of the segment.
 
     What a rank wrote before it arrived is visible to each peer that has seen it arrive. Iterating gives a
     peer that is late.
@@ -72,7 +82,7 @@ class SharedBarrier:
         self.count, self._word, self._outcome = 0, 0, _ALIKE
 
     def arrive(self, word: int = 0) -> bool:
-        """Arrive for the next time, and say whether the peers have too."""
+        """Arrive at the barrier once more, and return whether the peers have arrived too."""
         self.count, self._word = self.count + 1, word
         self._outcome = outcome = self._meet(self._memory, self._own, self._offsets, self.count, word)
         return outcome < 0
@@ -84,7 +94,7 @@ class SharedBarrier:
 
     @property
     def is_unanimous(self) -> bool:
-        """Whether all arrived with one word. That can be told only where every rank waits for every other."""
+        """Whether all arrived with the same word. This is valid only if every rank waits for every other."""
         return self._outcome == _ALIKE
 
     def __iter__(self) -> Iterator[int]:
@@ -93,16 +103,19 @@ class SharedBarrier:
 
 
 class Board:
-    """Where a group that lies on one node votes, and passes small blocks. Each rank has two slots.
+    """Shared memory through which a group on one node votes and passes small blocks.
 
-    Every rank comes to every meeting. So when one fills a slot again, all have finished reading it.
+    Each rank has two slots, which it uses in turn.
+
+    Every rank passes every barrier. So when a rank fills a slot again, all have finished reading it.
     """
 
     def __init__(self, segment: Segment, rank: int) -> None:
         others = [peer for peer in segment.starts if peer != rank]
         self.vote, self.data = (SharedBarrier(segment, at, rank, others) for at in (0, COUNTER_BYTES))
         self.starts = segment.starts
-        # For each of the two slots: the bytes from rank 0's on, so that `starts` lead to the others'.
+        # For each of the two slots, this is the memory from rank 0's slot on. `starts` gives the other ranks'
+        # offsets in it.
         self.slots = [segment.whole[2 * COUNTER_BYTES + turn * BOARD_SLOT_BYTES :] for turn in range(2)]
         self.own = [slots[self.starts[rank] :][:BOARD_SLOT_BYTES] for slots in self.slots]
         self.memories = [HostMemory(slots) for slots in self.slots]

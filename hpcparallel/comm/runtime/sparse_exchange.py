@@ -1,4 +1,4 @@
-"""Bytes for a few ranks, which don't know who is sending to them."""
+"""Sends bytes to a few ranks, which don't know in advance who is sending to them."""
 
 from collections.abc import Mapping
 
@@ -17,9 +17,9 @@ _WHAT = "a delivery"
 
 
 def deliver(context: CommContext, messages: Mapping[int, bytes | bytearray]) -> dict[int, memoryview]:
-    """Give each rank its parcel, and return this rank's by sender, without the empty ones. Collective.
+    """Send each rank its message, and return the non-empty ones for this rank, by sender. Collective.
 
-    For the ranks that it has nothing to do with, a rank spends no Python time.
+    A rank spends no Python time on the ranks that it exchanges nothing with.
     """
     if context.size == 1:
         return {0: memoryview(messages[0])} if messages.get(0) else {}

@@ -24,7 +24,10 @@ class Lease:
 
 
 class Tags:
-    """The lower half is for what the ranks prepare together, and the upper half for single messages."""
+    """A group's tags.
+
+    The lower half is for what the ranks prepare together, and the upper half for single messages.
+    """
 
     def __init__(self) -> None:
         half = min(MAX_TAGS, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 4 * 2
@@ -37,7 +40,10 @@ class Tags:
         self._shared_count = self._single_count = 0
 
     def lease_shared(self) -> Lease | None:
-        """The same tag on all ranks, if all call this in one order. None once every tag has had its turn."""
+        """Lease the next shared tag, or return None once all have been given out.
+
+        All ranks get the same tag if they call this in the same order.
+        """
         if (tag := next(self._free, None)) is None:
             return None
         self._shared_count += 1
@@ -45,7 +51,7 @@ class Tags:
         return lease
 
     def held(self) -> Array:
-        """A bit for each shared tag that this rank still holds."""
+        """Return a bit for each shared tag that this rank still holds."""
         bits = np.zeros(len(self.shared), bool)
         bits[[self.shared.index(tag) for tag in self._shared_leases]] = True
         return np.packbits(bits)
@@ -56,7 +62,7 @@ class Tags:
         self._free = (tag for tag, taken in zip(self.shared, is_held, strict=False) if not taken)
 
     def lease_single(self, peer: int) -> Lease | None:
-        """A tag that no unreceived message to `peer` has, or None if there is none."""
+        """Lease a tag that no unreceived message to `peer` has, or return None if there is none."""
         for _ in self.single:
             self._single_count += 1
             tag = self.single[self._single_count % len(self.single)]

@@ -12,7 +12,10 @@ waiting: set[int] = set()
 
 
 def wanted_level() -> int:
-    """As it loads, mpi4py copies its MPI4PY_RC_ variables into `rc`, and warns of unknown values."""
+    """Return the thread level that mpi4py's settings ask for.
+
+    As it loads, mpi4py copies its MPI4PY_RC_ variables into `rc`, and warns of unknown values.
+    """
     import mpi4py
 
     load()
@@ -25,12 +28,12 @@ def thread_level() -> str:
 
 
 def are_free() -> bool:
-    """Whether any thread may call MPI at any time."""
+    """Return whether any thread may call MPI at any time."""
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
 def check_this_one() -> None:
-    """Below THREAD_MULTIPLE, MPI would crash or damage data instead."""
+    """Raise unless this thread may call MPI now. Below THREAD_MULTIPLE, MPI would crash or damage data."""
     if MPI.Query_thread() != MPI.THREAD_SERIALIZED:
         rule, is_kept = "only the thread that started it may communicate", MPI.Is_thread_main()
     else:

@@ -16,7 +16,10 @@ _is_watching = False
 
 @contextlib.contextmanager
 def ending_job_after(seconds: float, message: str) -> Iterator[None]:
-    """Starting a thread is slow, so calls that come close together share one."""
+    """End the job if the block takes longer than `seconds`.
+
+    Starting a thread is slow, so calls that come close together share one.
+    """
     global _is_watching
     try:
         with _lock:
@@ -40,5 +43,6 @@ def _watch() -> None:
                 return
             deadline, message = min(_deadlines.values())
         if time.monotonic() > deadline:
-            # At any thread level: MPICH's launcher now and then overlooks a rank that only exits.
+            # Abort through MPI at any thread level, because MPICH's launcher sometimes overlooks a rank that
+            # only exits.
             abort(message)

@@ -1,4 +1,4 @@
-"""Ascend NPUs through pyACL, which is imported on first use. Its calls return their status last."""
+"""Ascend NPUs, through pyACL. Each of its calls returns a status as its last value."""
 
 import contextlib
 import importlib
@@ -15,9 +15,9 @@ from ..interface import Backend, RawArray
 from ..memory import Memory, Strided, bounds, is_one_run, packed
 from ..pools import Buffer, Pool
 
-ALIGNMENT = 64  # of allocations, and of both ends of a queued copy
+ALIGNMENT = 64  # allocations and both ends of a queued copy need this alignment
 WINDOW = 4 << 20
-WIDEST_GAP = 64 << 10  # a wider gap between runs takes longer to copy than another call does
+WIDEST_GAP = 64 << 10  # copying a wider gap between runs takes longer than another call
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
 _HUGE_PAGES_FIRST = 0
@@ -88,7 +88,7 @@ def _initialised() -> Any:
 
 
 def _checked(call: str, result: Any) -> Any:
-    """The values that a call returned before its status."""
+    """Return the values of a pyACL call without its status, and raise if the call failed."""
     *values, status = result if isinstance(result, tuple) else (result,)
     if status != 0:
         meaning = f" ({_MEANINGS[status]})" if status in _MEANINGS else ""
@@ -102,7 +102,7 @@ class AscendBackend(Backend):
     def __init__(self, index: int) -> None:
         self._rt, self._index = _initialised().rt, index
         self._streams: set[int] = set()
-        self._busy: set[int] = set()  # streams with copies that nothing has waited for
+        self._busy: set[int] = set()  # the streams with copies that nothing has waited for
         _checked("rt.set_device", self._rt.set_device(index))
         with contextlib.ExitStack() as undo:
             undo.callback(self._rt.reset_device, index)
@@ -140,7 +140,10 @@ class AscendBackend(Backend):
             self._busy.discard(each)
 
     def copy(self, target: int, source: int, nbytes: int, kind: int, stream: int) -> None:
-        """Queue a copy. The host end must be pinned. Unaligned ends can't be queued, so they block."""
+        """Queue a copy, whose host end must be pinned.
+
+        A copy with an unaligned end can't be queued, so it blocks.
+        """
         if target % ALIGNMENT or source % ALIGNMENT:
             self.synchronize(stream)
             self._call("memcpy", target, nbytes, source, nbytes, kind)
@@ -180,6 +183,11 @@ class AscendBackend(Backend):
 
 
 class AscendMemory(Memory):
+    """Memory on Ascend, which has no strided copy.
+
+    Ranges of it go through a pinned window, and are packed on the host.
+    """
+
     __slots__ = ("_address", "_backend", "_owner", "_stream")
 
     def __init__(self, backend: AscendBackend, raw: RawArray, stream: int) -> None:
@@ -235,7 +243,7 @@ class AscendMemory(Memory):
     def _write(self, part: Strided, host: HostMemory, place: Strided) -> None:
         window, start, inside = self._window(part)
         low, high = bounds(inside)
-        if high - low != part.nbytes:  # the bytes between the runs must go back as they are
+        if high - low != part.nbytes:  # the bytes between the runs must be written back unchanged
             self._copy(address_of(window), start, window.size, _TO_HOST)
             self.synchronize()
         HostMemory(window).copy_from(host, [(place, inside)])
@@ -243,10 +251,13 @@ class AscendMemory(Memory):
         self._copy(start + low, address_of(window) + low, high - low, _TO_DEVICE)
 
     def _window(self, part: Strided) -> tuple[Array, int, Strided]:
-        """Pinned bytes for the aligned range around a part, that range's address, and the part within it."""
+        """Return a pinned window for the aligned range around `part`.
+
+        Also return the address of that range on the device, and where `part` lies within it.
+        """
         low, high = bounds(part)
         low -= (self._address + low) % ALIGNMENT
-        # Windows of one size, so that a single buffer serves. Its pool waits for the copy that last used it.
+        # All windows have one size, so that one buffer serves. Its pool waits for the last copy that used it.
         buffer = self._backend.windows.allocate(WINDOW + ALIGNMENT, self._backend)
         window = host_bytes(buffer.address, high - low, buffer)
         return window, self._address + low, part._replace(offset=part.offset - low)
@@ -269,7 +280,7 @@ def _laid_out(parts: Sequence[Strided]) -> Iterator[tuple[Strided, Strided]]:
 
 
 def _windows(part: Strided, twin: Strided) -> Iterator[tuple[Strided, Strided]]:
-    """Cut a part, and its twin of the same shape, until each piece fits a window and is worth one copy."""
+    """Cut `part` and `twin`, which have one shape, until each piece fits a window and has no wide gaps."""
     low, high = bounds(part)
     runs = part.nbytes // part.width
     if max(high - low, part.nbytes) <= WINDOW and high - low - part.nbytes <= (runs - 1) * WIDEST_GAP:
@@ -282,7 +293,7 @@ def _windows(part: Strided, twin: Strided) -> Iterator[tuple[Strided, Strided]]:
 
 
 def _halves(part: Strided, dim: int | None) -> tuple[Strided, Strided]:
-    """Cut along a dimension, or else through the one run."""
+    """Cut a part in half along `dim`. If that is None, the part is a single run, and the run is cut."""
     offset, shape, strides, width = part
     if dim is None:
         return Strided(offset, (), (), width // 2), Strided(offset + width // 2, (), (), width - width // 2)

@@ -1,4 +1,4 @@
-"""The host as a device, built on NumPy. It queues nothing, so its streams are only names."""
+"""The host as a device, built on NumPy. It queues nothing, so its streams are only numbers."""
 
 import itertools
 from typing import Any

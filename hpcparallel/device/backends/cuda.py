@@ -49,17 +49,17 @@ def open_backend(index: int) -> Backend:
 
 
 def make_current(index: int) -> None:
-    """CuPy computes, and makes new arrays, on the thread's current device."""
+    """Make a GPU this thread's current device, on which CuPy computes and makes new arrays."""
     library().cuda.Device(index).use()
 
 
 def as_array(value: Any) -> Any:
-    """A CuPy view of an object with the CUDA array interface, on the GPU where it is."""
+    """Return a CuPy view of an object that has the CUDA array interface, on the GPU where it is."""
     cupy = library()
     if isinstance(value, cupy.ndarray):
         return value
     address = value.__cuda_array_interface__["data"][0]
-    # asarray would copy it to the current device. An empty array has no address, so no device.
+    # asarray would copy it to the current device. An empty array has no address, and so no device.
     index = cupy.cuda.runtime.pointerGetAttributes(address).device if address else cupy.cuda.Device().id
     with _on(index):
         return cupy.asarray(value)
@@ -70,10 +70,10 @@ def raw_array_of(array: Any) -> RawArray:
 
 
 def empty(shape: Shape, dtype: DType, index: int) -> Any:
-    """A CuPy array from CuPy's own pool, which also holds whatever is computed from it."""
+    """Allocate an array from CuPy's own pool, which also holds whatever is computed from it."""
     _require_native(dtype)
     with _on(index) as cupy:
-        # Given the memory, CuPy also holds dtypes that it can't compute with.
+        # If it is given the memory, CuPy also accepts dtypes that it can't compute with.
         return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize))
 
 
@@ -116,7 +116,7 @@ class CudaBackend(Backend):
             except runtime.CUDARuntimeError as error:
                 if error.status != _OUT_OF_MEMORY:
                     raise
-            # The pool will try again, and CuPy's own cache may be what is in the way.
+            # Our pool will try again, so first free CuPy's cache, which may be what holds the memory.
             if pinned:
                 cupy.get_default_pinned_memory_pool().free_all_blocks()
                 raise MemoryError("the host can pin no more")
@@ -134,7 +134,7 @@ class CudaBackend(Backend):
             return cupy.cuda.Stream(non_blocking=False)
 
     def destroy_stream(self, stream: Any) -> None:
-        """CuPy destroys a stream with the last reference to it."""
+        """Do nothing, because CuPy destroys a stream when the last reference to it goes."""
 
     def handle_of(self, stream: Any) -> int | None:
         cuda = library().cuda
@@ -164,11 +164,11 @@ class CudaBackend(Backend):
             return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
 
     def close(self) -> None:
-        """The primary context is shared with every other library in the process."""
+        """Do nothing, because every other library in the process shares the primary context."""
 
 
 class CudaMemory(Memory):
-    """Packs on the GPU, so that a chunk crosses the bus in one copy.
+    """Memory on a GPU. It packs there, so that a chunk crosses the bus in one copy.
 
     With no stream, work goes on CuPy's current one, and `synchronize` waits for the whole device. CuPy's
     pool reuses memory in stream order, so scratch can be dropped as soon as its work is queued. CUDA makes
@@ -231,7 +231,7 @@ class CudaMemory(Memory):
         self._backend.synchronize(self._stream)
 
     def _placed(self, part: Strided) -> Strided:
-        """The part with an address in place of its offset."""
+        """Return the part with an address in place of its offset."""
         return Strided(self._address + part.offset, *part[1:])
 
 

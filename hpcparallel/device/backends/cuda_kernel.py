@@ -26,7 +26,10 @@ _STEP = "\n        at = rest % extent{0}; rest /= extent{0}; to += at * to{0}; f
 
 
 class Launch(NamedTuple):
-    """A thread moves `unit` bytes at a time, at a point in `ndim` dimensions."""
+    """The settings of one launch.
+
+    A thread copies `unit` bytes for each point of an `ndim`-dimensional grid.
+    """
 
     unit: int
     ndim: int
@@ -44,7 +47,7 @@ def source_code(unit: int, ndim: int) -> str:
 
 
 def launch_for(target: Strided, source: Strided) -> Launch:
-    """How to copy between two parts of one shape, whose offsets are addresses."""
+    """Return the launch that copies between two parts of one shape, whose offsets are addresses."""
     dims = [dim for dim in zip(target.shape, target.strides, source.strides, strict=True) if dim[0] != 1]
     # A GPU faults on an access that isn't aligned to its own size.
     strides = [stride for dim in dims for stride in dim[1:]]

@@ -1,4 +1,4 @@
-"""One rank's gathers and slices between two evenly cut layouts.
+"""Works out one rank's gathers and slices between two evenly cut layouts.
 
 Write an element's row-major position, and a rank's place in `dev_list`, as mixed-radix numbers. An even
 cut then ties one digit of the first to one digit of the second. A gather undoes a tie, and a slice makes one.
@@ -18,7 +18,11 @@ from .passes import Operator, fuse_operators
 
 
 class _Tie(NamedTuple):
-    """A rank holds the elements with `position // element_stride` = `place // rank_stride`, modulo `size`."""
+    """A digit of the element's position that is tied to a digit of the rank's place.
+
+    A rank holds the elements for which `position // element_stride` equals `place // rank_stride`, modulo
+    `size`.
+    """
 
     element_stride: int
     rank_stride: int
@@ -29,7 +33,7 @@ class _Tie(NamedTuple):
         return place // self.rank_stride % self.size
 
     def clashes(self, other: "_Tie") -> bool:
-        """Whether the two share part of a digit, of the elements or of the ranks."""
+        """Return whether the two share part of a digit, of the elements or of the ranks."""
         return any(
             self[side] % (other[side] * other.size) and other[side] % (self[side] * self.size)
             for side in (0, 1)
@@ -97,7 +101,10 @@ def _ties(layout: Layout, shape: Shape) -> list[_Tie]:
 
 
 def _refined(held: list[_Tie], wanted: list[_Tie], strides: Shape) -> tuple[list[_Tie], list[_Tie]]:
-    """Split each side's digits where the other's, or a dimension, begin or end, so that more match."""
+    """Split the digits of each side where a digit of the other side or a dimension begins or ends.
+
+    More of them then match.
+    """
     dimensions = [_Tie(stride, 1, 1, 0) for stride in strides]
     while True:
         finer = (
@@ -119,7 +126,10 @@ def _split(tie: _Tie, others: list[_Tie]) -> list[_Tie]:
 
 
 def _rounds(held: list[_Tie], wanted: list[_Tie]) -> Iterator[tuple[list[_Tie], list[_Tie]]]:
-    """Ties to undo, then ties to make. Each round is the one that leaves the smallest shard."""
+    """Yield, for each round, the ties to undo and the ties to make.
+
+    The round that leaves the smallest shard is taken first.
+    """
     shared = {tie[:3] for tie in held} & {tie[:3] for tie in wanted}
     held, wanted = ([tie for tie in ties if tie[:3] not in shared] for ties in (held, wanted))
 
@@ -138,7 +148,10 @@ def _rounds(held: list[_Tie], wanted: list[_Tie]) -> Iterator[tuple[list[_Tie], 
 
 
 class _Shard:
-    """Follows one rank's shard through the steps, and records them. Groups are places in `dev_list`."""
+    """One rank's shard, which records the steps that change it.
+
+    A gather's group is given as places in `dev_list`.
+    """
 
     def __init__(self, shape: Shape, ties: list[_Tie], place: int) -> None:
         self.shape, self.ties, self.place = list(shape), list(ties), place
@@ -173,7 +186,10 @@ class _Shard:
         return bool(self.operators) and self.operators[-1][0] == name
 
     def _axis_for(self, tie: _Tie, present: int) -> int:
-        """The axis that starts with the tie's digit, of which `present` values are here. Reshapes if none."""
+        """Return the axis whose leading digit is the tie's, and reshape if there is none.
+
+        The shard has `present` values of that digit.
+        """
         below = math.prod(other.size for other in self.ties if other.element_stride < tie.element_stride)
         block = tie.element_stride // below * present
         for axis in sorted(range(len(self.shape)), key=lambda axis: axis != tie.dim):
@@ -184,6 +200,7 @@ class _Shard:
 
 
 def _spelled_out(operators: list[Operator], ranks: Sequence[int]) -> Iterator[Operator]:
+    """Yield the operators with each AllConcat unfused, and with ranks in place of their places."""
     for name, ints in operators:
         if name == "AllConcat":
             *group, axis = ints

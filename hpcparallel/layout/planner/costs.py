@@ -16,12 +16,12 @@ from ..shapes import whole_number
 from .index_maps import IdentityMap
 from .move import DEFAULT_MAX_BUFFER, Move, Summation
 
-# Totals visit ranks for this many steps, then scale up.
+# A total visits ranks until it has taken this many steps, and then scales up what it has.
 _WORK_LIMIT = 1_700_000
 _MAX_SAMPLE = 10_000
 
 _Figures: TypeAlias = tuple[int, int, bool]
-"""Elements, messages, and whether both are exact."""
+"""A count of elements, a count of messages, and whether both are exact."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def costs_of(steps: Sequence[Move], result: Placement, itemsize: int, max_buffer
 
 
 def _held_already(step: Move, mesh: Mesh) -> int:
-    """The elements of the source that the ranks of `mesh` have."""
+    """Return how many elements of the source the ranks of `mesh` hold."""
     if isinstance(step.source, Grid) and same_members(step.source.mesh, mesh):
         return math.prod(step.source.shape) * step.source.copies(())
 
@@ -124,13 +124,16 @@ def _count(step: Move) -> tuple[int, int, bool]:
     if type(step) is Move and isinstance(step.source, Grid) and isinstance(step.index_map, IdentityMap):
         measure = _by_dimensions(step.source, step.target)
     elements, transfers, exact = _total(*ranks, measure, each, _WORK_LIMIT)
-    if isinstance(step.target, Grid):  # a sample may overshoot all that the ranks hold
+    if isinstance(step.target, Grid):  # a scaled-up sample may exceed all that the ranks hold
         elements = min(elements, math.prod(step.target.shape) * step.target.copies(()))
     return elements, transfers, exact
 
 
 def _by_dimensions(source: Grid, target: Placement) -> Callable[[int], _Figures]:
-    """A rank's senders are a product of pieces, so they can be counted without being listed."""
+    """Return a function that counts a rank's traffic without listing its senders.
+
+    That works because the senders are a product of the pieces of each dimension.
+    """
     count_sharing = functools.cache(source.count_sharing)
 
     @functools.cache
@@ -154,7 +157,10 @@ def _by_dimensions(source: Grid, target: Placement) -> Callable[[int], _Figures]
 def _total(
     count: int, rank_at: Callable[[int], int], measure: Callable[[int], _Figures], each: int, steps: int
 ) -> _Figures:
-    """Add up figures over `count` ranks, or over as many as `steps` allow. A rank takes at least `each`."""
+    """Add up `measure` over `count` ranks, or scale it up from as many as `steps` allow.
+
+    Each rank costs at least `each` steps.
+    """
     rows, visits = [], count if count * each <= steps else min(count, _MAX_SAMPLE)
     try:
         with step_budget(steps):
@@ -168,6 +174,7 @@ def _total(
 
 
 def check_max_buffer(max_buffer: int | None, itemsize: int) -> int:
+    """Return `max_buffer` or its default, and raise if it can't hold one element."""
     if max_buffer is None:
         return max(DEFAULT_MAX_BUFFER, itemsize)
     if (nbytes := whole_number(max_buffer, "max_buffer, in bytes,", least=None)) < itemsize:
@@ -179,7 +186,7 @@ def check_max_buffer(max_buffer: int | None, itemsize: int) -> int:
 
 
 def show_bytes(nbytes: float) -> str:
-    """A size for people to read, such as "1.5 MiB"."""
+    """Format a size for people to read, such as "1.5 MiB"."""
     units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
     power = min(max(int(nbytes).bit_length() - 1, 0) // 10, len(units) - 1)
     return f"{nbytes / 1024**power:.4g} {units[power]}"

@@ -1,4 +1,4 @@
-"""Halos as a move: from shards to the same shards grown by ghost cells."""
+"""A halo update as a move, from shards to the same shards with ghost cells around them."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from .move import Move
 from .transfer import Transfer, transfer_of
 
 Widths: TypeAlias = tuple[tuple[int, int], ...]
-"""Ghost cells before and after, for each dimension."""
+"""The number of ghost cells before and after, for each dimension."""
 
 BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "constant")} | {
     "grid-mirror": "reflect",
@@ -21,11 +21,11 @@ BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "c
     "grid-constant": "constant",
 }
 
-_MAX_REPEATS = 1024  # each lap is a piece of the plan
+_MAX_REPEATS = 1024  # each repeat of the dimension adds a range to the index map
 
 
 class HaloMove(Move):
-    """Fills the ghost cells of padded shards, corners included, and leaves their interiors alone.
+    """A move that fills the ghost cells of padded shards, with their corners, and not their interiors.
 
     Each dimension with a halo must be cut into contiguous pieces. Constant boundaries are not filled.
     """
@@ -45,7 +45,10 @@ class HaloMove(Move):
 
 
 class _GhostsToOwners(Move):
-    """Takes each ghost cell to the cell that it stands for. Several may meet there, so run it as a sum."""
+    """A move from each ghost cell to the cell that it is a copy of.
+
+    Several may go to one cell, so run it as a sum.
+    """
 
     def __init__(
         self, padded: Placement, target: Placement, index_map: PiecewiseAffineMap, shifts: list[int]
@@ -58,7 +61,10 @@ class _GhostsToOwners(Move):
 
 
 def _without_interior(kept: Transfer, shifts: list[int]) -> Transfer:
-    """The interior is the block that moves by `shifts`, and is in place already."""
+    """Return `kept` without the interior, which is already in place.
+
+    The interior is the block that is moved by exactly `shifts`.
+    """
     ghosts = [
         tuple((span,) for span in spans)
         for spans in kept.blocks()
@@ -89,7 +95,11 @@ def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[Affi
 
 
 def _continuation(index: int, extent: int, mode: str) -> tuple[int, int, int | None]:
-    """The real index behind an outside one, the direction in which it goes on, and for how long."""
+    """Return the real index that an index outside the dimension is a copy of.
+
+    Also return the step from one such real index to the next, and for how many indices that step holds, which
+    is None for all.
+    """
     if mode == "nearest" or extent == 1:
         return (0 if index < 0 else extent - 1), 0, None
     period = {"wrap": extent, "reflect": 2 * extent, "mirror": 2 * extent - 2}[mode]

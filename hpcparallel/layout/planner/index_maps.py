@@ -1,4 +1,4 @@
-"""Which source index each target index takes its value from."""
+"""Index maps, which say from which source index each target index takes its value."""
 
 import bisect
 import functools
@@ -14,31 +14,40 @@ from .transfer import LazySpans, LocalIndexer, Product, Span, Spans
 
 
 class IndexMap(ABC):
-    """Relates the indices of a source tensor to those of a target."""
+    """A relation between the indices of a source tensor and those of a target."""
 
     @abstractmethod
     def match(self, source: Region, target: Region) -> Product:
-        """What the target region takes from the source region."""
+        """Return the elements that the target region takes from the source region."""
 
     @abstractmethod
     def sources_of(self, target: Region) -> Region:
-        """Source indices that include all that `target` takes. The runs come in any order."""
+        """Return a region that includes every source index that `target` needs.
+
+        Its runs may come in any order.
+        """
 
     @abstractmethod
     def targets_of(self, source: Region) -> Region:
-        """Target indices that include all that take from `source`. The runs come in any order."""
+        """Return a region that includes every target index that needs `source`.
+
+        Its runs may come in any order.
+        """
 
     def source_shape(self, local_shape: Shape) -> Shape:
-        """The shape in which transfers address a source shard."""
+        """Return the shape in which transfers address a source shard."""
         return local_shape
 
     def target_shape(self, local_shape: Shape) -> Shape:
-        """The shape in which transfers address a target shard."""
+        """Return the shape in which transfers address a target shard."""
         return local_shape
 
 
 class AffineRange(NamedTuple):
-    """For t below `length`, target index `target + t * target_step` takes `source + t * source_step`."""
+    """A range of `length` index pairs.
+
+    For each t, target index `target + t * target_step` takes source index `source + t * source_step`.
+    """
 
     length: int
     source: int
@@ -48,6 +57,8 @@ class AffineRange(NamedTuple):
 
 
 class IdentityMap(IndexMap):
+    """The map in which each index takes the value of the same index."""
+
     def match(self, source: Region, target: Region) -> Product:
         return tuple(_in_both(held, wanted) for held, wanted in zip(source, target, strict=True))
 
@@ -59,9 +70,9 @@ class IdentityMap(IndexMap):
 
 
 class PiecewiseAffineMap(IndexMap):
-    """Maps each dimension piece by piece: slices, shifts, reversals and repeats.
+    """A map with a list of affine ranges for each dimension: slices, shifts, reversals and repeats.
 
-    A target index that no stretch names is left as it is.
+    A target index that is in no range is left as it is.
     """
 
     def __init__(self, dims: Sequence[Sequence[AffineRange]]) -> None:
@@ -81,7 +92,7 @@ class PiecewiseAffineMap(IndexMap):
         )
 
     def transposed(self) -> "PiecewiseAffineMap":
-        """The same pairs of indices, from the target to the source."""
+        """Return the map of the same index pairs, from the target to the source."""
         return PiecewiseAffineMap(
             [[AffineRange(n, t, s, dt, ds) for n, s, t, ds, dt in dim] for dim in self.dims]
         )
@@ -136,7 +147,7 @@ def _common_spans(source: Runs, target: Runs) -> Iterator[Span]:
 
 
 def _spans(sources: list[_LocalRun], targets: list[_LocalRun]) -> Iterator[Span]:
-    """Intersect two lists of tracks, each sorted by its starts."""
+    """Yield the intersection of two lists of local runs, each of which is sorted by start."""
     reach = list(itertools.accumulate((local_run.run.stop for local_run in targets), max))
     for source in sources:
         for position in range(bisect.bisect_right(reach, source.run.start), len(targets)):
@@ -149,7 +160,7 @@ def _spans(sources: list[_LocalRun], targets: list[_LocalRun]) -> Iterator[Span]
 
 @functools.lru_cache(maxsize=16)  # from one peer to the next, most dimensions stay the same
 def _along(runs: Runs, start: int, step: int, length: int) -> list[_LocalRun]:
-    """The values of t below `length` for which index `start + t * step` is in `runs`."""
+    """Return the values of t below `length` for which index `start + t * step` is in `runs`."""
     if length <= 0:
         return []
     if step == 0:
@@ -174,6 +185,6 @@ def _along(runs: Runs, start: int, step: int, length: int) -> list[_LocalRun]:
 
 
 def _image(run: Run, start: int, step: int) -> Runs:
-    """Indices that include `start + t * step` for each t in `run`."""
+    """Return runs that include `start + t * step` for each t in `run`."""
     low, high = sorted((start + run.start * step, start + (run.stop - 1) * step))
     return (run._replace(start=low),) if abs(step) == 1 else interval(low, high + 1)

@@ -1,4 +1,4 @@
-"""The planner: a move is the intersection of two placements."""
+"""Moves. A move is the intersection of two placements, and may be exactly one MPI collective."""
 
 import enum
 import functools
@@ -18,7 +18,7 @@ from .transfer import LocalIndexer, Span, Transfer, transfer_of, whole_transfer
 
 DEFAULT_MAX_BUFFER = 32 << 20
 
-# Above both of these, pairwise messages that overlap with their packing beat one MPI call.
+# Above both of these sizes, messages that overlap with their packing are faster than one MPI call.
 MAX_ALLTOALL_SHARD = 256 << 10
 MAX_ALLTOALL_PIECE = 4 << 10
 
@@ -36,7 +36,7 @@ class Call(enum.Enum):
 
     @property
     def is_pairwise(self) -> bool:
-        """Whether MPI does no better than one message for each peer, so that it only saves our overhead."""
+        """Whether MPI just sends one message to each peer, so that the call only saves our overhead."""
         return self in (Call.Alltoall, Call.Gather, Call.Scatter)
 
 
@@ -49,15 +49,16 @@ class SubMeshes:
 
     @functools.cached_property
     def size(self) -> int:
+        """The number of ranks in each submesh."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     @functools.cached_property
     def ranks(self) -> Sequence[int] | None:
-        """The ranks in order, if there is only one line."""
+        """The ranks in order if there is only one submesh, and otherwise None."""
         return self.mesh.ranks if self.size == self.mesh.size else None
 
     def members(self, rank: int) -> list[int]:
-        """The ranks in line with `rank`, in order. There are none for a rank outside the mesh."""
+        """Return the ranks of the submesh that `rank` is in, in order, or [] if it is outside the mesh."""
         coords = self.mesh.coords(rank)
         if coords is None:
             return []
@@ -69,19 +70,23 @@ class SubMeshes:
         return [self.mesh.ranks[place] for place in places]
 
     def position(self, rank: int) -> int:
+        """Return the position of `rank` in its submesh."""
         coords = self.mesh.coords(rank) or ()
         return flat_index((coords[axis] for axis in self.axes), (self.mesh.shape[axis] for axis in self.axes))
 
 
 class Collective(NamedTuple):
-    """A move that is exactly `call` within each of `submeshes`. A root is the one rank of its placement."""
+    """The MPI `call` that a move is within each of `submeshes`.
+
+    If the call has a root, that is the only rank of the source or the target.
+    """
 
     call: Call
     submeshes: SubMeshes
 
 
 class Move:
-    """Gives each rank of `target` its elements from `source`, each from one holder.
+    """The transfers that give each rank of `target` its elements from `source`, each from one holder.
 
     A rank works out only its own transfers, in time that grows with its peers and runs.
     """
@@ -98,14 +103,14 @@ class Move:
         self._pairing = pair(source, target, self.index_map)
 
     def between(self, sender: int, receiver: int, peer: int) -> Transfer:
-        """All that `receiver` needs of what `sender` holds, whoever is to send it."""
+        """Return all that `receiver` needs of what `sender` holds, even if another replica is to send it."""
         held, wanted = self.source.region_of(sender), self.target.region_of(receiver)
         if held is None or wanted is None:
             return Transfer(peer, 0)
         return transfer_of(peer, self.index_map.match(held, wanted))
 
     def keeps(self, rank: int) -> Transfer:
-        """What `rank` copies from its own source shard."""
+        """Return what `rank` copies from its own source shard."""
         return self.between(rank, rank, rank)
 
     def receives(self, rank: int) -> Iterator[Transfer]:
@@ -127,7 +132,7 @@ class Move:
 
     @functools.cached_property
     def steps_a_peer(self) -> int:
-        """The work of finding a rank's regions, as `limits` counts it."""
+        """The steps that it takes to find one peer's regions, as `limits` counts them."""
         return sum(len(end.shape) + len(end.mesh.shape) for end in (self.source, self.target)) + 6
 
     @functools.cached_property
@@ -136,7 +141,10 @@ class Move:
         return max(self.source.largest(), self.target.largest())
 
     def call(self, itemsize: int, max_buffer: int) -> Call | None:
-        """The MPI collective that runs this move, or None for messages. All ranks get the same answer."""
+        """Return the MPI collective that runs this move, or None for messages.
+
+        All ranks get the same answer.
+        """
         if self.collective is None:
             return None
         call, submeshes = self.collective
@@ -149,12 +157,12 @@ class Move:
 
 
 class Summation(Move):
-    """Adds up the addends within each line: a Reduce_scatter, or an Allreduce."""
+    """A move that adds up the addends within each submesh: a Reduce_scatter or an Allreduce."""
 
     collective: Collective
 
     def _even_shares(self, rank: int, line: list[int]) -> Iterator[Transfer]:
-        """An Allreduce counts as a reduce-scatter and an allgather of even parts."""
+        """Return an Allreduce's transfers, counted as a reduce-scatter and an allgather of even parts."""
         small, larger = divmod(self.keeps(rank).size, len(line))
         own = small + (line.index(rank) < larger)
         return (Transfer(peer, own + small + (position < larger)) for position, peer in enumerate(line))
@@ -172,11 +180,11 @@ class Summation(Move):
         return (transfer for transfer in transfers if transfer.peer != rank and transfer.size)
 
     def traffic_of_line(self, rank: int) -> tuple[int, int]:
-        """The elements and messages of a line whose ranks all get a shard like that of `rank`."""
+        """Count the elements and messages of a submesh whose ranks all get a shard like `rank`'s."""
         size, length = math.prod(self.target.local_shape(rank)), self.collective.submeshes.size
         if self.collective.call is not Call.Allreduce:
             return length * (length - 1) * size, length * (length - 1) * bool(size)
-        idle = max(0, length - size)  # two ranks that both have no part exchange nothing
+        idle = max(0, length - size)  # two ranks without a part exchange nothing
         return 2 * (length - 1) * size, length * (length - 1) - idle * (idle - 1)
 
     def receives(self, rank: int) -> Iterator[Transfer]:
@@ -187,10 +195,13 @@ class Summation(Move):
 
 
 class AlltoallvMove(Move):
-    """One rank's part of an Alltoall along `axis`. It has no placements, and answers only for that rank.
+    """One rank's part of an Alltoall along `axis`, with counts that the ranks have told each other.
+
+    No pair of layouts describes it. So it has no placements, and answers only for that rank.
 
     The source's next `sent[p]` indices go to rank p, and the target's next `received[p]` come from it.
-    `shape` gives the other extents. `largest` bounds every rank's blocks, and is the same on all.
+    `shape` gives the other extents. `largest` is a bound on the size of every rank's blocks, and is the same
+    on all ranks.
     """
 
     def __init__(
@@ -204,7 +215,7 @@ class AlltoallvMove(Move):
         self._received_at = list(itertools.accumulate(received, initial=0))
 
     def between(self, sender: int, receiver: int, peer: int) -> Transfer:
-        """Of a transfer with another rank, only this rank's end is known."""
+        """Return a transfer of this rank. If the peer is another rank, only this rank's end is valid."""
         count = self._sent[receiver] if sender == self._rank else self._received[sender]
         span = Span(
             1,

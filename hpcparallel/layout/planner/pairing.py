@@ -1,4 +1,4 @@
-"""Which replica sends to which rank. Both ends work it out alone, and reach the same answer."""
+"""Decides which replica sends to which rank. Both ends work that out alone, with the same result."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,11 +13,11 @@ from .index_maps import IdentityMap, IndexMap
 class Pairing(ABC):
     @abstractmethod
     def sender(self, cell: Cell, receiver: int) -> int:
-        """The holder of source `cell` that serves `receiver`, which doesn't hold it."""
+        """Return the holder of source `cell` that sends to `receiver`, which doesn't hold that cell."""
 
     @abstractmethod
     def receivers(self, sender: int, cell: Cell) -> Iterator[tuple[Cell, int]]:
-        """The ranks that `sender` would serve, with their target cells. Some may need nothing."""
+        """Yield (target cell, rank) for the ranks that `sender` would serve. Some may need nothing."""
 
 
 def pair(source: Placement, target: Placement, index_map: IndexMap) -> Pairing:
@@ -31,7 +31,7 @@ def share_mesh(a: Placement, b: Placement) -> bool:
 
 
 class _RoundRobin(Pairing):
-    """The ranks that need a cell are numbered, and its holders take them in turn."""
+    """A pairing that numbers the ranks that need a cell, and gives them to its holders in turn."""
 
     def __init__(self, source: Placement, target: Placement, index_map: IndexMap) -> None:
         self.source, self.target, self.index_map = source, target, index_map
@@ -54,7 +54,7 @@ class _RoundRobin(Pairing):
 
 
 class _Nearest(Pairing):
-    """On one mesh, a rank is served by the replica that shares its coordinates on the replicating axes.
+    """A pairing within one mesh: the sender has the receiver's coordinates on the replicating axes.
 
     From Layout("x") to Layout("y"), that would leave all the sending to the diagonal. So where a
     replicating axis decides which cells a rank needs, it rotates: the next rank along is served by the
@@ -91,10 +91,10 @@ class _Nearest(Pairing):
         mine = list(grid.mesh.coords(sender) or ())
         if grid.cell_count <= self._count(self.rotating):
             return self._at_each_distance(mine)
-        return self._among_the_needy(mine, cell)
+        return self._from_target_cells(mine, cell)
 
     def _at_each_distance(self, mine: list[int]) -> Iterator[tuple[Cell, int]]:
-        """The inverse of `sender`: a holder serves one rank at each distance."""
+        """Yield the receivers by inverting `sender`: a holder serves one rank at each distance."""
         grid = self.source
         for distance in range(1, grid.cell_count):
             theirs = list(mine)
@@ -106,14 +106,17 @@ class _Nearest(Pairing):
             receiver = grid.mesh.rank_at(theirs)
             yield self.target.cell(receiver) or (), receiver
 
-    def _among_the_needy(self, mine: list[int], cell: Cell) -> Iterator[tuple[Cell, int]]:
-        """The same ranks, found from the target's side, where that is the shorter way."""
+    def _from_target_cells(self, mine: list[int], cell: Cell) -> Iterator[tuple[Cell, int]]:
+        """Yield the same ranks as `_at_each_distance`, by starting from the target cells that need the data.
+
+        This is quicker if the source has many cells.
+        """
         grid = self.source
         pinned = {axis: mine[axis] for axis in grid.spare_axes if axis not in self.rotating}
         free, replicas = self._count(self.cut_in_source), self._count(self.rotating)
         origin = grid.index_on(self.cut_in_source, mine)
-        needy = self.target.cells_touching(self.index_map.targets_of(grid.region(cell)), pinned)
-        for wanted in counted(needy, 10 + len(mine) + len(cell)):
+        cells = self.target.cells_touching(self.index_map.targets_of(grid.region(cell)), pinned)
+        for wanted in counted(cells, 10 + len(mine) + len(cell)):
             theirs = list(mine)
             self.target.move_to_cell(wanted, theirs)
             base = self._ahead(self.cut_in_both, mine, theirs) * free

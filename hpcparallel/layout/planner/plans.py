@@ -1,4 +1,4 @@
-"""Plan: everything that moves between two layouts."""
+"""`Plan`, which describes all that moves between two layouts."""
 
 import functools
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ class Plan(Immutable):
 
     def __init__(self, shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> None:
         self._freeze(shape=shape, src=src, dst=dst, new_shape=new_shape)
-        # First, so that an error quotes these, and no layout in between.
+        # Check these first, so that an error names the user's layouts and not an intermediate one.
         src.place(shape)
         dst.place(new_shape)
         self.__dict__["steps"] = steps_between(shape, src, dst, new_shape)
@@ -168,7 +168,7 @@ def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | N
 
 
 cached_plan = functools.lru_cache(maxsize=256)(Plan)
-"""For arguments that are already of the right types."""
+"""`plan` without its checks, for arguments that already have the right types."""
 
 
 def _by_peer(transfers: Iterable[Transfer]) -> list[Transfer]:

@@ -1,4 +1,4 @@
-"""A reshape as a mapping: dimensions that trade elements are flattened into one, on both sides."""
+"""A reshape as an index map. Dimensions that trade elements are flattened into one, on both sides."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from ..shapes import Shape
 from .index_maps import IdentityMap, IndexMap
 from .transfer import Product
 
-# Up to here, the intervals of a run are followed one by one, so that the ranks between them are skipped.
+# A run with up to this many intervals is followed interval by interval, which skips the ranks in between.
 _FEW_REPEATS = 256
 
 
@@ -37,7 +37,7 @@ class ReshapeMap(IndexMap):
 
 
 def matching_groups(shape: Shape, new_shape: Shape) -> list[tuple[slice, slice]]:
-    """Split both shapes into as many stretches of dimensions as have equal sizes."""
+    """Split both shapes into as many groups of dimensions as possible, with equal sizes in each pair."""
     groups = []
     old = new = 0
     if 0 not in shape:
@@ -51,7 +51,7 @@ def matching_groups(shape: Shape, new_shape: Shape) -> list[tuple[slice, slice]]
 
 
 def layout_after_reshape(layout: Layout, shape: Shape, new_shape: Shape) -> Layout:
-    """Keep each cut with its data, so that little or nothing moves."""
+    """Return a layout for the new shape that keeps each cut with its data, so that little moves."""
     if layout.boxes is not None:
         return layout if shape == new_shape else slabs(layout.mesh.ranks, len(new_shape))
     entries: list[object] = [None] * len(new_shape)
@@ -68,12 +68,14 @@ def layout_after_reshape(layout: Layout, shape: Shape, new_shape: Shape) -> Layo
 
 
 class _Flattening:
+    """One side of a reshape, with each of its `groups` of dimensions flattened into one."""
+
     def __init__(self, shape: Shape, groups: Sequence[slice]) -> None:
         self.shape, self.groups = shape, groups
         self._latest: tuple[Region, Region] | None = None
 
     def flatten(self, region: Region) -> Region:
-        # A rank matches its own region against each peer's in turn.
+        # The last result is cached, because a rank matches its own region against each peer's in turn.
         if self._latest is None or self._latest[0] != region:
             self._latest = (
                 region,
@@ -82,6 +84,7 @@ class _Flattening:
         return self._latest[1]
 
     def cover(self, flat: Region) -> Region:
+        """Return a region of the original shape that includes all of the flattened region `flat`."""
         return tuple(
             tuple({cover for run in runs for cover in _digit_cover(run, self.shape[group], dim)})
             for group, runs in zip(self.groups, flat, strict=True)
@@ -90,7 +93,7 @@ class _Flattening:
 
 
 def _flat_runs(region: Region, shape: Shape) -> Runs:
-    """The row-major positions of a region's elements, from the innermost dimension outwards."""
+    """Return the row-major positions of a region's elements, built from the innermost dimension out."""
     if not all(region):
         return ()
     flat, inner = interval(0, 1), 1
@@ -101,7 +104,7 @@ def _flat_runs(region: Region, shape: Shape) -> Runs:
 
 
 def _repeat(row: Runs, width: int, rows: Run) -> Iterator[Run]:
-    """`row`, once in each of `rows` of a matrix that is `width` wide."""
+    """Yield the runs of `row` once in each of `rows`, in a flattened matrix of `width` columns."""
     spend(1 + len(row) // 4)
     first = row[0]
     if size_of(row) == width:
@@ -119,7 +122,7 @@ def _repeat(row: Runs, width: int, rows: Run) -> Iterator[Run]:
 
 
 def _digit_cover(run: Run, shape: Shape, dim: int) -> Runs:
-    """Indices of dimension `dim` that include those of the flat positions in `run`."""
+    """Return indices of dimension `dim` that include those of the flat positions in `run`."""
     inner, extent = math.prod(shape[dim + 1 :]), shape[dim]
 
     def cover(start: int, stop: int) -> Runs:

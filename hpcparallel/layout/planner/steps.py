@@ -16,12 +16,12 @@ from .transfer import Transfer
 
 # With fewer ranks, a root's own messages are as fast as a Gather or a Scatter.
 MIN_RANKS_TO_GATHER = 32
-# Up to here, whoever has the data may as well send it to each copy.
+# For up to this many copies, sending the data to each directly is as good as a Bcast.
 _FEW_COPIES = 2
 
 
 def steps_between(shape: Shape, src: Layout, dst: Layout, new_shape: Shape) -> tuple[Move, ...]:
-    """At most a summation, then a move."""
+    """Return the moves of a plan: a summation, a move, or a summation and then a move."""
     source = src.place(shape)
     if (src, shape) == (dst, new_shape):
         return (Move(source, source),)
@@ -86,7 +86,10 @@ def _all_of(mesh: Mesh) -> SubMeshes:
 
 
 def _axes_changed(shape: Shape, src: Layout, dst: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The axes that stop and start cutting, if each dimension only merges its pieces or only divides them."""
+    """Return the mesh axes that stop cutting, and those that start.
+
+    Return None unless each dimension only merges its pieces or only divides them.
+    """
     source, target = src.place(shape), dst.place(shape)
     if not (isinstance(source, Grid) and isinstance(target, Grid) and share_mesh(source, target)):
         return None
@@ -112,7 +115,10 @@ def _pending_axes(layout: Layout) -> tuple[int, ...]:
 
 
 def at_origin(layout: Layout) -> Layout:
-    """As a target, a pending sum is its value at coordinate 0 of the pending axes."""
+    """Return the layout that a move fills for this target.
+
+    If it has a pending sum, the value goes to coordinate 0 of the pending axes.
+    """
     pending = _pending_axes(layout)
     if not pending:
         return layout.resolved()
@@ -124,7 +130,7 @@ def at_origin(layout: Layout) -> Layout:
 
 
 def _first_line(mesh: Mesh, axes: tuple[int, ...]) -> Sequence[int]:
-    """The ranks at coordinate 0 of all other axes. Where `axes` are neighbours, that is a slice."""
+    """Return the ranks at coordinate 0 of all axes but `axes`. If `axes` are adjacent, this is a slice."""
     submeshes = SubMeshes(mesh, axes)
     if axes and axes[-1] - axes[0] == len(axes) - 1:
         step = math.prod(mesh.shape[axes[-1] + 1 :])
@@ -134,7 +140,10 @@ def _first_line(mesh: Mesh, axes: tuple[int, ...]) -> Sequence[int]:
 
 
 def _scattered(shape: Shape, src: Layout, dst: Layout) -> Layout:
-    """Let the pending axes cut the dimension that has most to spare, by preference one that `dst` cuts."""
+    """Return the layout to reduce-scatter into.
+
+    The pending axes cut the dimension that can be divided furthest. In a tie, that is one that `dst` cuts.
+    """
     parts = math.prod(src.mesh.axes[name] for name in src.partial)
     local = src.local_shape(shape, src.mesh.ranks[0])
     dims = [dim for dim in range(len(shape)) if (cut := src.cut(dim)) is None or cut.is_plain]
@@ -153,7 +162,10 @@ class _InPlaceBcast(Move):
 
 
 def plan_replication(layout: Layout, shape: Shape) -> tuple[Layout, Move | None]:
-    """The layout to fill first, and any move that then fills the rest, within the same blocks."""
+    """Plan how to fill a replicated tensor: first one copy of each shard, then the others by a Bcast.
+
+    Return the layout of the first copies, and the move that fills the rest in place, or None.
+    """
     layout = at_origin(layout)
     if not isinstance(grid := layout.place(shape), Grid) or grid.copies(()) <= _FEW_COPIES:
         return layout, None

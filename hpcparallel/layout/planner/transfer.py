@@ -1,4 +1,4 @@
-"""What one rank passes to another, and how that is walked in memory."""
+"""What one rank passes to another, and where those elements lie in each rank's memory."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from ..shapes import Shape
 
 
 class LocalIndexer(NamedTuple):
-    """Local index `start + k * jump + j * step` for element j of interval k."""
+    """The local index `start + k * jump + j * step` of element j of interval k."""
 
     start: int
     jump: int
@@ -100,7 +100,7 @@ def _size_of(spans: Spans) -> int:
 
 
 def whole_transfer(peer: int, shape: Shape) -> Transfer:
-    """All of an array, to the same places in another."""
+    """Return the transfer of a whole array to the same places in another."""
     straight = LocalIndexer(0, 0, 1)
     return transfer_of(peer, tuple((Span(1, n, straight, straight),) if n else () for n in shape))
 
@@ -108,7 +108,7 @@ def whole_transfer(peer: int, shape: Shape) -> Transfer:
 def chunked(views: Iterable[View], limit: int) -> Iterator[list[View]]:
     """Group and split views into chunks of at most `limit` elements.
 
-    The cuts depend on the views' shapes alone, so the two ends of a transfer make the same ones.
+    The chunks depend only on the shapes of the views, so both ends of a transfer make the same ones.
     """
     chunk: list[View] = []
     room = limit

@@ -1,4 +1,4 @@
-"""The ONNX graph that computes one tile of a piece."""
+"""Builds the ONNX graph that computes one tile of a piece."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,9 @@ from .values import ValueTable
 
 
 class TileBuilder:
-    """Rules add nodes to it. They ask for tensors by global name and box, and get local names.
+    """The graph of one tile, to which rules add nodes.
+
+    They ask for a tensor by its name in the model and a box, and get a local name.
 
     Local names hold no positions, so tiles that differ only in where they lie have equal graphs.
     """
@@ -41,10 +43,11 @@ class TileBuilder:
         return local
 
     def provide(self, name: str, box: Box, local: str) -> None:
+        """Record that `local` holds this box of the tensor `name`."""
         self._parts[name].append((box, local))
 
     def take(self, name: str, box: Box | None = None) -> str:
-        """Part of a tensor, by default all of it."""
+        """Return the local name of a box of a tensor, by default all of it."""
         if not name:
             return ""
         if name not in self.values:
@@ -61,13 +64,13 @@ class TileBuilder:
         return local
 
     def take_by_name(self, name: str) -> None:
-        """Give a tensor its own name, by which a subgraph knows it."""
+        """Make a tensor available under its name in the model, by which a subgraph refers to it."""
         if name not in self._computed:
             self._nodes.append(helper.make_node("Identity", [self.take(name)], [name]))
             self._computed.add(name)
 
     def pick(self, name: str, dim: int, spans: Intervals, rows: Array) -> str:
-        """These rows of a tensor, in this order. They all lie in `spans`."""
+        """Return the local name of these `rows` of a tensor, in this order. They all lie in `spans`."""
         local = self.join([self.take(name, self.values[name].box(dim, span)) for span in spans], dim)
         held = np.concatenate([np.arange(*span) for span in spans])
         if np.array_equal(held, rows):
@@ -91,12 +94,12 @@ class TileBuilder:
         return parts[0] if len(parts) == 1 else self.add("Concat", *parts, axis=dim)
 
     def literal(self, numbers: Any, dtype: Any = np.int64) -> str:
-        """A few numbers that are part of the graph."""
+        """Add a few numbers as a constant of the graph, and return their local name."""
         self.constants[local := self._new_name()] = np.array(numbers, dtype)
         return local
 
     def table(self, array: Array) -> str:
-        """Numbers that differ from tile to tile, and so are fed to the graph."""
+        """Add numbers that differ from tile to tile as an input of the graph, and return their local name."""
         self.tables[local := self._new_name()] = np.array(array, order="C")
         self._inputs[local] = ValueInfo(array.shape, array.dtype)
         return local
@@ -107,7 +110,10 @@ class TileBuilder:
         return local
 
     def repeat(self, node: Node, inputs: Sequence[str], **changes: Any) -> list[str]:
-        """Add a node of the model on other inputs. An attribute that is changed to None is dropped."""
+        """Add a copy of one of the model's nodes, with other inputs.
+
+        An attribute that is changed to None is dropped.
+        """
         outputs = [name and self._new_name() for name in node.outputs]
         proto = onnx.NodeProto(
             name=f"{node.proto.name or node.writes[0]}#{self._count}",

@@ -1,6 +1,6 @@
-"""Parsing a model's file without its large weights, of which a rank may need only a share.
+"""Parses a model's file without its large weights, of which a rank may need only a share.
 
-protobuf can only parse all of a message, so this finds the fields, and hands it those that are small.
+protobuf can only parse a whole message. So this module finds the fields, and passes it the small ones.
 """
 
 import functools
@@ -14,7 +14,7 @@ from onnx import helper
 
 from ...layout.limits import MAX_DIMENSIONS
 
-# A message of 2 bytes takes some 200 once it is parsed.
+# A message of 2 bytes takes about 200 bytes of memory once it is parsed.
 MAX_PARTS = 1_000_000
 _COUNTS_AS = {"GraphProto": 10, "NodeProto": 10, "TensorProto": 10, "FunctionProto": 10, "AttributeProto": 3}
 _MAX_DEPTH = 100  # as in protobuf
@@ -25,7 +25,7 @@ _BYTES_FIELDS = (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_
 
 
 class _Field(NamedTuple):
-    """`number` is 0 unless its content is bytes or a message."""
+    """The byte offsets of a protobuf field. `number` is 0 unless its content is bytes or a message."""
 
     number: int
     start: int
@@ -34,7 +34,7 @@ class _Field(NamedTuple):
 
 
 def check_parts(data: memoryview) -> None:
-    """Raise ValueError unless the bytes are fields within fields, and few enough to be parsed."""
+    """Raise ValueError unless the bytes are properly nested fields, and few enough to be parsed."""
     count, pending = 0, [(_Field(0, 0, 0, len(data)), onnx.ModelProto.DESCRIPTOR, 0)]
     while pending:
         within, kind, depth = pending.pop()
@@ -50,7 +50,7 @@ def check_parts(data: memoryview) -> None:
 
 
 def parse_lazily(data: memoryview) -> tuple[onnx.ModelProto, dict[str, int]]:
-    """The model, and for each weight whose data it lacks, the offset of that."""
+    """Return the model without the data of its large weights, and the offset of each such weight's data."""
     model, offsets = onnx.ModelProto(), {}
     for graph in _fields_numbered(data, _Field(0, 0, 0, len(data)), model, model.GRAPH_FIELD_NUMBER):
         for weight in _fields_numbered(data, graph, model.graph, model.graph.INITIALIZER_FIELD_NUMBER):
@@ -76,7 +76,7 @@ def _fields_numbered(
     message: onnx.ModelProto | onnx.GraphProto | onnx.TensorProto,
     *numbers: int,
 ) -> Iterator[_Field]:
-    """Yields the fields with these numbers, and parses all others into `message`."""
+    """Yield the fields with these numbers, and parse all others into `message`."""
     start = within.content
     for field in _parts(data, within, message.DESCRIPTOR):
         if field.number in numbers:
@@ -87,7 +87,7 @@ def _fields_numbered(
 
 
 def _parts(data: memoryview, within: _Field, kind: Any) -> Iterator[_Field]:
-    """The fields of a message, less most of its numbers and short strings, which may be millions."""
+    """Yield the fields of a message, but skip most numbers and short strings, as there may be millions."""
     start, skip = within.content, _plain_fields(kind).match
     while (skipped := skip(data, start, within.stop)) and (start := skipped.end()) < within.stop:
         field = _field_at(data, start)
@@ -104,7 +104,10 @@ def _inner_kinds(kind: Any) -> dict[int, Any]:
 
 @functools.cache
 def _plain_fields(kind: Any) -> re.Pattern[bytes]:
-    """Matches a run of the fields with keys of one byte that are neither messages nor a weight's data."""
+    """Return a pattern for consecutive fields that have one-byte keys and can be skipped.
+
+    Those are the fields that are neither messages nor a weight's data.
+    """
     wanted = {*_inner_kinds(kind), *(_BYTES_FIELDS if kind.name == "TensorProto" else ())}
     short = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(128))
     values = {_VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]", _SIZED: short}
@@ -131,7 +134,7 @@ def _field_at(data: memoryview, start: int) -> _Field:
 
 
 def _varint_at(data: memoryview, start: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Return the value of the varint at `start`, and the offset after it."""
     if start < len(data) and data[start] < 128:
         return data[start], start + 1
     value = 0

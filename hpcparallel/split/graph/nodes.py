@@ -1,4 +1,4 @@
-"""An ONNX model as sorted nodes, apart from its weights."""
+"""An ONNX model as a sorted list of nodes, with its weights kept apart."""
 
 import functools
 import graphlib
@@ -24,7 +24,7 @@ MAX_NODES = 100_000
 
 class Node:
     def __init__(self, proto: onnx.NodeProto, aliases: Mapping[str, str]) -> None:
-        # A part of a parsed model would keep all of it in memory, weights included.
+        # Copy the node, because a reference into the parsed model would keep all its weights in memory.
         self.proto = proto = onnx.NodeProto.FromString(proto.SerializeToString())
         proto.input[:] = [aliases.get(name, name) for name in proto.input]
         self.op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
@@ -41,7 +41,7 @@ class Node:
         return value.decode() if isinstance(value, bytes) else value
 
     def input(self, position: int) -> str:
-        """The name of an input, which is empty if it is left out."""
+        """Return the name of an input, which is empty if the input is left out."""
         return self.inputs[position] if position < len(self.inputs) else ""
 
     def __str__(self) -> str:
@@ -76,7 +76,7 @@ class Graph:
                 proto = onnx.inliner.inline_local_functions(proto)
             self._opsets = {entry.domain: entry.version for entry in proto.opset_import}
             self.opset = self._opsets.get("", self._opsets.get("ai.onnx", 0))
-            self._ir_version = max(proto.ir_version, 4)  # before that, a weight had to be an input too
+            self._ir_version = max(proto.ir_version, 4)  # before version 4, a weight had to be an input too
             self.inputs = [
                 _input_spec(info) for info in proto.graph.input if info.name not in self.weights.values
             ]
@@ -93,7 +93,7 @@ class Graph:
         constants: Mapping[str, Array],
         outputs: Iterable[str],
     ) -> onnx.ModelProto:
-        """A model with this one's operator sets. The data of large constants is left out of it."""
+        """Build a model with this one's operator sets. The data of large constants is left out of it."""
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
             for name, value in inputs.items()
@@ -109,7 +109,7 @@ class Graph:
         return helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version)
 
     def outline(self) -> onnx.ModelProto:
-        """The whole model with its large weights as inputs: enough for ONNX Runtime to find its faults."""
+        """Return the whole model with its large weights as inputs, which lets ONNX Runtime check it."""
         inputs: dict[str, ValueInfo | InputSpec] = {spec.name: spec for spec in self.inputs}
         constants = {}
         for name, value in self.weights.values.items():
@@ -136,7 +136,10 @@ class Graph:
         ]
 
     def _sorted(self, nodes: Sequence[Node]) -> list[Node]:
-        """The nodes that lead to an output, each after those that it reads, else in the file's order."""
+        """Return the nodes that lead to an output, in topological order.
+
+        Where there is a choice, they keep the file's order.
+        """
         given = {spec.name for spec in self.inputs} | self.weights.values.keys()
         writers: dict[str, int] = {}
         for place, node in enumerate(nodes):
@@ -197,7 +200,7 @@ def _input_spec(info: onnx.ValueInfoProto) -> InputSpec:
     _require_numbers(info)
     tensor = info.type.tensor_type
     shape = tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim)
-    # Unnamed extents must not pass for one and the same.
+    # Number the unnamed extents, or they would be taken to be equal.
     shape = tuple(f"?{place}" if extent == "?" else extent for place, extent in enumerate(shape))
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     return InputSpec(info.name, dtype, shape if tensor.HasField("shape") else None)
@@ -209,7 +212,10 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def _count_nodes(model: onnx.ModelProto) -> int:
-    """A few functions that each call the next one twice stand for billions of nodes."""
+    """Count the nodes that the model has once its functions are inlined, without inlining them.
+
+    A few functions that each call the next one twice can stand for billions of nodes.
+    """
     bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
 
     @functools.cache
@@ -230,7 +236,7 @@ def _count_nodes(model: onnx.ModelProto) -> int:
 
 
 def _captured(node: onnx.NodeProto) -> Iterator[str]:
-    """What the branches of an If or the body of a Loop read from the graph around them."""
+    """Yield the names that the branches of an If or the body of a Loop read from the outer graph."""
     for graph in _subgraphs(node):
         own = {"", *(name for inner in graph.node for name in inner.output)}
         own.update(info.name for info in graph.input)

@@ -24,7 +24,7 @@ _PROVIDERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     ),
     "ascend": ("CANNExecutionProvider", "onnxruntime-cann", {}),
 }
-_ONLY_FATAL = 4  # failures come back as exceptions, so the log would only repeat them on every rank
+_ONLY_FATAL = 4  # failures are raised, so a log would only repeat them on every rank
 
 
 class SessionConfig:
@@ -46,7 +46,10 @@ class SessionConfig:
 
 
 class Session:
-    """`constants` are those that `Graph.model_of` was given, and `what` names the model in errors."""
+    """An ONNX Runtime session for one model.
+
+    `constants` are the ones that `Graph.model_of` was given, and `what` names the model in errors.
+    """
 
     def __init__(
         self, config: SessionConfig, model: onnx.ModelProto, constants: Mapping[str, Array], what: str
@@ -74,7 +77,7 @@ class Session:
             )
         self._run_options = onnxruntime.RunOptions()
         self._run_options.log_severity_level = _ONLY_FATAL
-        if config.device.startswith("cuda"):  # there, each session has an arena of its own
+        if config.device.startswith("cuda"):  # on CUDA, each session has an arena of its own
             self._run_options.add_run_config_entry(
                 "memory.enable_memory_arena_shrinkage", f"gpu:{config.settings['device_id']}"
             )
@@ -117,7 +120,7 @@ def _options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = _ONLY_FATAL
-    options.enable_mem_pattern = False  # a second run would allocate everything again, in one block
+    options.enable_mem_pattern = False  # with it, a second run would allocate everything again
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.add_session_config_entry("session.force_spinning_stop", "1")  # the next session needs the cores
     return options
@@ -125,9 +128,12 @@ def _options(threads: int) -> Any:
 
 @functools.cache
 def _share_an_arena() -> None:
-    """Sessions run one after another, so one tile's worth of memory serves them all."""
+    """Register one memory arena for all sessions.
+
+    They run one after another, so one tile's memory serves them all.
+    """
     memory = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
-    with contextlib.suppress(RuntimeError):  # the program has registered one, which does as well
+    with contextlib.suppress(RuntimeError):  # the program has registered its own, which is just as good
         onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))

@@ -1,4 +1,4 @@
-"""What is known of a graph's tensors once the shapes of its inputs are."""
+"""What is known of a graph's tensors once the shapes of its inputs are known."""
 
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ from .nodes import MAX_INLINE_BYTES, Graph, Node
 
 
 class ValueTable(dict[str, ValueInfo]):
-    """By name. A tensor whose shape depends on the data is missing."""
+    """The shape and dtype of each tensor, by name. A tensor whose shape depends on the data is missing."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.weights.values)
@@ -29,16 +29,23 @@ class ValueTable(dict[str, ValueInfo]):
         return array if box is None else part_of(array, self[name].box(), box)
 
     def fix(self, name: str, array: Array) -> None:
+        """Record that a tensor is the constant `array`."""
         self[name], self._folded[name] = ValueInfo(array.shape, array.dtype), array
 
     def declare(self, name: str, value: ValueInfo) -> None:
-        """A tensor without elements has nothing to compute, so it counts as a constant."""
+        """Record a tensor's shape and dtype.
+
+        One without elements needs no computing, so it becomes a constant.
+        """
         self[name] = value
         if not value.nbytes:
             self.fix(name, np.empty(value.shape, value.dtype))
 
     def inferred(self, node: Node) -> list[ValueInfo] | None:
-        """What ONNX says that a node writes, if it can tell. Raises its InferenceError."""
+        """Return the outputs of a node as ONNX infers them, or None if it can't.
+
+        This may raise InferenceError.
+        """
         small = {
             name: self.constant(name)
             for name in node.reads
@@ -58,7 +65,7 @@ def _static(info: onnx.ValueInfoProto) -> ValueInfo | None:
     if not all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim):
         return None
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    # NumPy's own kinds are those that can pass in and out of a session.
+    # Only NumPy's built-in dtypes can pass in and out of a session.
     return (
         ValueInfo(tuple(dim.dim_value for dim in tensor.shape.dim), dtype) if dtype.isbuiltin == 1 else None
     )

@@ -24,7 +24,7 @@ _MAX_SPARSE_BYTES = 256 << 20
 
 
 class _WeightLocation(NamedTuple):
-    """Where a weight is in a file, with the file's size and time."""
+    """The place of a weight in a file, with the file's size and modification time."""
 
     path: Path
     offset: int
@@ -36,7 +36,7 @@ class _WeightLocation(NamedTuple):
                 f"{self.path} has changed since the model was loaded, and this rank needs weights from it.\n"
                 "Make a new SplitModel."
             )
-        if not value.nbytes:  # which can't be mapped
+        if not value.nbytes:  # an empty array can't be mapped
             return np.empty(*value)
         with _reading(str(self.path)):
             flat = np.memmap(self.path, value.dtype, "r", self.offset, (math.prod(value.shape),))
@@ -44,7 +44,7 @@ class _WeightLocation(NamedTuple):
 
 
 class ModelSource:
-    """Where a model comes from: a path, its bytes or a ModelProto."""
+    """The origin of a model: a path, its bytes or a ModelProto."""
 
     def __init__(self, model: Any) -> None:
         self._data = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
@@ -57,7 +57,7 @@ class ModelSource:
         self.name = str(model) if isinstance(self._data, Path) else "The model"
         self.folder = self._data.parent if isinstance(self._data, Path) else Path.cwd()
         self.files = {self._data} if isinstance(self._data, Path) else set()
-        """Its own, and those of the weights that have been found."""
+        """The model's own file, and the weight files that have been found so far."""
         self.left: dict[str, _WeightLocation] = {}
         """The weights whose data `parse` leaves in the file."""
         if isinstance(self._data, bytes):
@@ -92,7 +92,10 @@ class ModelSource:
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[None]:
-        """onnx and protobuf raise errors of many kinds at bytes that make no sense."""
+        """Turn errors within the block into CorruptionError.
+
+        onnx and protobuf raise many kinds of error on damaged bytes.
+        """
         try:
             yield
         except (Error, MemoryError):
@@ -102,7 +105,7 @@ class ModelSource:
 
 
 class Weights:
-    """The constants of a model. What a rank has let go of is read again if another shape calls for it."""
+    """The constants of a model. Parts that a rank has dropped are read again if another shape needs them."""
 
     def __init__(self, source: ModelSource, model: onnx.ModelProto) -> None:
         self._source = source
@@ -116,7 +119,7 @@ class Weights:
         return sum(array.nbytes for parts in self._held.values() for _, array in parts)
 
     def read(self, name: str, box: Box | None = None) -> Array:
-        """Part of a weight, which may be a view of what is held."""
+        """Return part of a weight, which may be a view of what this rank holds."""
         value = self.values[name]
         box = value.box() if box is None else box
         for held, array in self._held.get(name, ()):
@@ -128,8 +131,8 @@ class Weights:
         return np.array(part_of(self._stored[name].mapped(value), value.box(), box), order="C")
 
     def keep(self, boxes: Mapping[str, Sequence[Box]]) -> None:
-        """Of the weights that are named, hold these boxes and no more."""
-        for name, wanted in boxes.items():  # first, as reading the model again brings back every weight
+        """Hold only these boxes of the named weights."""
+        for name, wanted in boxes.items():  # do this first, as parsing again brings back every weight
             if name not in self._stored:
                 for box in wanted:
                     self.read(name, box)
@@ -181,7 +184,7 @@ class Weights:
 
 
 def _constants_of(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """Initializers and the tensors of Constant nodes."""
+    """Yield the initializers and the tensors of Constant nodes, by name."""
     yield from ((tensor.name, tensor) for tensor in graph.initializer)
     for node in graph.node:
         if node.op_type == "Constant" and not node.domain and node.attribute[0].name == "value":

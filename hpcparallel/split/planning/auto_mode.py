@@ -1,4 +1,4 @@
-"""The schedule for an input, and the mode that `auto` picks."""
+"""Makes the schedule for an input, and picks the mode for `auto`."""
 
 from collections.abc import Iterator
 
@@ -8,14 +8,14 @@ from .schedule import Domain, Schedule, search_pieces
 from .settings import Settings
 from .tracing import Trace
 
-# A mode is passed over if its busiest rank has this many times the work that it has in another.
+# A mode is rejected if its busiest rank has this many times the work of the busiest rank in another mode.
 _UNEVEN = 1.2
-# Nor is a saving of memory worth this many times the time, as long as the quicker mode fits.
+# A mode that saves memory is rejected if it takes this many times as long as another mode that fits.
 _SLOWER = 1.5
 
 
 def cuts_for(trace: Trace, settings: Settings) -> Iterator[CutDims]:
-    """Those of the mode, or for `auto` those of each mode, in the order that settles a tie."""
+    """Return the cuts of the chosen mode, or for `auto` those of every mode. An earlier one wins a tie."""
     modes = ("N", "H", "W", "COUT", "CIN") if settings.mode == "auto" else (settings.mode,)
     return (CutDims(trace, mode, len(settings.rates)) for mode in modes)
 
@@ -36,6 +36,7 @@ def schedule_for(trace: Trace, settings: Settings) -> Schedule:
 
 
 def evenest(schedules: list[Schedule]) -> list[Schedule]:
+    """Return the schedules whose busiest rank has not much more work than in the best of them."""
     work = [_busiest(schedule) for schedule in schedules]
     return [schedule for schedule, own in zip(schedules, work, strict=True) if own <= _UNEVEN * min(work)]
 
@@ -49,12 +50,12 @@ def _traffic(schedule: Schedule) -> int:
 
 
 def _samples(schedule: Schedule) -> set[int]:
-    """The rank with the largest share, and one with two neighbours."""
+    """Return two typical ranks: the one with the largest share, and one with two neighbours."""
     return {schedule.settings.fastest, min(1, len(schedule.settings.rates) - 1)}
 
 
 def _busiest(schedule: Schedule) -> float:
-    """The time that the operators take if each waits for its slowest rank, without any overlap."""
+    """Return the time that the operators take if each waits for its slowest rank, not counting overlap."""
     rates, total = schedule.settings.rates, 0.0
     for rule, rows in schedule.domain.rules.items():
         slowest = max(length(share) / rate for share, rate in zip(schedule.shares(rows), rates, strict=True))

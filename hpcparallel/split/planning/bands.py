@@ -1,4 +1,4 @@
-"""Running a spatially local model on one band of its output after another."""
+"""Divides the output of a spatially local model into bands, which run one after another."""
 
 import math
 from collections.abc import Iterator
@@ -10,13 +10,17 @@ from .schedule import Domain, Schedule, search_pieces
 from .settings import CHANNEL_MODES, Settings
 from .tracing import Trace
 
-# A rank's part of a band's inputs and outputs. Bands grow from this while that saves enough overlap.
+# The bytes of a band's inputs and outputs on one rank, at first. Bands are then made larger for as long as
+# that saves enough overlap.
 _FIRST_BYTES = 32 << 20
 _WORTHWHILE = 0.95
 
 
 class Bands(NamedTuple):
-    """`typical` is the schedule of the middle band, whose pieces all bands use."""
+    """A division into `number` bands.
+
+    `typical` is the schedule of the middle band, whose pieces all bands use.
+    """
 
     number: int
     typical: Schedule
@@ -31,7 +35,7 @@ class Bands(NamedTuple):
 
 
 def bands_for(whole: Schedule) -> Bands | None:
-    """The bands to run in place of `whole`, if there are any that do as well."""
+    """Return the bands to run in place of `whole`, or None if no bands are as good."""
     bands = _best(whole.cuts.trace, whole.settings)
     # A classifier is local along its batch, but `auto` cuts a few large images by their rows.
     if bands and not whole.domain.is_local and peak_memory(whole) <= max(whole.settings.memory, bands.memory):
@@ -40,7 +44,7 @@ def bands_for(whole: Schedule) -> Bands | None:
 
 
 def _best(trace: Trace, settings: Settings) -> Bands | None:
-    """None unless some rows of each output need only some rows of the inputs."""
+    """Return the best bands, or None unless some rows of each output need only some rows of the inputs."""
     computed = {name for rule in trace.rules for name in rule.node.writes}
     if not computed.issuperset(trace.graph.outputs):
         return None
@@ -53,7 +57,7 @@ def _best(trace: Trace, settings: Settings) -> Bands | None:
         return None
     least = min(bands.memory for bands in found.values())
     room = max(least, min(settings.memory, 2 * least + settings.tile_budget))
-    # Of those that do, the outermost dimension is the quickest to read.
+    # Of the candidates that fit, take the first, because the outermost dimension is the quickest to read.
     return found[evenest([schedule for schedule, bands in found.items() if bands.memory <= room])[0]]
 
 

@@ -1,4 +1,4 @@
-"""Which dimension of each operator a mode cuts."""
+"""Decides which dimension of each operator a mode cuts."""
 
 import math
 
@@ -7,7 +7,10 @@ from .tracing import Trace
 
 
 class CutDims:
-    """Convolutions and pooling give a mode its meaning. Other operators carry on their inputs' cut."""
+    """The dimension that a mode cuts in each operator and tensor.
+
+    Convolutions and pooling give the mode its meaning. Other operators keep the cut of their inputs.
+    """
 
     def __init__(self, trace: Trace, mode: str | None, ranks: int) -> None:
         self.trace, self.values, self.mode, self._ranks = trace, trace.values, mode, ranks
@@ -33,7 +36,10 @@ class CutDims:
             self.stored.setdefault(name, dim_of(mode, ndim) if mode and ndim else None)
 
     def _wanted_dims(self) -> dict[str, int]:
-        """The cut that the next convolution would like, followed back through transposes and the like."""
+        """Return, for each tensor, the dimension that the next convolution wants cut.
+
+        That is traced back through transposes and the like.
+        """
         wanted: dict[str, int] = {}
         for rule in reversed(self.trace.rules):
             dim = rule.natural_dim(self.mode) if self.mode else None
@@ -64,13 +70,13 @@ class CutDims:
         if wanted in possible and not was_cut:
             return wanted
         self.changes[rule] = was_cut[0] if was_cut else None
-        # The first dimension that keeps all ranks busy, unless the next convolution wants another.
+        # Take the first dimension that keeps all ranks busy, unless the next convolution wants another.
         return max(
             possible, key=lambda dim: (min(shape[dim], max(self._ranks, 2)), dim == wanted), default=None
         )
 
     def _carried(self, rule: Rule, dim: int) -> int:
-        """How many elements of the inputs are already cut as they would be for `dim`."""
+        """Return how many elements of the inputs are already cut as they would be for `dim`."""
         return sum(
             math.prod(self.values[name].shape)
             for position, name, source in rule.reads(dim)

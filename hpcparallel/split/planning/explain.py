@@ -1,4 +1,4 @@
-"""A schedule in words."""
+"""Describes a schedule as text."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Where chains of operators end, and halos are exchanged.
+"""Decides where each piece ends, which is where halos are exchanged.
 
 A longer piece recomputes more overlap. A shorter one stores a tensor, and sends its halos. This finds the
 quickest sequence of pieces that fits in memory.
@@ -14,22 +14,22 @@ from .cut_dims import CutDims
 from .receptive_field import CostEstimate
 from .settings import CHANNEL_MODES, Settings
 
-# Times, as the multiply-adds that a core does meanwhile: about 50 in a nanosecond.
+# Times are counted in the multiply-adds that a core could do meanwhile, about 50 in a nanosecond.
 _PIECE, _TILE = 2e7, 2e6
 _BYTE_WRITTEN, _BYTE_READ, _BYTE_RECEIVED = 60, 30, 50
 
-_MAX_PIECE_LENGTH = 200  # operators; it keeps the search linear in the size of the model
+_MAX_PIECE_LENGTH = 200  # in operators; this keeps the search linear in the model's size
 
-# Whoever sets the tile wants little memory, so only plans near the smallest are then considered.
+# A user who sets `tile` wants little memory, so only plans near the smallest are then considered.
 _NEAR_FACTOR, _NEAR_BYTES = 1.25, 32 << 20
 
 
 class Piece(NamedTuple):
     rules: tuple[Rule, ...]
     exports: dict[Rule, list[str]]
-    """What later pieces or the caller read."""
+    """The tensors that later pieces or the caller read."""
     releases: list[str]
-    """What nothing reads after this piece."""
+    """The tensors that nothing reads after this piece."""
 
     def __str__(self) -> str:
         return " to ".join(str(rule.node) for rule in dict.fromkeys((self.rules[0], self.rules[-1])))
@@ -42,7 +42,7 @@ class _Candidate(NamedTuple):
 
 
 class PieceSearch:
-    """`domain` has the rows of each rule that all ranks together compute."""
+    """A search for the best `pieces`. `domain` has the rows of each rule that all ranks together compute."""
 
     def __init__(
         self, cuts: CutDims, settings: Settings, domain: dict[Rule, Intervals], resident: int
@@ -65,7 +65,7 @@ class PieceSearch:
         self.pieces = [self._piece(option.start, end) for option, end in chosen]
 
     def _barrier(self, rule: Rule) -> int:
-        """The last rule before this one that can't be in the same piece, or -1."""
+        """Return the position of the last earlier rule that can't be in the same piece, or -1."""
         cuts, dim, barrier = self._cuts, self._cuts.dims[rule], -1
         for _, name, source in rule.reads(dim):
             if (at := self._writers.get(name)) is None:
@@ -86,7 +86,7 @@ class PieceSearch:
         return self._barriers[at] >= 0 or (rule.has_neighbours and self._cuts.mode is not None)
 
     def _bytes_held(self, resident: int) -> list[int]:
-        """What a rank stores as each rule is about to run, if a piece starts there."""
+        """Return, for each rule, the bytes that a rank stores if a piece starts there."""
         changes = [0] * (len(self._rules) + 2)
         for name, at in self._writers.items():
             if name in self._cuts.values and name in self._last_reads:
@@ -129,7 +129,10 @@ class PieceSearch:
     def _best(
         self, combine: Callable[[float, _Candidate], float]
     ) -> tuple[float, list[tuple[_Candidate, int]]]:
-        """The least that `combine` makes of a sequence of pieces, and those pieces with their ends."""
+        """Find the sequence of pieces with the lowest cost, where `combine` adds one piece to a cost.
+
+        Return that cost, and the pieces with their ends.
+        """
         costs, last = {0: 0.0}, {}
         for end, options in self._options.items():
             costs[end], last[end] = min((combine(costs[option.start], option), option) for option in options)
@@ -141,7 +144,8 @@ class PieceSearch:
 
     def _exports(self, rule: Rule, end: int) -> list[str]:
         later = (name for name in rule.node.writes if self._last_reads.get(name, -1) >= end)
-        return [name for name in later if not self._cuts.values.is_constant(name)]  # as an empty result is
+        # An empty result is a constant.
+        return [name for name in later if not self._cuts.values.is_constant(name)]
 
     def _piece(self, start: int, end: int) -> Piece:
         rules = tuple(self._rules[start:end])

@@ -1,4 +1,4 @@
-"""Working backwards from some output rows to the rows that they need, and to what those cost."""
+"""Works backwards from some output rows to the rows that they need, and to what those cost."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,10 @@ from .settings import Settings
 
 
 class ReceptiveField:
-    """Takes rules last to first. `needs` is what those taken so far read from outside."""
+    """The rows that some rules compute and read.
+
+    `step` adds the rules from last to first. `needs` is what the rules so far read from outside.
+    """
 
     def __init__(self, cuts: CutDims) -> None:
         self._cuts, self._values = cuts, cuts.values
@@ -19,15 +22,18 @@ class ReceptiveField:
         self.work = 0.0
         self.read = self.written = self._peak = 0
         self.is_local = True
-        """Whether no rule so far had to give all its rows because they were read along another dimension."""
+        """False once a rule must compute all its rows, because its result is read along another dimension."""
 
     @property
     def memory(self) -> int:
-        """About the most bytes that a session holds to run all this at once."""
+        """An estimate of the most bytes that a session holds to run all these rules at once."""
         return self._peak + max(self.read, self.written)
 
     def step(self, rule: Rule, target: Intervals = ()) -> None:
-        """`target` is what the rule must compute besides what later ones need of it."""
+        """Add the next earlier rule.
+
+        `target` has the rows that it must compute, beside those that later rules need.
+        """
         dim, values = self._cuts.dims[rule], self._values
         extent, rows, freed = rule.extent(dim), list(target), 0
         for name in rule.node.writes:
@@ -68,7 +74,10 @@ def receptive_field(cuts: CutDims, rules: Sequence[Rule], targets: dict[Rule, In
 
 
 class CostEstimate:
-    """The costs of a rank's share in any number of tiles, from those of the share and of one row."""
+    """The costs of a rank's share in any number of tiles.
+
+    They are interpolated between the costs of the whole share and of one row.
+    """
 
     def __init__(self, cuts: CutDims, settings: Settings) -> None:
         self.share, self._row, self._settings = ReceptiveField(cuts), ReceptiveField(cuts), settings

@@ -19,14 +19,17 @@ from .settings import Settings
 
 
 class Halo(NamedTuple):
-    """At most one box for each rank, and a move into it from each placement that holds the tensor."""
+    """Rows that the ranks must fetch: at most one box for each rank.
+
+    `moves` has a move into the boxes from each placement that holds the tensor.
+    """
 
     boxes: dict[int, Box]
     moves: list[Move]
 
 
 class Usage(NamedTuple):
-    """What a piece costs a rank, in bytes."""
+    """The bytes that a piece costs one rank."""
 
     received: int
     weights: int
@@ -48,7 +51,7 @@ class Domain:
             name: ((0, trace.values[name].extent(cuts.stored[name])),) for name in trace.inputs
         }
         self.is_local = field.is_local and all(cuts.dims[rule] not in (None, SUM) for rule in trace.rules)
-        if bands == 1:  # rows that nothing reads keep their place, so that a tensor has a plain layout
+        if bands == 1:  # keep unread rows too, so that each tensor has a plain layout
             self.rules = {rule: ((0, rule.extent(cuts.dims[rule])),) for rule in trace.rules}
             return
         for name in trace.inputs:
@@ -66,6 +69,8 @@ def search_pieces(cuts: CutDims, settings: Settings, domain: Domain) -> PieceSea
 
 
 class Schedule:
+    """The rows, tiles, halos and costs of every rank, for each of `pieces`."""
+
     def __init__(self, cuts: CutDims, settings: Settings, domain: Domain, pieces: Sequence[Piece]) -> None:
         self.cuts, self.values, self.settings = cuts, cuts.values, settings
         self.domain, self.pieces = domain, pieces
@@ -77,7 +82,7 @@ class Schedule:
         self.placements = functools.cache(self._placements)
 
     def layout(self, name: str) -> Layout:
-        """Where an input is best given, and where a result is left."""
+        """Return the layout in which an input is best given, or in which a result is left."""
         if name in self.cuts.replicated or self.values.is_constant(name):
             return Layout(line_of(self.settings.ranks))
         return self.settings.layout(self.cuts.stored[name])
@@ -86,13 +91,13 @@ class Schedule:
         return {rule: self.shares(self.domain.rules[rule])[rank] for rule in self.pieces[piece].exports}
 
     def summation(self, name: str) -> Plan:
-        """From each rank's addend to its share of the sum."""
+        """Return the plan from each rank's addend to its share of the sum."""
         return plan(
             self.values[name].shape, Layout(line_of(self.settings.ranks), partial="x"), self.layout(name)
         )
 
     def weights(self, piece: int, rank: int) -> dict[str, list[Box]]:
-        """The boxes of constants that a rank needs."""
+        """Return the boxes of constants that a rank needs."""
         found: dict[str, dict[Box, None]] = {}
         for rule, spans in self.estimate(piece, rank).share.spans.items():
             for span in spans:
@@ -101,7 +106,7 @@ class Schedule:
         return {name: list(boxes) for name, boxes in found.items()}
 
     def usage(self, rank: int) -> list[Usage]:
-        """For each piece, with the inputs given where they are best."""
+        """Return a rank's costs for each piece, if the inputs are given in their best layouts."""
         pieces, values = range(len(self.pieces)), self.values
         weights = [
             sum(
@@ -111,7 +116,7 @@ class Schedule:
             )
             for each in (self.weights(piece, rank).items() for piece in pieces)
         ]
-        # Each session has its own copy of the weights, and the first, middle and last tiles one session each.
+        # Each session has its own copy of the weights. The first, middle and last tiles each have a session.
         kept = sum(weights[piece] * (1 + min(self.estimate(piece, rank).tiles, 3)) for piece in pieces)
         stored, result = {name: self._stored(name, rank) for name in self.cuts.trace.inputs}, []
         for piece in pieces:
@@ -145,7 +150,7 @@ class Schedule:
         return estimate
 
     def _tiles(self, piece: int, rank: int) -> list[tuple[Intervals, ...]]:
-        """For each tile, its rows of each of the piece's exports."""
+        """Return, for each tile, its rows of each of the piece's exports."""
         estimate, targets = self.estimate(piece, rank), self.targets(piece, rank)
         if not (rows := estimate.rows):
             return []
@@ -161,7 +166,10 @@ class Schedule:
         ]
 
     def _period(self, piece: int) -> int:
-        """Tiles that lie a multiple of this apart meet every stride alike, and so can share a session."""
+        """Return the period of a piece's strides.
+
+        Tiles that lie a multiple of it apart have equal graphs, and so can share a session.
+        """
         rules, exports, _ = self.pieces[piece]
         extents = {rule: rule.extent(self.cuts.dims[rule]) for rule in rules}
         finest = max(map(extents.__getitem__, exports))
@@ -169,7 +177,7 @@ class Schedule:
         return 1 << max(round(math.log2(finest / coarsest)), 0)
 
     def _needs(self, piece: int) -> dict[tuple[str, int | None], tuple[Intervals, ...]]:
-        """The rows that each rank reads of a tensor, by its name and the dimension that they lie along."""
+        """Return the rows that each rank reads, by the tensor's name and the dimension of the rows."""
         ranks = self.settings.ranks
         found: dict[tuple[str, int | None], list[Intervals]] = {}
         for rank in ranks:
@@ -180,7 +188,7 @@ class Schedule:
         return {key: tuple(spans) for key, spans in found.items()}
 
     def _placements(self, name: str) -> tuple[Placement, ...]:
-        """Where the ranks hold a tensor: one placement for each span of its domain."""
+        """Return where the ranks hold a tensor: one placement for each interval of its domain."""
         value, dim, writer = self.values[name], self.cuts.stored[name], self._writers.get(name)
         rows = self.domain.rules[writer] if writer else self.domain.inputs[name]
         if rows == ((0, value.extent(dim)),) or (writer and self.cuts.dims[writer] == SUM):
@@ -193,7 +201,7 @@ class Schedule:
 
 
 def box_of(placement: Placement, rank: int) -> Box | None:
-    """What a rank holds, if that is one box with elements."""
+    """Return what a rank holds if that is one box with elements, and otherwise None."""
     region = placement.region_of(rank)
     if region is None or not all(
         len(runs) == 1 and runs[0].size == runs[0].stop - runs[0].start for runs in region
@@ -203,7 +211,7 @@ def box_of(placement: Placement, rank: int) -> Box | None:
 
 
 def whole_rows(placement: Placement, rank: int, dim: int | None) -> Interval | None:
-    """The rows along `dim` that a rank holds, if it holds them entirely and nothing else."""
+    """Return the rows along `dim` that a rank holds, or None unless its shard is exactly such rows."""
     if (box := box_of(placement, rank)) is None:
         return None
     if any(span != (0, placement.shape[each]) for each, span in enumerate(box) if each != dim):
@@ -212,6 +220,7 @@ def whole_rows(placement: Placement, rank: int, dim: int | None) -> Interval | N
 
 
 def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: Intervals) -> Intervals:
+    """Return the `needed` rows that a rank doesn't hold whole."""
     for source in sources:
         if rows := whole_rows(source, rank, dim):
             needed = without(needed, rows)
@@ -222,7 +231,7 @@ def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: In
 def halos(
     sources: tuple[Placement, ...], value: ValueInfo, dim: int | None, needs: tuple[Intervals, ...]
 ) -> list[Halo]:
-    """What the ranks need beyond the whole rows that they hold, which they use where they lie."""
+    """Return what the ranks must fetch. The whole rows that a rank already holds are used in place."""
     slots: list[dict[int, Box]] = []
     for rank, needed in enumerate(needs):
         spans = lacking(sources, rank, dim, needed)

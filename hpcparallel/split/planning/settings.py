@@ -1,4 +1,4 @@
-"""What all ranks of a split agree on, and the shares that follow from it."""
+"""The settings that all ranks of a split model agree on, and the shares that follow from them."""
 
 import math
 import numbers
@@ -14,7 +14,7 @@ from ..intervals import Intervals, length, portion
 MODES = ("N", "H", "W", "CIN", "COUT", "auto", None)
 CHANNEL_MODES = ("CIN", "COUT")
 
-# Larger tiles are no faster, as what they recompute is already a few per cent.
+# Larger tiles are no faster, because at this size they recompute only a few per cent.
 _TILE_BUDGET = 128 << 20
 
 
@@ -36,7 +36,7 @@ class Settings:
 
     @property
     def fastest(self) -> int:
-        """The rank that runs what isn't cut. It is also the one that gets a lone row."""
+        """The rank with the highest rate. It runs what isn't cut, and gets the row if there is only one."""
         return self.rates.index(max(self.rates))
 
     def layout(self, dim: int | None) -> Layout:
@@ -46,13 +46,13 @@ class Settings:
         return Layout(line_of(self.ranks), *[None] * dim, cut)
 
     def shares(self, rows: Intervals) -> list[Intervals]:
-        """Each rank's part of `rows`."""
+        """Return each rank's part of `rows`."""
         placement = self.layout(0).place((length(rows),))
         runs = [(placement.region_of(rank) or ((),))[0] for rank in self.ranks]
         return [portion(rows, own[0].start, own[-1].stop) if own else () for own in runs]
 
     def typical_share(self, rows: Intervals) -> Intervals:
-        """The largest share, with as many neighbours as a rank can have."""
+        """Return a share of the largest size, placed where it has as many neighbours as a rank can have."""
         total = length(rows)
         size = min(total, math.ceil(total * max(self.rates) / sum(self.rates)))
         first = (total - size) // 2 if len(self.rates) > 2 else 0

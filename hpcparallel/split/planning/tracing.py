@@ -1,4 +1,4 @@
-"""Following the shapes of the inputs through a graph, and working out all that depends on them alone."""
+"""Follows the input shapes through a graph, and folds all that depends only on shapes and constants."""
 
 import math
 from collections.abc import Mapping
@@ -13,13 +13,16 @@ from ..graph.values import ValueTable
 from ..intervals import ValueInfo
 from ..rules import PARAMETERS, Rule, Unknown, rule_for
 
-# A constant is on every rank. One that grows with the image, such as a mask, is computed like the rest.
+# Every rank holds all of a constant. So one that grows with the image, such as a mask, is not folded.
 _MAX_GROWTH = 1 << 20
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Trace:
-    """`rules` are the nodes that are left to run, in order. Those of type `Unknown` come last."""
+    """A graph for given input shapes.
+
+    `rules` has the nodes that are left to run, in order, with those of type `Unknown` last.
+    """
 
     def __init__(self, graph: Graph, inputs: Mapping[str, ValueInfo | Array]) -> None:
         self.graph, self.values = graph, ValueTable(graph)
@@ -31,7 +34,7 @@ class Trace:
         self.inputs = [name for name in inputs if not self.values.is_constant(name)]
         rules = [rule for node in graph.nodes if (rule := self._visit(node))]
         wanted, used = set(graph.outputs), []
-        for rule in reversed(rules):  # a tensor may have been there only for its shape
+        for rule in reversed(rules):  # drop the tensors that were needed only for their shape
             if wanted.intersection(rule.node.writes):
                 used.append(rule)
                 wanted.update(rule.node.reads)
@@ -63,6 +66,7 @@ class Trace:
         return rule if any(value.nbytes for value in written) else None
 
     def _folds(self, node: Node, written: list[ValueInfo] | None) -> bool:
+        """Compute a node now if it reads only constants, and return whether that was done."""
         values = self.values
         if node.op.startswith(_RANDOM) or not all(map(values.is_constant, node.reads)):
             return False
@@ -80,7 +84,7 @@ class Trace:
 
 
 def shaping_inputs(graph: Graph) -> set[str]:
-    """The inputs whose values may decide a shape, as the scales of a Resize do."""
+    """Return the inputs whose values may decide a shape, as the scales of a Resize do."""
     shaping: set[str] = set()
     for node in reversed(graph.nodes):
         shaping.update(node.input(position) for position in PARAMETERS.get(node.op, ()))

@@ -51,7 +51,7 @@ class Quantization(Rule):
 
 
 class Normalization(Rule):
-    """Its other inputs have a number for each channel."""
+    """A normalization, whose other inputs have one number for each channel."""
 
     obstacle = "its statistics span that dimension"
 
@@ -67,7 +67,7 @@ class Normalization(Rule):
 
 
 class AlongAxes(Elementwise):
-    """Works along some axes, and keeps the others."""
+    """An operator that works along some axes, and treats the others element by element."""
 
     obstacle = "each result depends on all of that dimension"
 

@@ -1,4 +1,4 @@
-"""What a split needs to know of an operator."""
+"""`Rule`, which holds what a split model needs to know of an operator."""
 
 import math
 from collections.abc import Iterator
@@ -13,14 +13,15 @@ from ..graph.values import ValueTable
 from ..intervals import Interval, Intervals, ValueInfo
 
 SUM = -1
-"""In place of a dimension: the operator's inner sum is cut, and each rank computes one addend."""
+"""A value for `dim`: the operator's inner sum is cut, and each rank computes one addend."""
 
 ALL: Intervals = ((0, 1),)
 
 Sources: TypeAlias = dict[int, int]
-"""The dimension that is cut, by the position of each input that has one. The others are read whole."""
+"""The dimension that is cut in each input, by the input's position. Inputs not listed are read whole."""
 
-# Work is counted in multiply-adds of a convolution. Passing over an element takes as long as this many.
+# Work is counted in multiply-adds of a convolution. Reading and writing an element takes as long as this
+# many.
 _WORK_OF_AN_ELEMENT = 25
 
 
@@ -37,19 +38,22 @@ class Rule:
         self._reads: dict[int | None, list[tuple[int, str, int | None]]] = {}
 
     def infer(self) -> list[ValueInfo] | None:
-        """What the node writes, if that is known before it runs."""
+        """Return the shapes and dtypes of the node's outputs, or None if only running it tells them."""
         return self.values.inferred(self.node)
 
     def sources(self, dim: int) -> Sources | None:
-        """How the inputs are cut if the output is cut along `dim`, or None if it can't be."""
+        """Return how the inputs are cut if the output is cut along `dim`, or None if it can't be."""
         return None
 
     def rows(self, dim: int, position: int, span: Interval) -> Intervals:
-        """The rows of one of the `sources` that `span` needs. A part of a span never needs others."""
+        """Return the rows that `span` needs of the input at `position`.
+
+        A part of `span` never needs rows outside these.
+        """
         return ALL if self.broadcasts(dim, position) else (span,)
 
     def broadcasts(self, dim: int, position: int) -> bool:
-        """Whether one of the `sources` has one row that serves all output rows."""
+        """Return whether the input at `position` has a single row, which serves all output rows."""
         return False
 
     def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
@@ -59,7 +63,7 @@ class Rule:
         return tile.repeat(self.node, self.taken(tile, dim, span))
 
     def natural_dim(self, mode: str) -> int | None:
-        """The dimension that a mode means here, for an operator that gives its dimensions a meaning."""
+        """Return the dimension that `mode` means for this operator, or None if it has no such meaning."""
         return None
 
     @property
@@ -79,7 +83,7 @@ class Rule:
         return self.values[self.node.inputs[position]]
 
     def parameter(self, position: int, attribute: str = "") -> list[Any] | None:
-        """The numbers in a constant input, or in the attribute that older operator sets have instead."""
+        """Return the numbers in a constant input, or in the attribute that older operator sets use."""
         if name := self.node.input(position):
             return self.values.constant(name).ravel().tolist() or None
         return self.node.get(attribute) or None
@@ -90,7 +94,7 @@ class Rule:
         return 1 if dim is None else self.output.shape[dim]
 
     def reads(self, dim: int | None) -> list[tuple[int, str, int | None]]:
-        """The position, name and cut dimension of all that the node reads."""
+        """Return the position, name and cut dimension of each tensor that the node reads."""
         if dim not in self._reads:
             sources = {} if dim is None else self.sources(dim) or {}
             names = enumerate(self.node.inputs + self.node.captured)
@@ -100,7 +104,7 @@ class Rule:
     def needs(
         self, dim: int | None, span: Interval, constant: bool
     ) -> Iterator[tuple[str, int | None, Intervals]]:
-        """What `span` needs of the constants that the node reads, or of the other tensors."""
+        """Yield the rows that `span` needs: of the constants if `constant`, and else of the other inputs."""
         for position, name, source in self.reads(dim):
             if self.values.is_constant(name) == constant:
                 yield name, source, ALL if dim is None or source is None else self.rows(dim, position, span)
@@ -110,7 +114,7 @@ class Rule:
             yield from ((name, self.values[name].box(source, rows)) for rows in spans)
 
     def taken(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        """The inputs for `span`, each of which is one span of its tensor."""
+        """Return the local names of the inputs for `span`. Each must be a single interval of its tensor."""
         inputs = [""] * len(self.node.inputs)
         for position, name, source in self.reads(dim)[: sum(map(bool, self.node.inputs))]:
             if dim is None or source is None:
@@ -122,6 +126,7 @@ class Rule:
         return inputs
 
     def unfit(self, fault: str) -> ArgumentError:
+        """Return the error for an input whose shape this node can't take."""
         shapes = ", ".join(str(self.values[name].shape) for name in self.node.reads)
         return ArgumentError(
             f"The input doesn't fit the model: {self.node} would get shapes {shapes}, "
@@ -130,12 +135,12 @@ class Rule:
 
 
 class Unknown(Rule):
-    """An operator whose result has a shape that only running it tells, or that follows one."""
+    """An operator whose output shape is known only once it runs, or one that reads such an output."""
 
     obstacle = "its shape is known only once the model runs"
     work = 0.0
 
 
 def dim_of(mode: str, ndim: int) -> int:
-    """The dimension that a mode cuts in a tensor of shape (N, C, ...)."""
+    """Return the dimension that a mode cuts in a tensor of shape (N, C, ...)."""
     return {"N": 0, "H": 2 if ndim > 2 else 0, "W": ndim - 1}.get(mode, min(1, ndim - 1))

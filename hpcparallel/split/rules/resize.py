@@ -1,7 +1,7 @@
 """Resize and Upsample.
 
-A Resize of some rows samples them as if they were the whole image, which is right only for a few scales.
-For the others, the cut dimension is resampled apart, as a weighted sum of gathered rows.
+A Resize of some rows samples them as if they were the whole image, which is right only for a few scales. For
+the others, the cut dimension is resampled separately, as a weighted sum of gathered rows.
 """
 
 import math
@@ -109,7 +109,7 @@ class Resize(Rule):
         )
 
     def _resampled(self, dim: int) -> list[int]:
-        """The dimensions that a Resize of the tile would get wrong."""
+        """Return the dimensions that a Resize of the tile would get wrong."""
         changed = [each for each, sampling in enumerate(self.dims) if sampling.scale != 1]
         if not self.is_stretched:
             return changed

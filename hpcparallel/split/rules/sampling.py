@@ -1,7 +1,7 @@
 """Where a Resize samples along one dimension.
 
-ONNX Runtime works out positions in float32, whose rounding grows with the index and decides ties. To get
-its results, these do the same sums in the same order, on global indices.
+ONNX Runtime works out positions in float32, whose rounding grows with the index and decides ties. To get its
+results, this module does the same arithmetic in the same order, on global indices.
 """
 
 import math
@@ -39,7 +39,7 @@ class Sampling:
         return is_shifted and self.scale in (2, 4, 8, 16, 32) and self.outputs == self.scale * self.extent
 
     def taps(self, rows: Array) -> tuple[Array, Array | None]:
-        """For each of these output rows, the input rows that it reads, and their weights if it mixes them."""
+        """Return the input rows that each of these output rows reads, and their weights if it mixes them."""
         if self.is_identity:
             return rows[:, None], None
         at = self._positions(rows)
@@ -56,7 +56,7 @@ class Sampling:
         return np.clip(taps, 0, self.extent - 1), weights / np.where(total == 0, 1, total)
 
     def outside(self, rows: Array) -> Array:
-        """Which of these output rows take the extrapolation value."""
+        """Return a mask of the output rows that take the extrapolation value."""
         if self.coordinates != "tf_crop_and_resize" or self.scale == 1:
             return np.zeros(len(rows), bool)
         at = self._positions(rows)

@@ -72,7 +72,7 @@ class Slice(Rule):
 
 
 class Pad(Rule):
-    """Negative pads crop first, and what is left is then extended."""
+    """Padding. Negative pads crop first, and what is left is then extended."""
 
     has_neighbours = True
     obstacle = "it pads a tensor that has no elements"
@@ -101,7 +101,7 @@ class Pad(Rule):
     def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         start, stop = self._inside(dim)
         first, last = span[0] - self.heads[dim], span[1] - self.heads[dim]
-        if self.mode == "constant":  # a span of nothing but padding still takes a row, for its shape
+        if self.mode == "constant":  # a span that is all padding still reads one row, for its shape
             first = clamp(clamp(first, start, stop - 1), 0, self.input(0).shape[dim] - 1)
             return ((first, max(min(last, stop), first + 1)),)
         outside = np.r_[first : min(last, start), max(first, stop) : last]
@@ -134,7 +134,7 @@ class Pad(Rule):
         return max(-self.heads[dim], 0), self.input(0).shape[dim] + min(self.tails[dim], 0)
 
     def _origins(self, dim: int, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The real rows behind some that may lie outside the input."""
+        """Return the input row that each of `rows` is a copy of. They may lie outside the input."""
         start, stop = self._inside(dim)
         if self.mode == "wrap":
             return start + (rows - start) % (stop - start)
@@ -144,7 +144,7 @@ class Pad(Rule):
 
 
 class Regrouping(Rule):
-    """Each input row makes several output rows, or the other way round."""
+    """An operator that makes several output rows from each input row, or the other way round."""
 
     def rows(self, dim: int, position: int, span: Interval) -> Intervals:
         old, new = self._extents(dim)
@@ -176,7 +176,10 @@ class Shuffle(Regrouping):
 
 
 class Reshape(Regrouping):
-    """A cut carries over to a dimension that starts at the same place in the flat order."""
+    """A change of shape.
+
+    A cut carries over to a dimension that starts at the same place in the flat order.
+    """
 
     obstacle = "it spreads that dimension's rows over the result"
 

@@ -12,7 +12,7 @@ from ..graph.builder import TileBuilder
 from ..intervals import Interval, Intervals, ValueInfo, clamp
 from .base import SUM, Rule, Sources, dim_of
 
-_CHANNEL_BLOCK = 16  # with AVX-512; other processors have smaller ones
+_CHANNEL_BLOCK = 16  # this is for AVX-512; other processors use smaller blocks
 
 
 class Axis(NamedTuple):
@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 
 
 class AxisPart(NamedTuple):
-    """With these input `rows` and pads, an operator computes the output rows `made`."""
+    """The input `rows` and the pads with which an operator computes the output rows `made`."""
 
     rows: Interval
     head: int
@@ -80,7 +80,7 @@ class Window(Rule):
         return axis._replace(head=head, tail=total - head)
 
     def _part(self, axis: Axis, span: Interval) -> AxisPart:
-        # Padding alone can't be computed on, so a span that lies in it grows to the nearest real row.
+        # An operator can't run on padding alone, so a span that lies in it grows to the nearest real row.
         first = min(span[0], (axis.extent - 1 + axis.head) // axis.stride)
         start, stop = first * axis.stride - axis.head, (span[1] - 1) * axis.stride - axis.head + axis.reach
         rows = max(start, 0), clamp(stop, 1, axis.extent)
@@ -88,7 +88,10 @@ class Window(Rule):
         return AxisPart(rows, rows[0] - start, max(stop - rows[1], 0), (first, last))
 
     def _whole(self, axis: Axis) -> AxisPart:
-        """Rows that a stride leaves over stay, as cutting them off would copy the rest."""
+        """Return the part for a dimension that isn't cut.
+
+        Rows that the stride leaves over are kept, because cropping them would copy all the rest.
+        """
         part = self._part(axis, (0, axis.outputs))
         is_harmless = axis.extent - part.rows[1] < axis.stride and not self.node.get("ceil_mode")
         return part._replace(rows=(part.rows[0], axis.extent)) if is_harmless and part.rows[1] > 1 else part
@@ -137,12 +140,13 @@ class Pooling(Window):
         return axis._replace(outputs=outputs - starts_in_padding)
 
     def _part(self, axis: Axis, span: Interval) -> AxisPart:
-        # What a last window overhangs is not padding: an average leaves it out even with count_include_pad.
+        # Where the last window hangs over the end, that is not padding: an average leaves it out even with
+        # count_include_pad.
         part = super()._part(axis, span)
         return part._replace(tail=clamp(axis.tail, 0, part.tail))
 
     def _global_indices(self, tile: TileBuilder, indices: str, box: Box) -> str:
-        """MaxPool numbers the elements of the box that it was given. Widen that one dimension at a time."""
+        """Turn MaxPool's indices within `box` into indices in the whole tensor, one dimension at a time."""
         shape = self.input(0).shape
         spatial = list(range(2, len(shape)))
         inner = 1
@@ -214,14 +218,17 @@ class Conv(Window):
 
     @property
     def scratch(self) -> int:
-        """A 2-D result is first made in whole blocks of channels, many times its size if it has few."""
+        """The extra bytes of a 2-D result, which is first made in whole blocks of channels.
+
+        That is many times its size if it has few channels.
+        """
         filters = self.output.shape[1]
         if len(self.axes) != 2 or not filters % _CHANNEL_BLOCK:
             return 0
         return self.output.nbytes // filters * (filters + -filters % _CHANNEL_BLOCK)
 
     def _convolutions(self, dim: int | None, span: Interval) -> Iterator[tuple[int, list[Box]]]:
-        """The number of groups, and the boxes of input, weight and bias, of what makes up `span`.
+        """Yield each convolution for `span`, as its group count and its input, weight and bias boxes.
 
         A span of filters may start and end within a group. Those ends are convolutions of their own.
         """
@@ -256,7 +263,7 @@ class ConvTranspose(Conv):
 
     @property
     def scratch(self) -> int:
-        """Every input element's contribution is laid out before they are added up."""
+        """The bytes of all input elements' contributions, which are stored before they are added up."""
         return self.input(0).nbytes // self.input(0).shape[1] * math.prod(self.input(1).shape[1:])
 
     def _complete(self, axis: Axis, at: int, size: int) -> Axis:
@@ -275,9 +282,13 @@ class ConvTranspose(Conv):
         return axis._replace(head=(total + (self.padding != "SAME_UPPER")) // 2, outputs=outputs)
 
     def _part(self, axis: Axis, span: Interval) -> AxisPart:
-        """Its pads crop the output, and a negative tail is output_padding."""
+        """Return the part for `span`.
+
+        Here the pads crop the output, and a negative tail is output_padding.
+        """
         start, stop = span[0] + axis.head, span[1] + axis.head
-        # A stride longer than the kernel leaves rows that no input reaches. They count with the one before.
+        # A stride longer than the kernel leaves output rows that no input reaches. They belong to the input
+        # row before them.
         first = clamp((start - max(axis.reach - axis.stride, 0)) // axis.stride, 0, axis.extent - 1)
         last = min((stop - 1) // axis.stride, axis.extent - 1)
         return AxisPart(

@@ -1,4 +1,4 @@
-"""Matching what a caller passes to a model's inputs."""
+"""Matches what a caller passes to a model's inputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ..intervals import ValueInfo
 
 
 def by_name(graph: Graph, given: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """Inputs come in the model's order, by keyword, or as one dict."""
+    """Return the inputs by name. They may come in the model's order, by keyword, or as one dict."""
     names = [spec.name for spec in graph.inputs]
     if len(given) == 1 and isinstance(only := given[0], Mapping):
         given, named = [], {**only, **named}

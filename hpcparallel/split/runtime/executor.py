@@ -1,4 +1,4 @@
-"""The inside of a SplitModel: a schedule for each input shape, and the runners of the latest."""
+"""The state behind a `SplitModel`: a schedule for each input shape, and runners for the latest shapes."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ _MAX_SHAPING_SIZE = 64
 
 
 class _InputKey(NamedTuple):
-    """An input as far as a plan depends on it."""
+    """All that a plan depends on of one input: its shape and dtype, and its data if that decides shapes."""
 
     value: ValueInfo
     data: bytes | None
@@ -44,16 +44,19 @@ class Executor:
         self._runners: dict[Schedule, Runner] = {}
 
     def schedule(self, given: Mapping[str, Any]) -> Schedule:
-        """For a shape, tensor or array by the name of each input. Not collective."""
+        """Return the schedule, given a shape, tensor or array for each input's name. Not collective."""
         return self._planned(self._described(given))
 
     def run(
         self, tensors: dict[str, ShardedTensor], progress: Callable[[float], None] | None = None
     ) -> tuple[ShardedTensor, ...]:
-        """Collective. The inputs have been checked. `progress` is told each fraction of the work done."""
+        """Run the model on inputs that have been checked.
+
+        Collective. `progress` is called with each further fraction of the work that is done.
+        """
         context = self.group.context
         known = {
-            name: tensor.gather() if self.shapes_others(name, tensor) else tensor
+            name: tensor.gather() if self.decides_shapes(name, tensor) else tensor
             for name, tensor in tensors.items()
         }
         with propagate_errors(context, "SplitModel") as agreement:
@@ -70,8 +73,8 @@ class Executor:
             self._result(schedule, place, stored, tensors, device) for place in range(len(self.graph.outputs))
         )
 
-    def shapes_others(self, name: str, tensor: ValueInfo | ShardedTensor) -> bool:
-        """Whether a plan needs the values of this input."""
+    def decides_shapes(self, name: str, tensor: ValueInfo | ShardedTensor) -> bool:
+        """Return whether a plan needs the values of this input."""
         return (
             name in self._shaping and len(tensor.shape) <= 2 and math.prod(tensor.shape) <= _MAX_SHAPING_SIZE
         )
@@ -89,7 +92,7 @@ class Executor:
                 else ValueInfo(as_shape(each), spec.dtype)
             )
             check_input(spec, value)
-            if not self.shapes_others(spec.name, value):
+            if not self.decides_shapes(spec.name, value):
                 described.append(_InputKey(value, None))
             elif isinstance(each, np.ndarray | np.generic):
                 described.append(_InputKey(value, each.tobytes()))
@@ -101,7 +104,10 @@ class Executor:
         return tuple(described)
 
     def _runner(self, schedule: Schedule) -> Runner:
-        """Sessions hold weights, so only those of the last two shapes are kept."""
+        """Return the runner of a schedule.
+
+        Only the last two are kept, because their sessions hold weights.
+        """
         if not (runner := self._runners.pop(schedule, None)):
             runner = Runner(self.group.context, self.config, schedule)
             runner.keep_weights()

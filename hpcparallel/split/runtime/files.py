@@ -24,7 +24,11 @@ TensorPath: TypeAlias = tuple[str | os.PathLike[str], str | None]
 
 
 class InputFile:
-    """With `adapt`, it takes the model's dtype, and leading dimensions of one index that the file lacks."""
+    """An input in a file.
+
+    With `adapt`, it is converted to the model's dtype, and gets the leading dimensions of size 1 that the
+    file lacks.
+    """
 
     def __init__(self, spec: InputSpec, place: TensorPath, adapt: bool) -> None:
         self._place, info = place, storage.info(*place)
@@ -43,7 +47,7 @@ class InputFile:
             raise
 
     def read(self, placement: Placement, group: Group) -> Any:
-        """This rank's block of the part of the tensor that `placement` covers. Collective."""
+        """Read the part of the tensor that `placement` covers, and return this rank's block. Collective."""
         part = _covered(placement, self._added)
         region = tuple(slice(*span) for span in part.box)
         tensor = storage.load(*self._place, part.layout, region=region, dtype=self.value.dtype, group=group)
@@ -51,7 +55,10 @@ class InputFile:
 
 
 class OutputFiles(contextlib.ExitStack):
-    """Each file appears when the `with` block ends without an error. All its methods are collective."""
+    """The files of a model's outputs.
+
+    Each appears when the `with` block ends without an error. All methods are collective.
+    """
 
     def __init__(self, names: Sequence[str], places: Sequence[TensorPath], group: Group) -> None:
         super().__init__()
@@ -59,7 +66,7 @@ class OutputFiles(contextlib.ExitStack):
         self._files: dict[int, storage.TensorFile] = {}
 
     def start(self, values: Sequence[ValueInfo | None]) -> None:
-        """Start the files of which all outputs have a known shape."""
+        """Create the files in which every output has a known shape."""
         for path, names in self._names.items():
             tensors = [(name, *value, None) for output, name in names.items() if (value := values[output])]
             if len(tensors) == len(names) and self._files.keys().isdisjoint(names):
@@ -75,7 +82,8 @@ class OutputFiles(contextlib.ExitStack):
     def write_band(self, output: int, band: LocalBlocks) -> None:
         for placement, block in band:
             box, layout = _covered(placement)
-            shard = block.reshape(layout.local_shape(shape_of(box), self._group.rank))  # if empty, it differs
+            # An empty block may have another shape.
+            shard = block.reshape(layout.local_shape(shape_of(box), self._group.rank))
             tensor = ShardedTensor(shard, shape_of(box), layout, self._group)
             self._files[output].write(tensor, at=[start for start, _ in box])
 
@@ -102,7 +110,7 @@ def check_paths(graph: Graph, sources: Sequence[TensorPath], targets: Sequence[T
 
 
 def _datasets(names: Sequence[str], places: Sequence[TensorPath]) -> dict[str, dict[int, str]]:
-    """For each file, the numbers of its outputs and their names there, by default the model's."""
+    """Return, for each file, the dataset name of each output's number. The default is the model's name."""
     files: dict[str, dict[int, str]] = {}
     for output, (path, name) in enumerate(places):
         files.setdefault(os.path.realpath(path), {})[output] = name or names[output]
@@ -115,7 +123,10 @@ class _CoveredBox(NamedTuple):
 
 
 def _covered(placement: Placement, skipped: int = 0) -> _CoveredBox:
-    """The box that a placement's shards make up, and their layout in it, without some leading dimensions."""
+    """Return the box that a placement's shards make up, and their layout within it.
+
+    The first `skipped` dimensions are left out.
+    """
     boxes = {
         rank: box[skipped:] for rank in placement.mesh.ranks if (box := box_of(placement, rank)) is not None
     }

@@ -17,18 +17,18 @@ from ...comm import CommContext, allgather_ints, allgather_json
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _CGROUPS = Path("/sys/fs/cgroup")
 
-# The rest is for the interpreter, MPI's buffers and what the estimates miss.
+# This share of memory is used. The rest is for the interpreter, MPI's buffers and errors in the estimates.
 _USABLE = 0.75
 
 
 class NodeShare(NamedTuple):
     threads: int
     memory: int
-    """The least that any rank has, so that all make the same plan."""
+    """The least memory that any rank has, so that all ranks make the same plan."""
 
 
 def share_of_node(context: CommContext) -> NodeShare:
-    """Collective."""
+    """Return the threads and the memory that this rank may use. Collective."""
     host, cores = socket.gethostname(), sorted(os.sched_getaffinity(0))
     everyone = allgather_json(context, [host, cores])
     neighbours = [theirs for name, theirs in everyone if name == host]
@@ -44,7 +44,10 @@ def share_of_node(context: CommContext) -> NodeShare:
 
 
 def threads_among(cores: list[int], neighbours: list[list[int]], usable: float, ranks: int) -> int:
-    """A core counts in equal parts for the ranks that may run on it. `neighbours` includes this rank."""
+    """Return this rank's number of threads.
+
+    Each core is shared equally among the ranks that may run on it. `neighbours` includes this rank.
+    """
     users = Counter(core for theirs in neighbours for core in theirs)
     own = sum(Fraction(1, users[core]) for core in cores)
     return max(1, math.floor(min(float(own), usable / ranks)))
@@ -56,7 +59,7 @@ def _free_bytes() -> Iterator[int]:
     for folder in _cgroups("memory"):
         limit = _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Cached files count as used, but give way.
+            # The page cache counts as used but can be reclaimed, so only anonymous memory is subtracted.
             used = re.search(r"^(?:anon|total_rss) (\d+)", _text(folder / "memory.stat"), re.MULTILINE)
             yield int(limit) - (int(used[1]) if used else 0)
 
@@ -78,7 +81,7 @@ def _cpu_quotas() -> Iterator[float]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, by which Slurm and containers set limits."""
+    """Yield this process's control group and those above it, by which Slurm and containers set limits."""
     for line in _text(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""Turning some rows of a piece into an ONNX model."""
+"""Runs a schedule: for each piece, a rank fetches the rows that it lacks, and computes its tiles."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -37,7 +37,7 @@ _Item = TypeVar("_Item")
 
 
 class Program(NamedTuple):
-    """How to feed a tile's model, and where its results go. Equal models have equal signatures."""
+    """The inputs of a tile's model, and where its results go. Equal models have equal signatures."""
 
     signature: str
     reads: dict[str, tuple[str, int | None, Box]]
@@ -48,7 +48,10 @@ class Program(NamedTuple):
 def build_program(
     cuts: CutDims, piece: Piece, targets: Sequence[Intervals]
 ) -> tuple[Program, onnx.ModelProto, dict[str, Array]]:
-    """`targets` has the rows of each of the piece's exports. Also gives the model, and its constants."""
+    """Return the program, the ONNX model and the constants for one tile.
+
+    `targets` has the tile's rows of each of the piece's exports.
+    """
     values, tile = cuts.values, TileBuilder(cuts.values)
     wanted = dict(zip(piece.exports, targets, strict=True))
     field, reads, writes = receptive_field(cuts, piece.rules, wanted), {}, []
@@ -74,7 +77,7 @@ def build_program(
 
 
 class Runner:
-    """Keeps the sessions for one list of pieces. Each band of a file has a schedule of its own."""
+    """The sessions for one list of pieces, which can run the schedule of any band of a file."""
 
     def __init__(self, context: CommContext, config: SessionConfig, schedule: Schedule) -> None:
         self._context, self._engine, self.schedule = context, config, schedule
@@ -83,7 +86,7 @@ class Runner:
         self._programs: list[dict[tuple[Intervals, ...], Program]] = [{} for _ in schedule.pieces]
 
     def keep_weights(self) -> None:
-        """In the channel modes, let go of the other ranks' weights. Not collective."""
+        """Load the weights that this rank needs, and in the channel modes drop the rest. Not collective."""
         weights, needed = self._values.graph.weights, dict[str, dict[Box, None]]()
         for piece in range(len(self.schedule.pieces)):
             for name, boxes in self.schedule.weights(piece, self._context.rank).items():
@@ -99,7 +102,10 @@ class Runner:
         stored: dict[str, LocalBlocks],
         progress: Callable[[float], None] | None = None,
     ) -> None:
-        """Collective. Adds the outputs to `stored`. `progress` is told each fraction of the work done."""
+        """Run all pieces, and add the outputs to `stored`.
+
+        Collective. `progress` is called with each further fraction of the work that is done.
+        """
         rank = self._context.rank
         works = [schedule.estimate(piece, rank).work + 1 for piece in range(len(schedule.pieces))]
         for piece, (_, exports, releases) in enumerate(schedule.pieces):
