@@ -19,7 +19,8 @@ ROOT = Path(__file__).parent.parent
 
 # Names under hpcparallel. "module:Class" is a class that users get from a call, and don't import.
 SECTIONS = {
-    "Layouts and plans": "Mesh Layout Blocks Cyclic Segments plan Plan mindspore",
+    "Layouts and plans": "Mesh Layout Blocks Cyclic Segments plan Plan layout.planner.transfer:Transfer "
+    "layout.planner.costs:Costs layout.text.parse_layout mindspore",
     "Groups": "world group Group ANY Channel comm.messaging.mailbox:Sending comm.messaging.mailbox:Receiving "
     "comm.messaging.rpc:Future",
     "Tensors": "distribute from_local empty zeros full fromfunction ShardedTensor HaloTensor fft",
@@ -27,9 +28,11 @@ SECTIONS = {
     "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile "
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
     "storage.resharding.converting:TensorSummary",
-    "Pipelines": "Pipeline State DROP",
+    "Pipelines": "Pipeline State DROP pipeline.manifests:StageReport",
     "Devices": "DeviceTensor device.pool_of device.Pool device.Stream",
     "Models": "SplitModel",
+    "Pictures": "report.new_figure report.save_figure report.plan_picture.draw_layout",
+    "Testing": "testing.assert_allclose",
 }
 CONSTANTS = {
     "hp.ANY": "As the `src` of a receive, it takes a message from any rank.",
@@ -122,10 +125,14 @@ def public_objects(section):
     """Yield the name and the object of each function, class and constant of a section."""
     for given in SECTIONS[section].split():
         thing = pkgutil.resolve_name(f"hpcparallel.{given}")
-        name = given.partition(":")[2] or ("hpcparallel." if "." in given else "hp.") + given
+        name = (
+            given.partition(":")[2]
+            or ("hp." if given in [*hp.__all__, "SplitModel"] else "hpcparallel.") + given
+        )
         if inspect.ismodule(thing):
-            functions = inspect.getmembers(thing, inspect.isfunction)
-            yield from ((f"{name}.{inner}", each) for inner, each in functions if inner in thing.__all__)
+            for inner in thing.__all__:
+                if inspect.isfunction(each := getattr(thing, inner)):
+                    yield f"{name}.{inner}", each
         else:
             yield name, thing
 

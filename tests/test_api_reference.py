@@ -21,6 +21,8 @@ MEMBERS = {
     if inspect.isclass(kind)
     for inner, member in reference["members"](kind)
 }
+# These serve our other packages. Unlike a method, an attribute has no docstring that could say so.
+INTERNAL_ATTRIBUTES = ["Group.context", "Group.is_guest", "Plan.steps"]
 CALLS = {
     name: thing
     for name, thing in (OBJECTS | MEMBERS).items()
@@ -59,29 +61,35 @@ def test_public_calls_have_numpydoc_docstrings():
     assert problems == []
 
 
+def undocumented_attributes(thing):
+    documented = set()
+    for kind in (each for each in OBJECTS.values() if inspect.isclass(each) and isinstance(thing, each)):
+        documented |= {name for name, _ in reference["members"](kind)}
+        for listed in reference["parse"](kind).params:
+            documented |= set(listed.arg_name.split(", ")) if listed.args[0] == "attribute" else set()
+    public = {name for name in dir(thing) if name[0] != "_"}
+    internal = {name for name in public if reference["is_internal"](getattr(type(thing), name, None))}
+    return {f"{type(thing).__name__}.{name}" for name in public - documented - internal}
+
+
 @pytest.mark.mpi
-def test_the_attributes_of_live_objects_are_in_the_reference(world):
+def test_the_attributes_of_live_objects_are_in_the_reference(world, shared_path):
     layout = hp.Layout(world.mesh("x"), "x")
-    t = hp.distribute(np.arange(8.0), layout)
-    on_device = hp.DeviceTensor.empty(3, "f4", "cpu")
-    for thing in (world, layout, layout.mesh, hp.plan((8,), layout, layout), t, t.with_halo(1), on_device):
-        kinds = [
-            (name, kind)
-            for name, kind in OBJECTS.items()
-            if inspect.isclass(kind) and isinstance(thing, kind)
-        ]
-        text = "\n".join(line for name, kind in kinds for line in reference["entry"](name, kind))
-        internal = getattr(thing, "_INTERNAL", ())
-        public = [
-            name
-            for name in dir(thing)
-            if name[0] != "_"
-            and name not in internal
-            and not reference["is_internal"](getattr(type(thing), name, None))
-        ]
-        assert [name for name in public if not re.search(rf"`(\w+)?\.{name}\b|, {name}\b", text)] == [], type(
-            thing
-        )
+    t, plan = hp.distribute(np.arange(8.0), layout), hp.plan((8,), layout, layout)
+    things = [
+        world,
+        layout,
+        layout.mesh,
+        plan,
+        plan.costs("f4"),
+        t,
+        t.with_halo(1),
+        hp.Redistribution(t, layout),
+    ]
+    things += [hp.DeviceTensor.empty(3, "f4", "cpu"), hp.device.pool_of("cpu"), hp.device.Stream("cpu")]
+    things += [hp.Blocks("x"), hp.Cyclic("x"), hp.Segments("x", [4]), hp.Pipeline(shared_path)]
+    found = set().union(*map(undocumented_attributes, things))
+    assert sorted(found) == INTERNAL_ATTRIBUTES
 
 
 def test_the_examples_run_on_two_ranks(tmp_path):

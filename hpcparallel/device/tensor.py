@@ -330,7 +330,16 @@ class DeviceTensor(ArrayExports):
     def __getitem__(self, index: slice | tuple[Any, ...]) -> "DeviceTensor":
         """Return a view by slices.
 
-        It shares the memory and the stream, and keeps the memory after release.
+        Needs no MPI. The view shares the memory and the stream, and keeps the memory after a release.
+
+        Parameters
+        ----------
+        index : slice or tuple of slice
+            A slice for each of the leading dimensions.
+
+        Returns
+        -------
+        DeviceTensor
         """
         offset, shape, strides = self._offset, list(self.shape), list(self.strides)
         for dim, cut in enumerate(_slices(index, self.ndim)):

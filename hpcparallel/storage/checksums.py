@@ -14,9 +14,10 @@ from ..comm import CommContext, allreduce_ints, deliver, propagate_errors
 from ..dtypes import Array, DType
 from ..errors import CorruptionError
 from ..layout import Shape
+from ..layout.boxes import shape_of
 from ..layout.placement import Box
 from ..layout.shapes import digits_of, flat_index
-from .batching.tiles import blocks_touching, each_block, shape_of, tile_shape, whole_box
+from .batching.tiles import blocks_touching, each_block, tile_shape, whole_box
 from .filesystem.extents import bytes_of
 
 BLOCK_BYTES = 1 << 20

@@ -13,7 +13,7 @@ from ..layout import Layout, Shape
 from ..layout.mesh import line_of
 from ..tensor.sharded import ShardedTensor, resolved
 from .batching.batches import BATCH_BYTES, Batches
-from .batching.regions import Selection
+from .batching.regions import RegionMap
 from .batching.rounds import Rounds
 from .checksums import block_shape, digest_of
 from .filesystem.extents import array_in
@@ -101,7 +101,7 @@ def move_to_batches(
         batches = fewest if fewest.largest_share() <= tensor.size / layout.mesh.size + most else batches
     writer.expect(entry.name, window)
     with propagate_errors(context, "save"):
-        rounds = Rounds(batches, Selection([range(*ends) for ends in window]), layout, context.rank)
+        rounds = Rounds(batches, RegionMap([range(*ends) for ends in window]), layout, context.rank)
         scratch = np.empty((rounds.largest() if reuse else rounds.share()) * dtype.itemsize, np.uint8)
         on_device = None
         if tensor.device != "cpu":

@@ -5,11 +5,12 @@ import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from ...layout import Shape
+from ...layout.boxes import shape_of
 from ...layout.mesh import Mesh
 from ...layout.placement import Box, Cell, Placement
 from ...layout.runs import Region, interval
 from ...layout.shapes import digits_of, flat_index
-from .tiles import blocks_touching, shape_of, tile_shape
+from .tiles import blocks_touching, tile_shape
 
 # Large enough to hide the cost of a round, and small enough to stay in the cache between its passes.
 BATCH_BYTES = 8 << 20

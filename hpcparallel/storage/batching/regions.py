@@ -13,7 +13,7 @@ from ...layout.runs import interval
 from ...layout.shapes import expand_index
 
 
-class Selection(PiecewiseAffineMap):
+class RegionMap(PiecewiseAffineMap):
     """Maps a stored tensor to `whole[region]`. A dimension that an integer picks keeps extent 1."""
 
     def __init__(self, picks: Sequence[int | range]) -> None:
@@ -39,7 +39,7 @@ class Selection(PiecewiseAffineMap):
         cuts = self._widened([*layout.cuts, *[None] * len(self.shape)], None)
         return [dim for dim, kept in enumerate(self.indices) if kept.step == 1 and not cuts[dim]]
 
-    def within(self, window: Box) -> tuple["Selection", tuple[slice, ...]]:
+    def within(self, window: Box) -> tuple["RegionMap", tuple[slice, ...]]:
         """Narrow the selection to a window along `whole_dims`. Return it, and its index in a shard."""
         picks, index = list(self._picks), []
         for dim, (pick, own, (start, stop)) in enumerate(zip(picks, self.window, window, strict=True)):
@@ -48,7 +48,7 @@ class Selection(PiecewiseAffineMap):
                 index.append(slice(start - pick.start, stop - pick.start))
             elif isinstance(pick, range):
                 index.append(slice(None))
-        return Selection(picks), tuple(index)
+        return RegionMap(picks), tuple(index)
 
     def target_shape(self, local_shape: Shape) -> Shape:
         return tuple(self._widened(list(local_shape[: len(self.shape)]), 1))
@@ -69,7 +69,7 @@ class Selection(PiecewiseAffineMap):
         return entries
 
 
-def select(shape: Shape, region: Any) -> Selection:
+def select(shape: Shape, region: Any) -> RegionMap:
     named, _ = expand_index(() if region is None else region, shape, "region=")
     picks: list[int | range] = []
     for entry in named:
@@ -83,4 +83,4 @@ def select(shape: Shape, region: Any) -> Selection:
                 f"region= can't take {entry!r} from shape {shape}: {error}.\n"
                 "Give slices and integers, as in np.s_[10:20, :, 3]."
             ) from error
-    return Selection(picks)
+    return RegionMap(picks)

@@ -7,7 +7,7 @@ from ...layout import Layout, Shape
 from ...layout.placement import Box, Placement
 from ...layout.planner.move import Move
 from .batches import Batches
-from .regions import Selection
+from .regions import RegionMap
 
 # On more ranks than this, planning is slow enough that rounds should share their plans.
 FEW_RANKS = 16
@@ -29,7 +29,7 @@ class Rounds:
     dimensions, each with one batch for every rank, and sections of the same form share their moves.
     """
 
-    def __init__(self, batches: Batches, selection: Selection, layout: Layout, rank: int) -> None:
+    def __init__(self, batches: Batches, selection: RegionMap, layout: Layout, rank: int) -> None:
         self._selection, self._layout, self._rank = selection, layout, rank
         is_large = batches.mesh.size > FEW_RANKS
         self._sections = batches.sections(selection.whole_dims(layout)) if is_large else [batches]
@@ -50,7 +50,7 @@ class Rounds:
     def from_file(self) -> Iterator[IoRound]:
         return self._rounds(lambda placement, shards, picks: Move(placement, shards, picks))
 
-    def _rounds(self, make: Callable[[Placement, Placement, Selection], Move]) -> Iterator[IoRound]:
+    def _rounds(self, make: Callable[[Placement, Placement, RegionMap], Move]) -> Iterator[IoRound]:
         known: dict[object, Move] = {}
         for batches in self._sections:
             selection, part = self._selection.within(batches.window)

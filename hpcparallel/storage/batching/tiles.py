@@ -22,10 +22,6 @@ def whole_box(shape: Shape) -> Box:
     return tuple((0, extent) for extent in shape)
 
 
-def shape_of(box: Box) -> Shape:
-    return tuple(stop - start for start, stop in box)
-
-
 def blocks_touching(box: Box, block: Shape) -> Box:
     """Return the blocks that overlap `box`, as a box in units of blocks."""
     return tuple(

@@ -12,10 +12,10 @@ import numpy as np
 from ...dtypes import Array, DType
 from ...errors import CorruptionError
 from ...layout import Shape
+from ...layout.boxes import shape_of
 from ...layout.placement import Box
 from ...layout.shapes import c_strides, flat_index
 from ..batching.batches import BATCH_BYTES
-from ..batching.tiles import shape_of
 
 _SHORTEST_WRITEBACK = 512 << 10
 _PACKED_BITS = {"float4_e2m1fn": 4, "float6_e2m3fn": 6, "float6_e3m2fn": 6}

@@ -10,8 +10,9 @@ from typing import Any, Self
 from ...dtypes import Array, DType
 from ...errors import CorruptionError
 from ...layout import Layout, Shape
+from ...layout.boxes import shape_of
 from ...layout.placement import Box
-from ..batching.tiles import shape_of, tile_shape
+from ..batching.tiles import tile_shape
 from ..filesystem.extents import Extent, PackedExtent, array_in
 from ..filesystem.paths import translate_os_errors
 

@@ -16,13 +16,14 @@ from ...device.host import HostMemory
 from ...device.memory import Strided, coalesce_views
 from ...dtypes import Array
 from ...errors import CorruptionError
+from ...layout.boxes import shape_of
 from ...layout.mesh import line_of
 from ...layout.placement import Box, Boxes, Placement
 from ...layout.planner.move import Move
 from ...layout.shapes import c_strides, flat_index
 from ...report import Progress
 from ..batching.batches import Batches
-from ..batching.tiles import shape_of, whole_box
+from ..batching.tiles import whole_box
 from ..filesystem.extents import array_in, is_packed
 from .output_writer import OutputWriter
 from .source_files import SourceFiles

@@ -15,8 +15,9 @@ import xxhash
 from ...dtypes import Array, DType
 from ...errors import ArgumentError, CorruptionError, StorageError, also_a
 from ...layout import Shape
+from ...layout.boxes import shape_of
 from ...layout.placement import Box
-from ..batching.tiles import blocks_touching, shape_of
+from ..batching.tiles import blocks_touching
 from ..filesystem.extents import array_in, extent_at
 from ..filesystem.json_io import read_json
 from ..filesystem.paths import suffix_of, translate_os_errors

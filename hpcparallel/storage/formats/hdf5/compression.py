@@ -8,8 +8,9 @@ import h5py
 
 from ....dtypes import Array
 from ....errors import ArgumentError
+from ....layout.boxes import shape_of
 from ....layout.placement import Box
-from ...batching.tiles import each_block, shape_of
+from ...batching.tiles import each_block
 from ...checksums import block_shape
 from ..writer import CompressedChunk, TensorEntry
 from . import schema

@@ -14,9 +14,9 @@ from .... import dtypes
 from ....comm import CommContext
 from ....dtypes import Array
 from ....errors import CorruptionError, Error, StorageError, UnsupportedError
+from ....layout.boxes import shape_of
 from ....layout.layout import from_json
 from ....layout.placement import Box
-from ...batching.tiles import shape_of
 from ...checksums import BlockGrid, ChecksumVerifier, digest_of
 from ...filesystem.extents import array_in
 from ...filesystem.locks import NO_LOCKS

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from ....errors import StorageError
+from ....layout.boxes import shape_of
 from ....layout.placement import Box
-from ...batching.tiles import shape_of
 from ...filesystem.extents import Extent
 
 _DEEPEST = 16

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ....comm import CommContext, deliver
+from ....layout.boxes import shape_of
 from ....layout.placement import Box
-from ...batching.tiles import shape_of, whole_box
+from ...batching.tiles import whole_box
 from ...checksums import BlockChecksums
 from ...filesystem.extents import Extent
 from ..writer import Batch, CompressedChunk, FileContents, TensorWriter
