@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from collective_calls import CALLS, check, matrix
+from waiting import sleep_rather_than_spin
 
 import hpcparallel as hp
 from hpcparallel.comm.runtime.observers import observers
@@ -64,6 +65,7 @@ def interrupt(name, victim, number):
     return has_struck
 
 
+sleep_rather_than_spin()
 world, whole, interrupter = hp.world(), matrix(int(sys.argv[2])), Interrupter()
 observers.append(interrupter)
 counts = dict.fromkeys(sys.argv[4:], 0)

@@ -7,13 +7,19 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 from hpcparallel.comm.runtime.launch import find_mpiexec, launch_environment
 from hpcparallel.testing.processes import descendants, send_signal
 
 ROOT = Path(__file__).parent.parent
-RANK_COUNTS = (1, 2, 3, 4, 7)
 
 PRELUDE = "import os, sys, time\nimport numpy as np\nimport hpcparallel as hp\n"
+
+
+def only_exhaustive(*values):
+    """A case of `parametrize` that runs only with --exhaustive."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def start(command, env=None, cwd=None):

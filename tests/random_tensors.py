@@ -22,7 +22,12 @@ def seeded(count):
 
 
 def sampled(count):
-    """Those of `seeded` that there is time for, as a case costs more on more ranks. With --slow, all."""
+    """Those of `seeded` that there is time for, as a case costs more on more ranks. With --slow, all.
+
+    Without --exhaustive, 2 ranks take only the half that 3 ranks leave.
+    """
+    if hp.world().size == 2 and {"--slow", "--exhaustive"}.isdisjoint(sys.argv):
+        return itertools.islice(seeded(count), 0, None, 2)
     every = 1 if "--slow" in sys.argv else round(hp.world().size * 2 / 3)
     return itertools.islice(seeded(count), every - 1, None, every)
 

@@ -14,7 +14,7 @@ from . import options
 from .job import Job, JobError
 from .outcomes import Outcome
 from .processes import Launcher, find_launchers
-from .selection import COLLECTED_AS, RemoteTest, Selection
+from .selection import COLLECTED_AS, RankSelection, RemoteTest
 
 # A short limit for each test shouldn't fail a job that is slow to import its modules.
 _LEAST_SECONDS_TO_START = 60.0
@@ -25,7 +25,7 @@ class Controller:
     """The hooks of that process. There is one job for each rank count, and a new one after a failure."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._selection = config, Selection(config)
+        self._config, self._selection = config, RankSelection(config)
         self._sys_path = list(sys.path)
         self._launchers: dict[int, Launcher] = {}
         self._jobs: dict[int, Job] = {}

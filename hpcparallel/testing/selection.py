@@ -50,7 +50,7 @@ def split_size(nodeid: str) -> tuple[str, int | None]:
     return nodeid, None
 
 
-class Selection:
+class RankSelection:
     """The rank counts at which each test runs.
 
     pytest and other plugins collect and select the original tests, so they see nothing unusual.

@@ -3,7 +3,7 @@ import os
 import h5py
 import numpy as np
 import pytest
-from jobs import RANK_COUNTS, cli, python_on, succeeded
+from jobs import cli, only_exhaustive, python_on, succeeded
 from scipy import ndimage
 
 import hpcparallel as hp
@@ -38,7 +38,7 @@ def small(tmp_path):
     return tmp_path / "a: b.h5"
 
 
-@pytest.mark.parametrize("ranks", RANK_COUNTS)
+@pytest.mark.parametrize("ranks", [3, *map(only_exhaustive, (1, 2, 4, 7))])
 def test_the_mri_volume_matches_scipy_and_numpy(ranks, brain, test_data, tmp_path):
     succeeded(cli("demo", "-n", ranks, "--input", f"{test_data}/mni152_t1.h5:t1", "--workdir", tmp_path))
     assert_result(tmp_path, *brain)
@@ -58,9 +58,9 @@ def test_the_built_in_volume_in_the_default_folder(tmp_path):
     assert halos <= int(moved["smooth"].replace(",", "")) < 2 * halos
 
 
-def test_it_resumes_on_other_ranks_but_never_for_a_changed_input(small, tmp_path):
+def test_it_resumes_on_other_ranks_but_never_for_a_changed_input(small, tmp_path, exhaustive):
     arguments = ("demo", "--input", f"{small}:g/v", "--workdir", tmp_path / "w")
-    succeeded(cli(*arguments, "-n", 7))
+    succeeded(cli(*arguments, "-n", 7 if exhaustive else 1))
     (tmp_path / "w/result.h5").unlink()
     (tmp_path / "w/checkpoint-000003.h5").unlink()
     resumed = succeeded(python_on(2, "-m", "hpcparallel", *arguments))
@@ -95,11 +95,11 @@ def test_without_the_plot_extra_it_skips_the_picture(small, tmp_path):
     ("given", "workdir", "message"),
     [
         ("absent.h5:v", "w", "absent.h5: No such file"),
-        ("a: b.h5:v", "w", "has no dataset 'v'"),
-        ("a: b.h5", "w", "name the one you mean"),
-        (f"{__file__}:v", "w", "is not an HDF5 file"),
-        ("a: b.h5:flat", "w", "needs a 3-D volume"),
-        ("a: b.h5:text", "w", "can't be converted to float32"),
+        only_exhaustive("a: b.h5:v", "w", "has no dataset 'v'"),
+        only_exhaustive("a: b.h5", "w", "name the one you mean"),
+        only_exhaustive(f"{__file__}:v", "w", "is not an HDF5 file"),
+        only_exhaustive("a: b.h5:flat", "w", "needs a 3-D volume"),
+        only_exhaustive("a: b.h5:text", "w", "can't be converted to float32"),
         ("a: b.h5:g/v", "a: b.h5/w", "Can't use the work directory"),
     ],
 )

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 from collective_calls import CALLS
-from jobs import ROOT, python_on, script_on, succeeded
+from jobs import ROOT, only_exhaustive, python_on, script_on, succeeded
 
 START = """
 world = hp.world()
@@ -20,15 +20,17 @@ def job_of(source, *arguments, ranks=2, **env):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "side", "error", "shares"),
-    [(2, 307, "interrupt", 1), (3, 13, "interrupt", 1), (2, 13, "timeout", 0)],
+    ("ranks", "side", "error", "shares", "sample"),
+    [(2, 307, "interrupt", 1, 0), (3, 13, "interrupt", 1, 2), (2, 13, "timeout", 0, 1)],
 )
-@pytest.mark.parametrize(
-    "half", [0, 1]
-)  # an abandoned group keeps its communicators, and MPI has only so many
-def test_every_wait_of_every_call_is_interrupted(tmp_path, ranks, side, error, shares, half):
+@pytest.mark.parametrize("half", [0, only_exhaustive(1)])
+def test_every_wait_of_every_call_is_interrupted(
+    tmp_path, exhaustive, ranks, side, error, shares, sample, half
+):
+    """A job takes half of the calls: an abandoned group keeps its communicators, and MPI has only so many."""
+    calls = list(CALLS)[half::2] if exhaustive else list(CALLS)[sample::7]
     env = {"HPCPARALLEL_TIMEOUT": 30, "HPCPARALLEL_SHARED_MEMORY": shares, "OMP_NUM_THREADS": 1}
-    arguments = tmp_path, side, error, *list(CALLS)[half::2]
+    arguments = tmp_path, side, error, *calls
     job = python_on(ranks, ROOT / "tests/interrupted_job.py", *arguments, env=env, timeout=400)
     assert "calls with none: []" in job.stdout, job.stdout + job.stderr
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import signalled_job
-from jobs import PRELUDE, cli, descendants, finish, script_on, start_cli, succeeded, wait_for
+from jobs import PRELUDE, cli, descendants, finish, only_exhaustive, script_on, start_cli, succeeded, wait_for
 
 
 def write(folder, source):
@@ -16,7 +16,7 @@ def write(folder, source):
     return "job.py"
 
 
-@pytest.mark.parametrize(("method", "pools"), [("fork", 20), ("spawn", 2), ("forkserver", 2)])
+@pytest.mark.parametrize(("method", "pools"), [("fork", 20), ("spawn", 2), only_exhaustive("forkserver", 2)])
 def test_pools_in_a_stage(tmp_path, method, pools):
     source = f"""
         world = hp.world()
@@ -95,11 +95,11 @@ def is_in_a_rank(pid):
 @pytest.mark.parametrize(
     ("work", "steps_kept"),
     [
-        ("in_subprocess()", 1),
-        ("world.rank or in_subprocess()", 1),
+        only_exhaustive("in_subprocess()", 1),
+        only_exhaustive("world.rank or in_subprocess()", 1),
         ("world.recv(0) if world.rank else in_subprocess()", 1),
         ("world.rank or in_pool('fork')", 2),
-        ("world.rank or in_pool('spawn')", 2),
+        only_exhaustive("world.rank or in_pool('spawn')", 2),
     ],
 )
 def test_usr1_that_reaches_children_too_gives_75(tmp_path, work, steps_kept):

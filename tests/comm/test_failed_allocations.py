@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import pytest
 from collective_calls import CALLS, check, matrix, rows
+from jobs import only_exhaustive
 
 import hpcparallel as hp
 from hpcparallel.comm.runtime import control
@@ -46,7 +47,7 @@ class Shortage:
         return allocate_or_fail
 
 
-@pytest.mark.parametrize("side", [13, 307])
+@pytest.mark.parametrize("side", [13, only_exhaustive(307)])
 @pytest.mark.parametrize("name", CALLS)
 def test_all_ranks_raise_and_the_next_call_is_right(world, shared_path, monkeypatch, name, side):
     if world.size > 3 or (world.size == 3 and side > 13):

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from jobs import PRELUDE, finish, script_on, start, succeeded
+from jobs import PRELUDE, finish, only_exhaustive, script_on, start, succeeded
 
 from hpcparallel.comm.runtime.mpi import library_version
 
@@ -102,7 +102,7 @@ pipe.run()"""
 
 
 @pytest.mark.skipif("MPICH" not in library_version(), reason="Open MPI has room for too many to try")
-@pytest.mark.parametrize("others", range(3))
+@pytest.mark.parametrize("others", [0, only_exhaustive(1), only_exhaustive(2)])
 def test_one_subgroup_too_many_is_refused_on_all_ranks(others):
     source = f"""
         from mpi4py import MPI

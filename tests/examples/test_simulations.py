@@ -31,10 +31,10 @@ def heat_error(folder):
     return abs(u - exact).max()
 
 
-def test_heat_diffusion_converges_to_the_analytic_solution(tmp_path):
+def test_heat_diffusion_converges_to_the_analytic_solution(tmp_path, exhaustive):
     coarse, fine = tmp_path / "coarse", tmp_path / "fine"
     run("heat_diffusion", 1, coarse, size=9, steps=5)
-    run("heat_diffusion", 4, fine, size=27, steps=20)
+    run("heat_diffusion", 4 if exhaustive else 2, fine, size=27, steps=20)
     job = run("heat_diffusion", 3, fine, size=27, steps=45)
     assert "resuming" in job.stderr
     assert heat_error(fine) < 2e-3
@@ -43,9 +43,9 @@ def test_heat_diffusion_converges_to_the_analytic_solution(tmp_path):
     assert imread(fine / "temperature.png").std() > 0
 
 
-def test_the_taylor_green_vortex_drifts_and_decays(tmp_path):
+def test_the_taylor_green_vortex_drifts_and_decays(tmp_path, exhaustive):
     options = {"size": 9, "dt": 0.02, "viscosity": 0.3}
-    run("navier_stokes", 4, tmp_path, steps=6, **options)
+    run("navier_stokes", 4 if exhaustive else 1, tmp_path, steps=6, **options)
     job = run("navier_stokes", 2, tmp_path, steps=15, **options)
     assert "resuming" in job.stderr
     with h5py.File(tmp_path / "velocity.h5") as file:

@@ -9,7 +9,18 @@ import time
 import h5py
 import pytest
 import stencil
-from jobs import cli, descendants, finish, kill, python_on, start, start_cli, succeeded, wait_for
+from jobs import (
+    cli,
+    descendants,
+    finish,
+    kill,
+    only_exhaustive,
+    python_on,
+    start,
+    start_cli,
+    succeeded,
+    wait_for,
+)
 
 from hpcparallel.comm.runtime.launch import find_mpiexec
 from hpcparallel.pipeline.manifests import Manifest
@@ -29,9 +40,11 @@ def assert_undisturbed(folder, steps):
         assert file["u"][...].tobytes() == stencil.on_one_process(steps).tobytes()
 
 
-def test_twenty_kills_change_no_bit(tmp_path):
+def test_twenty_kills_change_no_bit(tmp_path, exhaustive):
     rng, in_a_save = random.Random(0), 0
     for attempt in range(20):
+        if attempt >= 5 and in_a_save and not exhaustive:
+            break
         before, ranks = newest(tmp_path), (2, 1, 3, 1, 2, 4, 1, 2, 3, 7)[attempt % 10]
         job = start([find_mpiexec(), "-n", ranks, sys.executable, stencil.__file__, tmp_path, 10**6, 0])
         try:
@@ -52,7 +65,12 @@ def test_twenty_kills_change_no_bit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "whom"), [(signal.SIGTERM, "group"), (signal.SIGUSR1, "run"), (signal.SIGTERM, "rank")]
+    ("number", "whom"),
+    [
+        (signal.SIGUSR1, "run"),
+        only_exhaustive(signal.SIGTERM, "group"),
+        only_exhaustive(signal.SIGTERM, "rank"),
+    ],
 )
 def test_a_signal_ends_the_job_with_75_and_it_resumes(tmp_path, number, whom):
     job = start_cli("run", "-n", 3, stencil.__file__, tmp_path, 10**6, 900, 0.01)

@@ -131,8 +131,8 @@ def run_to_the_end(seed, folder, group, stops):
     return bits(random_pipeline(seed, folder, group, stops)[0].run(), {})
 
 
-def test_random_pipelines_that_stop_after_each_step(world, shared_path):
-    for number, rng in enumerate(sampled(24)):
+def test_random_pipelines_that_stop_after_each_step(world, shared_path, exhaustive):
+    for number, rng in enumerate(sampled(24 if exhaustive else 6)):
         seed, folder = rng.getrandbits(30), shared_path / str(number)
         steps = range(random_pipeline(seed, folder, world, ())[1])
         with quietly():  # layouts= may name what has been dropped

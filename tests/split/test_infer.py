@@ -61,6 +61,7 @@ def test_devices_must_match_the_ranks(folder):
     assert (job.returncode, "names 2 devices, but the job has 1" in job.stderr) == (1, True)
 
 
+@pytest.mark.exhaustive
 def test_an_input_larger_than_the_memory_of_all_ranks(tmp_path):
     net, rows = chain([1, 1]), noise(1, 1, 1024, 4096)
     onnx.save(net, tmp_path / "net.onnx")

@@ -72,7 +72,7 @@ def test_a_replicated_load_sends_one_copy_and_broadcasts_it(world, shared_path, 
             assert len(calls) == loaded.is_member
 
 
-def test_sections_give_the_same_files_and_shards(world, shared_path, monkeypatch):
+def test_sections_give_the_same_files_and_shards(world, shared_path, monkeypatch, exhaustive):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 64)
     monkeypatch.setattr(rounds, "FEW_RANKS", 0)
     whole, path, mesh = numbered((13, 11, 7)).astype("f4"), shared_path / "a.h5", world.mesh("x")
@@ -89,7 +89,7 @@ def test_sections_give_the_same_files_and_shards(world, shared_path, monkeypatch
         (shared_path / "f.npy", None),
         *[(shared_path / "chunked.h5", n) for n in ("u", "plain")],
     ]
-    for rng in sampled(60):
+    for rng in sampled(60 if exhaustive else 20):
         max_buffer = rng.choice((256, 1024, 4096))
         late = hp.distribute(whole, hp.Layout(mesh, *[None] * rng.randint(1, 2), "x"))
         with hp.create(path, "u", (16, 12, 7), "f4") as file:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from jobs import only_exhaustive
 from memory_use import peak_bytes
 from random_tensors import assert_matches
 
@@ -38,7 +39,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("cut", ["cyclic", only_exhaustive("blocks"), only_exhaustive("segments")])
 @pytest.mark.parametrize("name", CALLS)
 def test_no_index_is_spelled_out(world, name, cut):
     whole = np.random.default_rng(0).integers(1, 200, world.size * SHARD, "u1")

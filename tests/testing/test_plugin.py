@@ -8,7 +8,7 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import pytest
-from jobs import finish, python_on, start, succeeded, wait_for
+from jobs import finish, only_exhaustive, python_on, start, succeeded, wait_for
 
 PLUGIN = ("-m", "pytest", "-p", "hpcparallel.testing")
 ALONE = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "COLUMNS": 200}
@@ -142,51 +142,61 @@ def test_ordinary_outcomes_come_from_one_job_for_each_rank_count(project):
 
 
 TROUBLE = """
+    import ctypes
     from mpi4py import MPI
     rank = MPI.COMM_WORLD.rank
-    pytestmark = pytest.mark.mpi
 
     @pytest.fixture
-    def bad_setup():
-        assert rank == 0, "no set-up"
-
-    @pytest.fixture
-    def bad_teardown():
+    def fixture(action):
+        assert rank == 0 or action != "'setup'", "no set-up"
         yield
-        assert rank == 0, "no tear-down"
+        assert rank == 0 or action != "'teardown'", "no tear-down"
 
-    def test_trouble({fixture}):
+    @pytest.mark.mpi
+    @pytest.mark.parametrize("action", {actions}, ids=str)
+    def test_trouble(action, fixture):
         print("last words of", rank)
         if rank == 1:
-            {action}
+            exec(action)
         MPI.COMM_WORLD.Barrier()
 
+    @pytest.mark.mpi
     def test_afterwards():
         assert MPI.COMM_WORLD.allreduce(1) == 2
 """
 
+# What rank 1 does while rank 0 waits in a collective, the outcome, and words of the report.
+FAILURES = {
+    "1 / 0": ("failure", ["[rank 1] ZeroDivisionError", "exec(action)", "last words of 0"]),
+    "'teardown'": ("error", ["[rank 1]", "no tear-down"]),
+    "ctypes.string_at(0)": ("failure", ["rank 1 crashed", "in test_trouble"]),
+    "os._exit(0)": ("failure", ["1 exited", "last words of 1"]),
+}
+OTHER_ENDS = {
+    "'setup'": ("error", ["[rank 1]", "no set-up"]),
+    "pytest.exit('enough')": ("failure", ["stopped on rank 1", "Exit: enough"]),
+    "pytest.xfail('known')": ("xfailed", ["known"]),
+}
+WAITS = {
+    "time.sleep(100)": ("failure", ["time limit of 4 s", "On rank 1", "in test_trouble"]),
+    "pytest.skip('not ' + 'me')": ("failure", ["Only rank 1 skipped", "not me"]),
+}
+
 
 @pytest.mark.parametrize(
-    ("fixture", "action", "outcome", "words"),
-    [
-        ("", "assert 6 * 7 == 41", "failure", ["[rank 1] assert (6 * 7) == 41", "test_a.py:", "words of 0"]),
-        ("bad_setup", "pass", "error", ["[rank 1]", "no set-up"]),
-        ("bad_teardown", "pass", "error", ["[rank 1]", "no tear-down"]),
-        ("", "import ctypes; ctypes.string_at(0)", "failure", ["rank 1 crashed", "in test_trouble"]),
-        ("", "os._exit(0)", "failure", ["1 exited", "last words of 1"]),
-        ("", "pytest.exit('enough')", "failure", ["stopped on rank 1", "enough"]),
-        ("", "time.sleep(100)", "failure", ["time limit of 3 s", "On rank 1", "in test_trouble"]),
-        ("", "pytest.skip('not me')", "failure", ["Only rank 1 skipped", "not me"]),
-        ("", "pytest.xfail('known')", "xfailed", ["known"]),
-    ],
-    ids=["fails", "setup", "teardown", "crashes", "exits", "stops", "hangs", "skips", "xfails"],
+    "cases", [FAILURES, only_exhaustive(OTHER_ENDS), WAITS], ids=["failures", "other ends", "waits"]
 )
-def test_trouble_on_one_rank_is_reported_and_the_next_test_runs(project, fixture, action, outcome, words):
-    project.write("test_a.py", TROUBLE.format(fixture=fixture, action=action))
-    job = project.run(*WITH_PYTEST_MPI, "--mpi-timeout=3", "-o", "junit_logging=all")
-    assert job.returncode == (outcome != "xfailed"), job.stdout + job.stderr
-    assert project.outcomes() == {"test_trouble[ranks=2]": outcome, "test_afterwards[ranks=2]": "passed"}
-    assert [word for word in words if word not in project.text_of("test_trouble[ranks=2]")] == [], job.stdout
+def test_trouble_on_one_rank_is_reported_and_the_next_test_runs(project, cases):
+    project.write("test_a.py", TROUBLE.format(actions=list(cases)))
+    limit = 4 if cases is WAITS else 60
+    job = project.run(*WITH_PYTEST_MPI, f"--mpi-timeout={limit}", "-o", "junit_logging=all")
+    assert job.returncode == 1, job.stdout + job.stderr
+    outcomes = project.outcomes()
+    assert outcomes["test_afterwards[ranks=2]"] == "passed"
+    for action, (outcome, words) in cases.items():
+        name = f"test_trouble[{action}-ranks=2]"
+        assert outcomes[name] == outcome, job.stdout
+        assert [word for word in words if word not in project.text_of(name)] == [], job.stdout
 
 
 def test_ranks_that_collect_different_tests_fail_those_tests(project):
@@ -215,6 +225,7 @@ def test_ranks_that_collect_different_tests_fail_those_tests(project):
     assert "collected on rank 1 of 2, but not outside the job" in job.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_fails_as_it_starts_or_ends_fails_its_tests(project):
     project.write(
         "test_a.py",
@@ -285,7 +296,7 @@ def test_a_missing_mpiexec_is_a_usage_error(project):
     assert "There is no mpiexec" in job.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
+@pytest.mark.parametrize("number", [signal.SIGINT, only_exhaustive(signal.SIGKILL)], ids=["INT", "KILL"])
 def test_no_rank_outlives_pytest(project, number):
     project.write(
         "test_a.py",

@@ -26,6 +26,7 @@ from checkpoints import (
     write_packed,
 )
 from files import assert_holds, flip_byte
+from jobs import only_exhaustive
 
 import hpcparallel as hp
 
@@ -38,11 +39,11 @@ BY_COLUMNS = '[[rule]]\nnames = "*"\nlayout = "-,tp"'
     ("model", "before", "after"),
     [
         (llama(), None, {"pp": 2, "tp": 2}),
-        (llama(), {"tp": 4}, {"tp": 6}),
-        (llama(tied=True), {"tp": 2, "pp": 3}, {"pp": 2, "dp": 2, "tp": 4}),
+        only_exhaustive(llama(), {"tp": 4}, {"tp": 6}),
+        only_exhaustive(llama(tied=True), {"tp": 2, "pp": 3}, {"pp": 2, "dp": 2, "tp": 4}),
         (llama(tied=True, kv_heads=1), {"pp": 2, "tp": 3}, None),
         (llama(kv_heads=12, layers=11, vocabulary=2), {"tp": 3}, {"pp": 4}),
-        (gpt2(), None, {"pp": 2, "tp": 3}),
+        only_exhaustive(gpt2(), None, {"pp": 2, "tp": 3}),
         (gpt2(prefix=""), {"pp": 3, "tp": 2}, {"tp": 3}),
     ],
 )
