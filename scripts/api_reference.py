@@ -12,7 +12,6 @@ from pathlib import Path
 import docstring_parser
 
 import hpcparallel as hp
-from hpcparallel.tensor.methods import ArrayMethods
 from hpcparallel.tensor.registry import OPERATIONS, When, numpy_name
 
 ROOT = Path(__file__).parent.parent
@@ -94,10 +93,7 @@ def is_constructed(kind):
 
 def parameters(function):
     listed = list(inspect.signature(function).parameters.values())
-    is_unbound = inspect.isfunction(function) and (
-        function in vars(ArrayMethods).values() or (listed and listed[0].name == "self")
-    )
-    return listed[1:] if is_unbound else listed
+    return [parameter for parameter in listed if parameter.name != "self"]
 
 
 def arguments(function):
@@ -141,6 +137,10 @@ def one_line(text):
     return " ".join((text or "").split())
 
 
+def as_code(names, are_attributes):
+    return ", ".join(f"`{'.' * are_attributes}{name}`" for name in names.split(", "))
+
+
 def described(thing):
     """Return a docstring as Markdown paragraphs."""
     parsed = parse(thing)
@@ -148,7 +148,7 @@ def described(thing):
     yield one_line(f"{parsed.short_description} {details[0]}")
     yield from details[1:]
     rows = [
-        (f"`{'.' * (each.args[0] == 'attribute')}{each.arg_name}`", each.type_name, each.description)
+        (as_code(each.arg_name, each.args[0] == "attribute"), each.type_name, each.description)
         for each in parsed.params
     ]
     rows += [("Returns", each.type_name, each.description) for each in parsed.many_returns]
@@ -203,15 +203,15 @@ def operations():
     for declared in OPERATIONS:
         if declared.numpy_functions:
             topics.setdefault(declared.function.__module__, []).append(declared)
-    methods = {declared.method: declared for declared in OPERATIONS}
     lines = [OPERATIONS_HEADING]
     for module in sorted(topics):
         lines.append(f"## {parse(sys.modules[module]).short_description.rstrip('.')}\n")
         lines.append("| Function | Also as | Collective | What it does |\n|---|---|---|---|")
         for declared in topics[module]:
             first, *others = (f"np.{numpy_name(f).removeprefix('numpy.')}" for f in declared.numpy_functions)
-            if method := methods.get(declared.method or first.removeprefix("np.")):
-                others.insert(0, f"t.{method.method}")
+            method = declared.method or first.removeprefix("np.")
+            if declared.method or inspect.isfunction(getattr(hp.ShardedTensor, method, None)):
+                others.insert(0, f"t.{method}")
             aliases, summary = ", ".join(f"`{each}`" for each in others), parse(declared.function)
             call = f"`{first}{arguments(declared.function)}`"
             lines.append(

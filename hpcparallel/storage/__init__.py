@@ -5,9 +5,14 @@ batches (`batching`), and hand those to the file's reader or writer (`formats`).
 atomic and safe on shared file systems. `resharding` converts a model's checkpoint from files to files.
 """
 
+import sys
+
 from .creating import TensorFile, create
 from .formats.reader import TensorInfo
 from .loading import info, load
 from .saving import PendingSave, save
+
+# A pickled TensorInfo from the first release names this module.
+sys.modules[f"{__name__}.stored"] = sys.modules[TensorInfo.__module__]
 
 __all__ = ["PendingSave", "TensorFile", "TensorInfo", "create", "info", "load", "save"]

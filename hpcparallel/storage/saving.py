@@ -35,7 +35,7 @@ def save(
     Parameters
     ----------
     path : str or os.PathLike
-        A path that ends in .npy takes one tensor. Under other suffixes the file is HDF5.
+        A path that ends in .npy takes one tensor. .safetensors is refused. Other files are HDF5.
     tensors : dict or ShardedTensor
         ShardedTensors, and arrays that are equal on all ranks, by name. A .npy file needs no name.
     attrs : dict, optional

@@ -24,7 +24,8 @@ from .formats.writer import Batch, TensorEntry, TensorWriter
 
 def format_to_write(path: str) -> FileFormat:
     if not (file_format := format_of(path)).can_save:
-        known = " and ".join(each.name for each in FORMATS if each.can_save)
+        *names, last = (each.name for each in FORMATS if each.can_save)
+        known = f"{', '.join(names)} and {last}"
         raise UnsupportedError(f"save and create write {known}, not {path}. Use hp.reshard to convert.")
     return file_format
 

@@ -136,7 +136,8 @@ class HaloTensor(ShardedTensor):
             filled = grown
         if not is_kept:
             return
-        summing.staging = filling.staging  # The two never run at the same time.
+        # Filling and summing never run at the same time, so they share a buffer.
+        summing.staging = filling.staging
         for stage in reversed(stages):
             add_between_peers(summing, *stage, adds=True)
         zero = np.zeros((), self.dtype)

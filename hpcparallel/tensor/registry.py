@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -111,7 +112,7 @@ def operation(
     collective : When
         When it is collective. A failure on one rank is then raised on all.
     shortcut : callable, optional
-        A faster way to the same result, for a call of the method with no arguments.
+        A faster way to the same result, for a call of the method that leaves all its defaults.
     """
 
     def declare(function: Function) -> Function:
@@ -154,18 +155,23 @@ def _make_method(
 ) -> Callable[..., Any]:
     first, *parameters = declared.signature.parameters.values()
     name = numpy_name(declared.numpy_functions[0]) if declared.numpy_functions else ""
+    defaults = {each.name: each.default for each in parameters}
+    positional = [each.default for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    def are_defaults(arguments: Sequence[Any], options: dict[str, Any]) -> bool:
+        if len(arguments) > len(positional) or not all(map(operator.is_, arguments, positional)):
+            return False
+        return all(key in defaults and defaults[key] is value for key, value in options.items())
 
     def call(self: ShardedTensor, /, *arguments: Any, **options: Any) -> Any:
-        if shortcut and not (arguments or options):
+        if shortcut and (not (arguments or options) or are_defaults(arguments, options)):
             return shortcut(self)
         return declared.call(name, (self, *arguments), options)
 
-    made: Any = declared.function
-    if name:
-        made = call
-        made.__name__, made.__qualname__ = method, f"ShardedTensor.{method}"
-        made.__signature__ = declared.signature.replace(parameters=[first.replace(name="self"), *parameters])
+    made: Any = call if name else declared.function
     made.__doc__ = complete_docstring(declared.function, parameters, declared.collective.value, name)
+    made.__name__, made.__qualname__ = method, f"ShardedTensor.{method}"
+    made.__signature__ = declared.signature.replace(parameters=[first.replace(name="self"), *parameters])
     return made  # type: ignore[no-any-return]
 
 

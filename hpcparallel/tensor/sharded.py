@@ -52,7 +52,8 @@ class _SmallMove(NamedTuple):
     """A small redistribution into `out=`. It is kept, since preparing it costs more than running it."""
 
     layout: Layout
-    out: weakref.ref[ShardedTensor]  # If strong, a loop's first tensor would keep all later ones alive.
+    # With a strong reference, the first tensor of a loop would keep all later ones alive.
+    out: weakref.ref[ShardedTensor]
     max_buffer: int | None
     fingerprint: Fingerprint
     run: Callable[[], None]

@@ -30,18 +30,18 @@ class Case(NamedTuple):
 
     @property
     def calls(self):
-        """Enough for one timing to outlast the clock's noise."""
+        """Return how many calls one timing needs to outlast the clock's noise."""
         return min(200, max(1, (64 << 20) // self.nbytes))
 
     def values(self, ranges):
-        """The block that has a range of indices in each dimension. float32 holds these integers exactly."""
+        """Return the block with these ranges of indices. float32 holds its integers exactly."""
         flat = np.zeros((), np.int64)
         for extent, indices in zip(self.shape, ranges, strict=True):
             flat = np.add.outer(flat * extent, np.asarray(indices))
         return (flat % 16_777_213).astype(self.dtype)
 
     def block(self, dim, rank, size):
-        """A rank's block when `dim` is cut as by `numpy.array_split`."""
+        """Return a rank's block when `dim` is cut as by `numpy.array_split`."""
         ranges = [np.arange(extent) for extent in self.shape]
         if dim is not None:
             ranges[dim] = np.array_split(ranges[dim], size)[rank]

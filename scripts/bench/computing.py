@@ -27,7 +27,7 @@ def random_tensor(shape, layout):
 
 
 def on_first_rank(world, action):
-    """One process's work, with the other ranks asleep."""
+    """Run the work in one process, while the other ranks sleep."""
 
     def run():
         if world.rank == 0:
@@ -42,7 +42,7 @@ def speed_up(targets, work, ours, theirs, bound):
 
 
 def note(targets, work, numerator, denominator):
-    """A ratio of times that has no target."""
+    """Report a ratio of times that has no target."""
     detail = f"{show_time(numerator)} against {show_time(denominator)}"
     targets.rows.append((work, f"{numerator / denominator:.2f}", "", "", detail))
 
@@ -59,7 +59,7 @@ def fft(world, slabs, targets):
     if importlib.util.find_spec("mpi4py_fft"):
         from mpi4py_fft import PFFT
 
-        # Its fastest way: planned by measuring, with the axes of a slab joined, and in its own buffers.
+        # mpi4py-fft is fastest with measured plans, the axes of a slab joined, and its own buffers.
         peer = PFFT(world.comm, CUBE, dtype="f4", grid=(-1,), collapse=True, planner_effort="FFTW_MEASURE")
         peer.forward.input_array[...] = t.local
         actions["mpi4py-fft"] = lambda: (peer.forward(), peer.backward())
@@ -135,7 +135,7 @@ def matmul(world, slabs, targets):
     }
     times = median_seconds(world.comm, actions, repeats=7)
     speed_up(targets, "@, speed-up over NumPy", times["ours"], times["NumPy"], 1.6)
-    # Cores that share a cache or a clock fall short of the rank count here, and `@` can do no better.
+    # This is the limit for `@`. It is below the rank count if the cores share a cache or a clock.
     note(targets, "  its limit, with no data to move", times["NumPy"], times["shares"])
     tracemalloc.start()
     with without_recycling():

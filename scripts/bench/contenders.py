@@ -61,7 +61,7 @@ def ours(case, block):
 
 
 def floor(case, block):
-    """The same bytes in one contiguous call. Its result is not the redistribution."""
+    """Move the same bytes in one contiguous call. The result is not the redistribution."""
     sent = np.ones(case.nbytes // comm.size**2 * comm.size, "u1")
     call, count = (comm.Allgather, comm.size) if case.dst is None else (comm.Alltoall, 1)
     out = np.empty(len(sent) * count, "u1")
@@ -69,7 +69,7 @@ def floor(case, block):
 
 
 def with_mpi4py_fft(case, block):
-    """Its Transfer is built once. DistArray.redistribute, the usual call, builds one each time."""
+    """Build mpi4py-fft's Transfer once. Its usual call, DistArray.redistribute, builds one each time."""
     if case.dst is None:
         return {}
     cuts = [0 if dim == case.src else 1 for dim in range(len(case.shape))]

@@ -66,7 +66,7 @@ def time_and_extra_memory(case, max_buffer):
 
 def main():
     targets = Targets()
-    # First, before any staging buffer exists.
+    # Measure this first, before any staging buffer exists.
     for mib in (16, 32):
         _, extra = time_and_extra_memory(Case((8192 * comm.size, 8192)), mib * MIB)
         targets.at_most(f"MiB beside two shards of 256 MiB, max_buffer {mib} MiB", extra, mib + 16)

@@ -16,12 +16,12 @@ COLUMNS = 8192
 
 
 def finished(device, action):
-    """`action`, followed by a wait for what it queued."""
+    """Return a function that runs `action`, and waits for what it queued."""
     return lambda: (action(), blocks.synchronize(device))
 
 
 def numbered(rows, columns):
-    """Part of the tensor in which each value names its place."""
+    """Return part of a tensor in which each value names its own place."""
     return np.add.outer(np.asarray(rows, "u4") * np.uint32(COLUMNS), np.asarray(columns, "u4"))
 
 

@@ -22,7 +22,7 @@ WARM_UPS, REPEATS = 2, 7
 
 
 def image(size, rows=slice(None)):
-    """Seeded by the row, so that a rank makes only its own."""
+    """Make rows of the input. Each has its own seed, so that a rank can make only its rows."""
     rows = range(size)[rows]
     block = np.empty((1, 3, len(rows), size), np.float32)
     for place, row in enumerate(rows):
@@ -105,7 +105,7 @@ def compare(work, ranks, size):
 
 
 def take_turn(process):
-    """The seconds of one run, the peak memory so far, and a sum of the result."""
+    """Return the seconds of one run, the peak memory so far, and a sum of the result."""
     print("run", file=process.stdin, flush=True)
     return [float(figure) for figure in process.stdout.readline().split()]
 

@@ -58,7 +58,7 @@ def imagined_group(size):
 
 
 def collectives(group):
-    """Each has a few numbers for each rank, so that every rank is a peer."""
+    """Return the calls to time. Their tensors have a few numbers for each rank, so every rank is a peer."""
     size, mesh = group.size, group.mesh("x")
     even, uneven, sizes = np.ones((size, 4)), np.ones((4, 2 * size + 1)), [1, 2] * (size // 2)
     t = hp.zeros((size, size), hp.Layout(mesh, "x"), "f4", group=group)

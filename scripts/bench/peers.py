@@ -28,7 +28,7 @@ def measure(case):
 
 
 def speed_up(seconds, output, way=OURS):
-    """Over the best peer, if any can do it."""
+    """Return our speed-up over the fastest peer library, if any of them can do this case."""
     theirs = [seconds[peer, output] for peer in PEERS[output] if (peer, output) in seconds]
     return min(theirs) / seconds[way, output] if theirs else None
 

@@ -14,7 +14,7 @@ MIB = 1 << 20
 
 
 def median_seconds(comm, actions, repeats=15, calls=1, prepare=lambda: None):
-    """The slowest rank's median time for one call of each of `actions`, a dict of functions.
+    """Return the slowest rank's median time for one call of each function in the dict `actions`.
 
     They take turns in a shuffled order, so that drift, and what one leaves behind in caches and free memory,
     fall on all alike. A first turn warms them up. `prepare` runs, untimed, before each.
@@ -32,17 +32,17 @@ def median_seconds(comm, actions, repeats=15, calls=1, prepare=lambda: None):
 
 
 def memory_mib(field="VmRSS"):
-    """This process's resident memory, or with "VmHWM" its peak."""
+    """Return this process's resident memory, or with "VmHWM" its peak."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def without_recycling():
-    """For measuring memory: a result that reuses a freed shard would seem to take none."""
+    """Stop the reuse of freed shards, which would make a result seem to take no memory."""
     return mock.patch.object(recycling, "MAX_BYTES", 0)
 
 
 def extra_peak_mib(comm, action):
-    """The most that any rank's resident memory rises during `action`."""
+    """Return the most that any rank's resident memory rises during `action`."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = memory_mib()
     with without_recycling():

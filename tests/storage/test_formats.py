@@ -1,6 +1,9 @@
 """A new format needs only its own classes and a place in the registry."""
 
 import os
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -77,3 +80,10 @@ def test_info_and_inspect_take_it(tmp_path, capsys):
 )
 def test_the_suffix_names_the_format(path, name):
     assert formats.format_of(path).name == name
+
+
+def test_a_tensor_info_that_the_first_release_pickled_loads():
+    info = TensorInfo("u", (3,), WHOLE.dtype)
+    old = pickle.dumps(info, 0).replace(TensorInfo.__module__.encode(), b"hpcparallel.storage.stored")
+    script = f"import pickle; assert pickle.loads({old!r}).shape == (3,)"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -78,3 +78,11 @@ def test_methods_take_the_argument_names_of_the_first_release(t):
     assert np.array_equal(t.with_halo(halo=1).map(fn=np.sqrt).gather(), np.sqrt(WHOLE))
     assert t.astype("f4").astype(dtype=None).dtype == WHOLE.astype("f4").astype(dtype=None).dtype
     assert t.sum(axis=None, dtype=None, out=None, keepdims=False) == WHOLE.sum()
+
+
+@pytest.mark.mpi
+def test_a_bound_that_is_given_twice_is_refused(t):
+    with pytest.raises(TypeError, match=r"ShardedTensor.clip\(\) got multiple values"):
+        t.clip(1, min=2)
+    with pytest.raises(ValueError, match="a bound twice"):
+        np.clip(t, 1, 5, max=2)

@@ -31,7 +31,8 @@ _BYTES_READ_TOGETHER = 512 << 10
 _MIN_BYTES_PAST_CACHE = 3 << 20
 _MIN_PIECE = 16 << 10
 _ROWS_IN_TABLE = 4096
-_ROWS_IN_A_WEIGHT = 64  # a row takes far less room than a part
+# The cache's unit of weight is one part of a shard, which takes about the memory of this many table rows.
+_ROWS_IN_A_WEIGHT = 64
 
 
 class _Table(NamedTuple):

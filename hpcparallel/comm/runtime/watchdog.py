@@ -9,7 +9,7 @@ from .mpi import abort
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
-_deadlines: dict[int, tuple[float, str]] = {}  # by thread
+_deadlines: dict[int, tuple[float, str]] = {}  # The key is the id of the thread that waits.
 _lock = threading.Lock()
 _is_watching = False
 

@@ -54,7 +54,8 @@ def _placements(name: str, sources: SourceFiles, scheme: Scheme, stages: list[in
 
     def disagreement(why: str) -> CorruptionError:
         rows = zip(shards.positions, shards.shapes, strict=True)
-        shown = sorted(rows, key=lambda row: shards.shapes.count(row[1]))  # the odd ones first
+        # List the rarest shapes first, since those are most likely the wrong ones.
+        shown = sorted(rows, key=lambda row: shards.shapes.count(row[1]))
         lines = listing([f"{shape} in {sources.path_of(name, position)}" for position, shape in shown])
         return CorruptionError(
             f"The shards of {name!r} disagree in shape{why}:{lines}\n"

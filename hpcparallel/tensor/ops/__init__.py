@@ -1,4 +1,4 @@
-"""The array operations, grouped as in the array API standard. Importing a module declares its operations."""
+"""The array operations, one module for each topic. Importing a module declares its operations."""
 
 from . import (  # noqa: F401
     creation,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ... import dtypes
-from ...errors import UnsupportedError
+from ...errors import ArgumentError, UnsupportedError
 from ..lost_writes import watch_copy
 from ..primitives.elementwise import apply_function, elementwise
 from ..primitives.operands import NumpyErrors, as_array_operand
@@ -73,21 +73,29 @@ def angle(z: ShardedTensor, deg: bool = False) -> ShardedTensor:
     return apply_function("angle", z, deg=deg)
 
 
-@operation(np.clip, method="clip", collective=When.IF_MOVING)
+@operation(np.clip, collective=When.IF_MOVING)
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> ShardedTensor:
+    """Return the values, limited to an interval."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ArgumentError("clip got a bound twice. Give a_min and a_max, or else min and max.")
+    bounds = min if a_min is None else a_min, max if a_max is None else a_max
+    return apply_function("clip", as_array_operand(a), *bounds, out=out)
+
+
+@operation(method="clip", collective=When.IF_MOVING)
+def _clip_method(t: ShardedTensor, min: Any = None, max: Any = None, out: Any = None) -> ShardedTensor:
     """Return the values, limited to an interval.
 
     Parameters
     ----------
-    a_min, a_max, min, max : ShardedTensor, array or scalar, optional
-        The lower and the upper bound, under either pair of names.
+    min, max : ShardedTensor, array or scalar, optional
+        The lower and the upper bound.
     out : ShardedTensor, optional
         A tensor to write the result into.
     """
-    bounds = min if a_min is None else a_min, max if a_max is None else a_max
-    return apply_function("clip", as_array_operand(a), *bounds, out=out)
+    return clip(t, min, max, out)
 
 
 @operation(np.round, np.around, method="round", collective=When.IF_PENDING)

@@ -32,7 +32,7 @@ from ..sharded import USE_MAP_OR_GATHER, ShardedTensor, check_out, resolved
 
 @operation(np.matmul)
 def matmul(x1: Any, x2: Any, out: Any = None) -> TensorOrScalar:
-    """Multiply matrices or vectors, as `@` does."""
+    """Multiply matrices or vectors, as the operator `@` does."""
     a, b = as_array_operand(x1), as_array_operand(x2)
     lead = next((each for each in (a, b) if isinstance(each, ShardedTensor)), None)
     if lead is None:

@@ -1,5 +1,6 @@
 """Writes an HDF5 file with checksums, and optionally with compression."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,8 +24,12 @@ class Hdf5Writer(TensorWriter):
         self._entries, self._attrs = {entry.name: entry for entry in contents.tensors}, contents.attrs
         self._compression = compression_of(contents.compression, contents.compression_opts)
         self.settings = str(self._compression.settings) if self._compression else None
-        self._checksums = BlockChecksums(context, {e.name: (e.shape, e.dtype) for e in contents.tensors})
         self._metadata: Hdf5Metadata | None = None
+
+    @functools.cached_property
+    def _checksums(self) -> BlockChecksums:
+        """The checksums. They are made on first use, because a dry run never needs them."""
+        return BlockChecksums(self.context, {name: (e.shape, e.dtype) for name, e in self._entries.items()})
 
     def _lay_out(self, fd: int) -> dict[str, int | None]:
         self._metadata = Hdf5Metadata(fd, self._attrs, self._compression)
