@@ -79,6 +79,11 @@ class Controller:
                 kept: Any = None if item is self._last.get(None) else item.session
                 item.session._setupstate.teardown_exact(kept)
 
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """Leave the timer of pytest-timeout to the ranks. Here it would end the whole session."""
+        return isinstance(item, RemoteTest) or None
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not isinstance(item, RemoteTest):
@@ -171,12 +176,9 @@ class Controller:
             self._reported_strays.add((nodeid, job.size))
             text = (
                 f"This test was collected on {show_ranks(ranks)} of {job.size}, but not outside the job.\n"
-                f"{_COLLECT_ALIKE}"
+                f"{options.COLLECT_ALIKE}"
             )
             test.ihook.pytest_collectreport(report=pytest.CollectReport(nodeid, "failed", text, []))
-
-
-_COLLECT_ALIKE = "The tests and their parameters must not depend on the rank, the job's size or chance."
 
 
 def _size_of(item: pytest.Item | None) -> int | None:
@@ -201,5 +203,5 @@ def _explain_absence(job: Job, test: RemoteTest, outcome: Outcome) -> None:
         outcome.skip(problems[0][1])
         return
     text = f"The ranks collected different tests: {show_ranks(_lacking(job, test))} did not collect this one."
-    cause = f"On rank {problems[0][0]}:\n{problems[0][1]}" if problems else _COLLECT_ALIKE
+    cause = f"On rank {problems[0][0]}:\n{problems[0][1]}" if problems else options.COLLECT_ALIKE
     outcome.add_error("call", f"{text}\n{cause}")

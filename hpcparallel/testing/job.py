@@ -29,6 +29,8 @@ _LONGEST_SOCKET_FOLDER = 70
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_FOR_LAST_WORDS = 2.0
 _LONGEST_OUTPUT = 20_000
+# What MPICH and Open MPI say. An abort kills the ranks in any order.
+_ABORT = re.compile(r"(?:Abort\(-?\d+\) on node|MPI_ABORT was invoked on rank) (\d+)")
 _FRAME_OF_PYTEST = re.compile(
     r'  File ".*(/_pytest/|/pluggy/|/hpcparallel/testing/worker|<frozen runpy>).*\n'
 )
@@ -136,13 +138,18 @@ class Job:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._mpiexec.wait(_SECONDS_FOR_LAST_WORDS)
         crashed = [number for number in self.ranks if self._stack(number)]
-        if crashed:
+        said = [self._log(), *(self.unreported_output(number).get("stderr", "") for number in self.ranks)]
+        if aborted := sorted({int(number) for number in _ABORT.findall("\n".join(said))} & self.ranks.keys()):
+            what = f"The job ended because {show_ranks(aborted)} called MPI_Abort."
+        elif crashed:
             what = f"The job ended because {show_ranks(crashed)} crashed."
         elif closed:
             what = f"The job ended because {'one of ' * (len(closed) > 1)}{show_ranks(closed)} exited."
         else:
             what = "The job ended early."
-        return JobError(f"{what}{self._status()}\n{self._show_stacks()}{self._log()}", crashed or closed)
+        return JobError(
+            f"{what}{self._status()}\n{self._show_stacks()}{self._log()}", aborted or crashed or closed
+        )
 
     def _status(self) -> str:
         status = self._mpiexec.poll()

@@ -13,6 +13,7 @@ MARKER = (
     "mpi(min_size=1, timeout=None): run the test on the ranks of an MPI job. "
     "It is skipped on fewer than min_size ranks, and fails after timeout seconds."
 )
+COLLECT_ALIKE = "The tests and their parameters must not depend on the rank, the job's size or chance."
 
 
 def add_options(parser: pytest.Parser) -> None:

@@ -163,9 +163,10 @@ class Outcome:
 
     def _blame(self, failed: dict[int, pytest.TestReport], error: str | None) -> pytest.TestReport:
         """Return the report of the first rank to fail, with its number and the other ranks' failures."""
-        alike: dict[str, list[int]] = {}
+        # An echo is an error that hpcparallel passed on from another rank.
+        alike: dict[tuple[bool, str], list[int]] = {}
         for rank in sorted(failed, key=lambda rank: failed[rank].is_echo):
-            alike.setdefault(_crash(failed[rank]), []).append(rank)
+            alike.setdefault((failed[rank].is_echo, _crash(failed[rank])), []).append(rank)
         first, *others = alike.values()
         notes = [f"On {show_ranks(ranks)}: {_crash(failed[ranks[0]])}" for ranks in others]
         if waiting := set(range(self._size)) - self._done - set(failed):

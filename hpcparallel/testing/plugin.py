@@ -60,13 +60,21 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.fixture(scope="session")
-def world() -> comm.Group:
+def world(pytestconfig: pytest.Config) -> comm.Group:
     """The group of all ranks, `hp.world()`."""
+    _require_ranks(pytestconfig, "world")
     return comm.world()
 
 
 @pytest.fixture
-def shared_path(tmp_path_factory: pytest.TempPathFactory) -> Path:
+def shared_path(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Path:
     """An empty folder that is the same on all ranks. Each rank's `tmp_path` is its own."""
+    _require_ranks(pytestconfig, "shared_path")
     everyone = comm.world()
     return Path(everyone.broadcast(str(tmp_path_factory.mktemp("shared")) if everyone.rank == 0 else None))
+
+
+def _require_ranks(config: pytest.Config, fixture: str) -> None:
+    """Fail a test that lacks its marker. It would pass on one rank, whatever --ranks says."""
+    if isinstance(config.pluginmanager.get_plugin(_ROLE), Controller):
+        pytest.fail(f"The fixture {fixture} is for tests on ranks. Add @pytest.mark.mpi.", pytrace=False)

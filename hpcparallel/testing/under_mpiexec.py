@@ -1,9 +1,10 @@
-"""pytest as one rank of a job that the user started. The first failure ends the job."""
+"""pytest as one rank of a job that the user started. It ends the job once the ranks are out of step."""
 
 import array
 import contextlib
 import faulthandler
 import fcntl
+import itertools
 import math
 import os
 import stat
@@ -17,11 +18,13 @@ import pytest
 from ..comm.runtime.failures import is_echo
 from ..comm.runtime.launch import start_mpi
 from ..comm.runtime.mpi import MPI, abort
+from ..comm.runtime.progress import show_ranks
 from . import options
 
 _SECONDS_TO_DRAIN = 5.0
 _SECONDS_TO_FORWARD = 0.3
 _SECONDS_FOR_THE_CAUSE = 2.0
+_SECONDS_TO_FOLLOW = 30.0
 
 
 class UnderMpiexec:
@@ -30,6 +33,8 @@ class UnderMpiexec:
     def __init__(self, config: pytest.Config, size: int) -> None:
         self._config, self._size = config, size
         self._is_echo = False
+        self._comm: MPI.Intracomm | None = None
+        self._limit: float | None = None  # of the running test, if it is marked
         # While a test runs, pytest captures the descriptors 1 and 2.
         self._stdout, self._stderr = os.dup(1), os.dup(2)
 
@@ -41,18 +46,26 @@ class UnderMpiexec:
         if report.failed and self._size > 1:
             self._end_job(report)
 
-    def pytest_collection_finish(self) -> None:
-        """Start MPI on all ranks, now that the test modules have had their say in `mpi4py.rc`."""
-        if self._size > 1:
-            start_mpi()
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Start MPI, now that the test modules have set `mpi4py.rc`, and compare what the ranks collected."""
+        if self._size == 1:
+            return
+        start_mpi()
+        self._comm = MPI.COMM_WORLD.Dup()  # a test may leave messages on the world's communicator
+        marked = [item.nodeid for item in session.items if options.is_marked(item)]
+        firsts = self._comm.bcast(marked)
+        for own, first in itertools.zip_longest(marked, firsts, fillvalue="no more tests"):
+            if own != first:
+                cause = f"This rank would run {own} while rank 0 runs {first}.\n{options.COLLECT_ALIKE}"
+                self._end_job(pytest.CollectReport(own, "failed", cause, []))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        limit = options.time_limit(item) if self._size > 1 and options.is_marked(item) else math.inf
-        if limit == math.inf:
+        self._limit = options.time_limit(item) if self._size > 1 and options.is_marked(item) else None
+        if self._limit is None or self._limit == math.inf:
             return (yield)
         # This works even if the rank hangs in C code that holds the interpreter's lock.
-        faulthandler.dump_traceback_later(limit, file=self._stderr, exit=True)
+        faulthandler.dump_traceback_later(self._limit, file=self._stderr, exit=True)
         try:
             return (yield)
         finally:
@@ -74,12 +87,41 @@ class UnderMpiexec:
             if self._is_echo:
                 time.sleep(_SECONDS_FOR_THE_CAUSE)  # the rank where the error began should report it
             self._end_job(report)
+        if self._limit is not None and report.when != "teardown":
+            self._check_in_step(report, self._limit)
 
-    def _end_job(self, report: pytest.TestReport | pytest.CollectReport) -> NoReturn:
+    def _check_in_step(self, report: pytest.TestReport, limit: float) -> None:
+        """End the job if this rank left a test alone, by a skip or an expected failure. Collective.
+
+        Its next collective would otherwise meet one of the test that the others are still in.
+        """
+        if type(report) is not pytest.TestReport:  # a subtest's
+            return
+        assert self._comm is not None
+        # The ranks that finish a test's call are in step with one that failed in it as expected.
+        is_skip = report.skipped and not (report.when == "call" and hasattr(report, "wasxfail"))
+        own, skips = array.array("b", [is_skip]), array.array("b", bytes(self._comm.size))
+        request, seconds = self._comm.Iallgather(own, skips), min(_SECONDS_TO_FOLLOW, limit / 2)
+        deadline = time.monotonic() + seconds if report.skipped else math.inf
+        while not request.Test():
+            if time.monotonic() > deadline:
+                self._end_job(
+                    report, f"This rank left the test, and the others did not within {seconds:g} s."
+                )
+            time.sleep(0.001)
+        if is_skip and not all(skips):
+            ranks = show_ranks([rank for rank, has_skipped in enumerate(skips) if has_skipped])
+            self._end_job(report, f"Only {ranks} skipped the test. Skip on all ranks or none.")
+        if any(skips) and not is_skip:
+            time.sleep(_SECONDS_TO_FOLLOW)  # a rank that skipped is ending the job
+
+    def _end_job(self, report: pytest.TestReport | pytest.CollectReport, cause: str = "") -> NoReturn:
         start_mpi()
         where = f"on rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size}"
         sections = "".join(f"----- {title} -----\n{text}\n" for title, text in report.sections)
-        text = f"\nFAILED {where}: {report.nodeid} ({report.when})\n{report.longreprtext}\n{sections}"
+        details = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        title = f"FAILED {where}: {report.nodeid} ({report.when})"
+        text = "".join(f"\n{part}" for part in (title, cause, details) if part) + f"\n{sections}"
         with contextlib.suppress(OSError):
             os.dup2(self._stdout, 1)
             os.dup2(self._stderr, 2)

@@ -42,6 +42,8 @@ _OVERRIDES: dict[str, Any] = {
     "with_mpi": True,
     "numprocesses": 0,
     "dist": "no",
+    "distload": False,
+    "cov_append": True,  # or a job would erase the coverage of those before it
     "htmlpath": None,
     "report_log": None,
 }
@@ -57,12 +59,18 @@ class Worker:
         self._files = set(map(Path, start["files"]))
         self._items: dict[str, pytest.Item] = {}
         self._is_echo = False
+        self._coverage: Any = None
         self._pid = os.getpid()
 
     def send(self, kind: str, **fields: Any) -> None:
         if os.getpid() != self._pid:  # a test forked, and its child came back into pytest
             os._exit(1)
         self._controller.send_bytes(json.dumps({"kind": kind, **fields}, default=str).encode())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        vars(early_config.known_args_namespace).update(_OVERRIDES)  # pytest-cov reads its options here
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -91,6 +99,13 @@ class Worker:
             text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
             self.send("not collected", nodeid=report.nodeid, text=text, skipped=report.skipped)
 
+    def pytest_collection_finish(self) -> None:
+        """Keep pytest-cov from combining and reporting. A rank only saves its data, for the controller."""
+        plugins = self._config.pluginmanager
+        plugin: Any = plugins.has_plugin("_cov") and plugins.unregister(name="_cov")
+        if plugin and plugin.cov_controller:
+            self._coverage = plugin.cov_controller.cov
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         start_mpi()  # not before, since a test module may set mpi4py.rc
@@ -105,6 +120,9 @@ class Worker:
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             sys.stdout.flush()
             self.send("done")
+        if self._coverage:
+            self._coverage.stop()
+            self._coverage.save()
         return True
 
     def _capture_files(self) -> list[str]:

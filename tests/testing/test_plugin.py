@@ -1,5 +1,6 @@
 """The pytest plugin, run on small projects as a user would run it."""
 
+import json
 import os
 import signal
 import sys
@@ -175,6 +176,7 @@ FAILURES = {
 OTHER_ENDS = {
     "'setup'": ("error", ["[rank 1]", "no set-up"]),
     "pytest.exit('enough')": ("failure", ["stopped on rank 1", "Exit: enough"]),
+    "MPI.COMM_WORLD.Abort(7)": ("failure", ["rank 1 called MPI_Abort"]),
     "pytest.xfail('known')": ("xfailed", ["known"]),
 }
 WAITS = {
@@ -274,6 +276,66 @@ def test_selection_works_as_usual(project):
     assert project.selects("--ranks=2", "--only-mpi") == [a1, a2, b]
 
 
+def test_an_unmarked_test_is_refused_the_fixtures_of_ranks(project):
+    project.write("test_a.py", "def test_a(world): pass\ndef test_b(shared_path): pass")
+    assert project.run().returncode == 1
+    assert project.outcomes() == {"test_a": "error", "test_b": "error"}
+    assert "world is for tests on ranks. Add @pytest.mark.mpi" in project.text_of("test_a")
+
+
+def test_pytest_timeout_fails_only_the_slow_test(project):
+    project.write(
+        "test_a.py",
+        """
+        pytestmark = pytest.mark.mpi
+
+        @pytest.mark.timeout(0.2)
+        def test_slow():
+            time.sleep(100)
+
+        def test_afterwards(world):
+            world.barrier()
+        """,
+    )
+    assert project.run("-p", "pytest_timeout").returncode == 1
+    assert project.outcomes() == {"test_slow[ranks=2]": "failure", "test_afterwards[ranks=2]": "passed"}
+    assert "Timeout" in project.text_of("test_slow[ranks=2]")
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], only_exhaustive(["-p", "xdist.plugin", "-n", "2"])], ids=["one", "xdist"]
+)
+def test_pytest_cov_counts_the_lines_of_every_rank_and_job(project, arguments):
+    project.write(
+        "branches.py",
+        """
+        def visit(size, rank):
+            if size == 1:
+                return "the first job"
+            if rank == 0:
+                return "rank 0"
+            if rank == 1:
+                return "rank 1"
+            return "nobody"
+        """,
+    )
+    project.write(
+        "test_a.py",
+        """
+        import branches
+
+        @pytest.mark.mpi
+        def test_visits(world):
+            branches.visit(world.size, world.rank)
+        """,
+    )
+    options = "-p", "pytest_cov.plugin", "--cov=branches", "--cov-report=json", "--cov-fail-under=85"
+    succeeded(project.run("--ranks=1,2", *options, *arguments))
+    report = json.loads((project.folder / "coverage.json").read_text())
+    lines = (project.folder / "branches.py").read_text().splitlines()
+    assert report["files"]["branches.py"]["missing_lines"] == [lines.index('    return "nobody"') + 1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -338,3 +400,42 @@ def test_under_mpiexec_a_failure_ends_the_job_with_its_report(project, command):
     assert job.returncode
     for words in "FAILED on rank 2 of 3: test_a.py::test_fails", "Error: the cause", "the end of the output":
         assert words in job.stdout
+
+
+OUT_OF_STEP = """
+    from mpi4py import MPI
+    world, pytestmark = MPI.COMM_WORLD, pytest.mark.mpi
+
+    def test_all_skip():
+        pytest.skip("everyone")
+
+    @pytest.mark.xfail
+    def test_one_fails_as_expected_at_the_end():
+        assert world.rank == 0
+
+    @pytest.mark.parametrize("n", [{parameter}])
+    def test_leaves(n):
+        if world.rank == 1:
+            {leave}
+        {wait}
+
+    def test_would_meet_the_wrong_collective():
+        world.Barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("parameter", "leave", "wait", "words"),
+    [
+        (0, "pytest.xfail('known')", "world.Barrier()", "the others did not within 3 s"),
+        (0, "pytest.skip('not me')", "", "Only rank 1 skipped the test"),
+        ("world.rank", "pass", "", "while rank 0 runs test_a.py::test_leaves[0]"),
+    ],
+    ids=["xfail", "skip", "collection"],
+)
+def test_under_mpiexec_ranks_that_are_out_of_step_end_the_job(project, parameter, leave, wait, words):
+    project.write("test_a.py", OUT_OF_STEP.format(parameter=parameter, leave=leave, wait=wait))
+    job = python_on(2, *PLUGIN, "--with-mpi", "--mpi-timeout=6", env=ALONE, cwd=project.folder)
+    assert job.returncode
+    assert "FAILED on rank 1 of 2: test_a.py::test_leaves" in job.stdout
+    assert words in job.stdout
