@@ -40,7 +40,7 @@ PACKED = {
 
 
 def random_bits(shape, dtype, seed=0):
-    """Any bit pattern, so NaNs with payloads too."""
+    """Return an array of random bits, which includes NaNs with payloads."""
     data = np.random.default_rng(seed).bytes(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
@@ -63,7 +63,7 @@ def write_raw(path, header, data=b""):
 
 
 def write_packed(path, code, values):
-    """The library can't write 6-bit values. `values` has one in each byte."""
+    """Write packed values by hand, as the library can't write 6 bits. `values` has one in each byte."""
     bits = np.unpackbits(
         values.view(np.uint8).reshape(-1, 1), axis=1, count=PACKED[code][0], bitorder="little"
     )
@@ -95,7 +95,7 @@ def assert_same_tensors(found, expected):
 
 
 def contents(folder):
-    """Hidden files too."""
+    """Return the bytes of every file under a folder, hidden ones included."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
@@ -104,7 +104,7 @@ def filled(shapes, dtype):
 
 
 def llama(heads=12, kv_heads=2, layers=3, tied=False, dtype=ml_dtypes.bfloat16, vocabulary=37):
-    """The tensors and the config."""
+    """Return the tensors and the config of a small Llama."""
     hidden, inner, size = 7, 23, 3
     layer = {
         "self_attn.q_proj.weight": (heads * size, hidden),
@@ -165,7 +165,7 @@ def stages_of(name, tensors, config, count):
 
 
 def shards(tensors, config, pattern, mesh):
-    """Each file's path and tensors."""
+    """Return the path and the tensors of each expected file."""
     cut, mesh = gpt2_shard if "n_head" in config else llama_shard, {"tp": 1, "pp": 1} | (mesh or {})
     for coords in itertools.product(*map(range, mesh.values())):
         at = dict(zip(mesh, coords, strict=True))

@@ -58,13 +58,13 @@ def pytest_collection_finish(session):
     gc.freeze()  # many tests call the garbage collector, which needn't look at all that was imported
     gc.set_threshold(700)
     _, size = launched_by() or (None, 1)
-    if size > (2 if session.config.option.exhaustive else 1):  # CI's jobs of 2 ranks wait as users' jobs do
+    if size > (2 if session.config.option.exhaustive else 1):  # in CI, 2 ranks spin as users' jobs do
         sleep_rather_than_spin()
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Many tests wait more than they work."""
+    """Use more processes than cores, since many tests mostly wait."""
     return len(usable_cores()) + 2
 
 

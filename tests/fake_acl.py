@@ -42,7 +42,7 @@ def require(condition, rule, status=INVALID):
 
 
 def api(values=0):
-    """A call that returns `values` results and then its status."""
+    """Decorate a pyACL call, which returns `values` results and then a status."""
 
     def decorate(method):
         @functools.wraps(method)
@@ -100,7 +100,7 @@ class FakeAcl:
         self.queues[stream].append((self._find(self.device_memory, address, nbytes), np.uint8(byte)))
 
     def peek(self, address, nbytes):
-        """Device bytes as they are now, with no waiting."""
+        """Return device bytes without waiting for queued copies."""
         return self._find(self.device_memory, address, nbytes).copy()
 
     def leaks(self):
@@ -213,9 +213,8 @@ class FakeAcl:
 
     @api()
     def free_host(self, address):
-        self._freed.append(
-            self._free(self.pinned_memory, address)
-        )  # so a stale view reads FREED, not crashes
+        # The memory is kept, so that a stale view reads FREED and doesn't crash.
+        self._freed.append(self._free(self.pinned_memory, address))
 
     @api()
     def memcpy(self, target, room, source, count, kind):

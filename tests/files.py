@@ -1,4 +1,4 @@
-"""What the tests of files share."""
+"""Helpers for the tests that read and write files."""
 
 import contextlib
 import os
@@ -9,13 +9,13 @@ NOBODY = 65534
 
 
 def on_first(world, action):
-    """Rank 0 acts while the others wait, and all get the result."""
+    """Call a function on rank 0 only, and return its result on every rank."""
     world.comm.Barrier()
     return world.comm.bcast(action() if world.rank == 0 else None)
 
 
 def assert_same_bits(found, expected):
-    """NaN equals NaN, and a structure's padding doesn't count."""
+    """Compare two arrays bit for bit, except for the padding of structured dtypes."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     for name in expected.dtype.names or ():
         assert_same_bits(found[name], expected[name])
@@ -50,7 +50,7 @@ def flip_byte(path, offset):
 
 @contextlib.contextmanager
 def without_privileges():
-    """Permissions don't bind root, whom CI may run as."""
+    """Run as an ordinary user. CI may run as root, which ignores file permissions."""
     user = os.geteuid()
     os.seteuid(user or NOBODY)
     try:

@@ -33,7 +33,7 @@ class Interrupter:
 
 
 def is_refused(call, expected):
-    """A call that returns must be right. A wait that really ran out would not say "injected"."""
+    """Return whether the call raised the injected error. If it didn't, check its result."""
     try:
         result = call()
     except (KeyboardInterrupt, hp.Error) as error:
@@ -45,7 +45,7 @@ def is_refused(call, expected):
 
 
 def interrupt(name, victim, number):
-    """Returns whether the call had a wait of that number."""
+    """Interrupt the call's n-th wait on one rank, and return whether it waited that often."""
     group, folder = hp.Group(world.comm), Path(sys.argv[1], f"{name}-{victim}-{number}")
     folder.mkdir(exist_ok=True)
     call, expected = CALLS[name](group, folder, whole)

@@ -6,7 +6,7 @@ import tracemalloc
 
 
 def peak_bytes(work):
-    """Its result, and the most that it held."""
+    """Return the result of `work()`, and the peak of the bytes that it allocated."""
     tracemalloc.start()
     try:
         return work(), tracemalloc.get_traced_memory()[1]
@@ -16,7 +16,7 @@ def peak_bytes(work):
 
 @contextlib.contextmanager
 def within_a_gibibyte():
-    """Of address space, beyond what the process has."""
+    """Let the process's address space grow by at most 1 GiB."""
     with open("/proc/self/statm") as sizes:
         used = int(sizes.read().split()[0]) * resource.getpagesize()
     limits = resource.getrlimit(resource.RLIMIT_AS)

@@ -73,7 +73,7 @@ def mutated_text(rng, text):
 
 
 def mutated_json(rng, value):
-    """With one of its values removed, or replaced by an odd one or by another of its own."""
+    """Return JSON data with one value removed, or replaced by an odd value or by another from the data."""
     places, root = [], copy.deepcopy([value])
 
     def visit(node):
@@ -92,7 +92,7 @@ def mutated_json(rng, value):
 
 
 def mutated_source(rng, data):
-    """The bytes of JSON, TOML or a Python literal, with tokens spliced in."""
+    """Return the bytes of JSON, TOML or a Python literal, with random tokens spliced in."""
     data = bytearray(data)
     for _ in range(rng.randint(1, 3)):
         at, other, odd = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.choice(_TOKENS)

@@ -1,4 +1,4 @@
-"""ONNX models for the tests, and what one ONNX Runtime process makes of them."""
+"""ONNX models for the tests, and their outputs from ONNX Runtime in one process."""
 
 import itertools
 
@@ -64,7 +64,7 @@ def chain(channels, kernel=(3, 3), seed=0):
 
 
 def unet(dims, width=4, depth=2, channels=1):
-    """For any size: each level is padded or cropped to its skip connection, by sizes that the graph finds."""
+    """Return a U-Net for any input size. The graph pads or crops each level to fit its skip connection."""
     net, cube, pair = Net(1), (3,) * dims, (2,) * dims
     x = net.input(["n", channels, *"dhw"[-dims:]])
 

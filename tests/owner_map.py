@@ -17,7 +17,7 @@ EXTENTS = (1, 2, 3, 4, 5, 6, 7, 8, 11, 12, 13, 16, 23, 41, 97)
 
 @dataclass
 class Described:
-    """A layout, beside what it should mean for one shape."""
+    """A layout, with the indices that each rank should own for one shape."""
 
     layout: hp.Layout
     shape: tuple
@@ -52,12 +52,12 @@ class Described:
 
 
 def numbered(shape):
-    """A tensor in which each value names its place."""
+    """Return an array whose values are all different, so that a misplaced element shows."""
     return np.arange(1, math.prod(shape) + 1).reshape(shape)
 
 
 def random_shape(rng, most=2000):
-    """Up to 4 dimensions and `most` elements. Now and then it is 0-d or empty."""
+    """Return a shape of up to 4 dimensions and `most` elements. Now and then it is 0-d or empty."""
     while True:
         ndim = rng.choices(range(5), (1, 6, 10, 6, 2))[0]
         shape = tuple(0 if rng.random() < 0.02 else rng.choice(EXTENTS) for _ in range(ndim))

@@ -44,7 +44,7 @@ class RandomNet(Net):
             if "ONNXRuntimeError" not in str(error):
                 raise
             return None
-        # Its kernels disagree on an average over a window that is larger than the padded input.
+        # ONNX Runtime's kernels disagree on an average over a window that is larger than the padded input.
         if y.shape != plain.shape or not np.allclose(y, plain, atol=1e-3):
             return None
         return y.shape if 0 < y.size <= max(_LARGEST, self.x.size) and np.abs(y).max() < 1e6 else None

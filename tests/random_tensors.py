@@ -15,14 +15,14 @@ DTYPES = ("?", "u1", "i2", ">i4", "i8", "f2", "f4", "f8", "c8", "c16")
 
 
 def seeded(count):
-    """Generators that are the same on all ranks. A failure shows the last seed in its captured output."""
+    """Yield random generators that are the same on all ranks. A failure's output shows the last seed."""
     for seed in range(count):
         print("seed", seed)
         yield random.Random(seed)
 
 
 def sampled(count):
-    """Those of `seeded` that there is time for, as a case costs more on more ranks. With --slow, all.
+    """Return a sample of `seeded`, smaller on more ranks since a case costs more. --slow takes all.
 
     Without --exhaustive, 2 ranks take only the half that 3 ranks leave.
     """
@@ -33,7 +33,7 @@ def sampled(count):
 
 
 def random_values(rng, shape, dtype, most=5):
-    """Small whole numbers, so that sums and products are exact in any order, and ties are common."""
+    """Return small whole numbers, so that sums and products are exact in any order, and ties are common."""
     draw, dtype = np.random.default_rng(rng.getrandbits(32)), np.dtype(dtype)
     values = draw.integers(0 if dtype.kind in "bu" else -most, most, shape, endpoint=True)
     if dtype.kind == "c":
@@ -42,7 +42,7 @@ def random_values(rng, shape, dtype, most=5):
 
 
 def spread(rng, whole, world, contiguous=False):
-    """`whole` in any layout. Now and then a sum is pending, with an addend on every rank."""
+    """Return `whole` as a tensor in a random layout, which sometimes has a pending sum."""
     pending = whole.dtype in ("i8", "f8") and np.array_equal(whole, whole.round()) and rng.random() < 0.2
     described = random_layout(rng, whole.shape, world.size, pending, contiguous=contiguous)
     if world.rank not in described.ranks:
@@ -55,7 +55,7 @@ def spread(rng, whole, world, contiguous=False):
 
 
 def assert_matches(result, expected, tolerance=0):
-    """The kind, shape and dtype are NumPy's, and so are the values in every shard and replica."""
+    """Check a result's type, shape and dtype against NumPy's, and the values of every shard and replica."""
     if isinstance(result, hp.ShardedTensor):
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
         assert result.local.shape == result.layout.local_shape(result.shape, result.group.rank)
@@ -84,7 +84,7 @@ def quietly():
 
 @contextmanager
 def without_communication(world):
-    """Every call that talks checks first that its group is usable."""
+    """Fail any call that communicates. Each such call first checks that its group is usable."""
     world.context.refusal = lambda: AssertionError("This call must not communicate.")
     try:
         yield

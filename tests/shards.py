@@ -7,7 +7,7 @@ DTYPES = ["?", "u1", ">i2", "f4", "c16", "M8[s]", "S3", ml_dtypes.bfloat16, [("a
 
 
 def scrambled(rng, block):
-    """The same values in some other memory order."""
+    """Return the same values in another memory order."""
     if not block.ndim:
         return np.array(block)
     order = rng.sample(range(block.ndim), block.ndim)

@@ -16,7 +16,7 @@ def initial(i, j):
 
 
 def stir(u, step):
-    """Chaotic, so that one step too many, too few or one wrong bit shows at the end."""
+    """Take one chaotic step, so that a step too many or too few, or a wrong bit, shows at the end."""
     mixed = 0.9 * u + 0.05 * np.roll(u, 1, 0) + 0.05 * np.roll(u, -1, 1)
     return (3.9 + step % 7 / 100) * mixed * (1 - mixed)
 

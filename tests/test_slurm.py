@@ -87,7 +87,7 @@ def test_a_signalled_job_checkpoints_requeues_itself_and_finishes(cluster, tmp_p
     wait_for((tmp_path / "checkpoint-000001.h5").exists)
     succeeded(cluster.run("scancel", "--signal=USR1", job))
     cluster.wait_until(job, "PENDING")
-    # It would rest for 2 minutes. With no rest at all, the nodes may take its new credential for the old one.
+    # Slurm delays a requeued job by 2 minutes. With no delay, nodes may mistake its credential for the old.
     succeeded(cluster.run("scontrol", "update", f"jobid={job}", "StartTime=now+5"))
     assert cluster.wait_until(job, "COMPLETED")["Restarts"] == "1"
     assert re.search("stopped after step .*Requeueing.*resuming", (tmp_path / "log").read_text(), re.DOTALL)

@@ -1,4 +1,4 @@
-"""Rules for the source that import-linter doesn't hold."""
+"""Rules for the source that import-linter can't check."""
 
 import ast
 from collections import defaultdict

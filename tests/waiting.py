@@ -7,7 +7,7 @@ from hpcparallel.comm.runtime import progress
 
 
 def sleep_rather_than_spin():
-    """Linux schedules each rank as a group of its own, so one that yields may get its core straight back."""
+    """Make waiting ranks sleep. Linux may hand the core straight back to a rank that only yields."""
     assert len(progress._SPINS) > progress._SPINS_BETWEEN_ADVANCES
     progress._SPINS = range(progress._SPINS_BETWEEN_ADVANCES - 1, progress._SPINS_BETWEEN_ADVANCES + 1)
     os.sched_yield = lambda: time.sleep(1e-6)

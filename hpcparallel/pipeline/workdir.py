@@ -47,11 +47,11 @@ def claimed(folder: str, context: CommContext) -> Iterator[None]:
         with propagate_errors(context, "Pipeline.run"), translate_os_errors("use the work directory", folder):
             if context.rank == 0:
                 is_ours = _lock(folder, stack)
-        doubt = locks.lock_warning(os.path.join(folder, LOCK), is_ours, context)
+        warning = locks.lock_warning(os.path.join(folder, LOCK), is_ours, context)
         with propagate_errors(context, "Pipeline.run"):
             if context.rank == 0:
-                if doubt:
-                    warnings.warn(f"The file system of {folder} {doubt}.", stacklevel=1)
+                if warning:
+                    warnings.warn(f"The file system of {folder} {warning}.", stacklevel=1)
                 remove_partial_files(folder)
         yield
 

@@ -27,7 +27,7 @@ def job_of(source, *arguments, ranks=2, **env):
 def test_every_wait_of_every_call_is_interrupted(
     tmp_path, exhaustive, ranks, side, error, shares, sample, half
 ):
-    """A job takes half of the calls: an abandoned group keeps its communicators, and MPI has only so many."""
+    """Each job tests half of the calls, as abandoned groups would use up MPI's communicators."""
     calls = list(CALLS)[half::2] if exhaustive else list(CALLS)[sample::7]
     env = {"HPCPARALLEL_TIMEOUT": 30, "HPCPARALLEL_SHARED_MEMORY": shares, "OMP_NUM_THREADS": 1}
     arguments = tmp_path, side, error, *calls

@@ -35,7 +35,7 @@ def test_a_named_subgroup_numbers_its_ranks_as_listed(world):
             assert made.broadcast(world.rank) == world.size - 1
     else:
         assert made is None
-    assert hp.group("encoders") is made  # closed, as ranks outside it can't know
+    assert hp.group("encoders") is made  # still registered, as other ranks can't know it is closed
     again = world.subgroup([0], name="encoders")
     assert hp.group("encoders") is again
     if again:

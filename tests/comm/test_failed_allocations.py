@@ -23,7 +23,7 @@ ALLOCATORS = [(np, "empty"), (np, "zeros"), (np, "empty_like"), (blocks, "copy_t
 
 
 class Shortage:
-    """The allocation with this number fails. Those of the tests and of libraries don't count."""
+    """Makes hpcparallel's n-th allocation fail. Allocations by tests and libraries aren't counted."""
 
     def __init__(self, monkeypatch):
         self.countdown, self.has_struck = None, False

@@ -1,4 +1,4 @@
-"""What surrounds a job: interactive shells, vendors, thread levels and Open MPI's slots."""
+"""Starting a job: interactive shells, vendors, thread levels and Open MPI's slots."""
 
 import os
 import sys

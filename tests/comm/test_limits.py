@@ -73,7 +73,7 @@ def resources():
 
 @pytest.mark.parametrize("steps", [2_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_a_long_run_leaks_nothing(world, steps):
-    """The long run makes more communicators than MPICH has room for, unless they are freed."""
+    """MPICH would run out of communicators in this run, unless they are freed."""
     on(world, 2)
     mesh = world.mesh("x")
     rows, columns = hp.Layout(mesh, "x"), hp.Layout(mesh, None, "x")

@@ -1,4 +1,4 @@
-"""One rank of a large job, on the planning benchmark's stand-in for MPI."""
+"""Tests one rank of a large job, with the planning benchmark's fake MPI."""
 
 from jobs import ROOT, script_on, succeeded
 

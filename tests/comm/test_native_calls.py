@@ -29,7 +29,7 @@ class Recording:
 
 
 def record_calls(monkeypatch):
-    """Those that carry a tensor's data, as against the ranks' agreement."""
+    """Return a set that collects the MPI calls which carry tensor data. Argument checks are left out."""
     made = set()
 
     def recording(start):
@@ -46,7 +46,7 @@ def record_calls(monkeypatch):
 
 @pytest.fixture
 def apart(world, monkeypatch):
-    """A group that shares no memory, as on a cluster, and that gathers as a large one does."""
+    """A group without shared memory, whose plans use MPI's gathers as those of a large job do."""
     monkeypatch.setenv("HPCPARALLEL_SHARED_MEMORY", "0")
     monkeypatch.setattr(steps, "MIN_RANKS_TO_GATHER", 2)
     plans.cached_plan.cache_clear()

@@ -1,4 +1,4 @@
-"""With hardly any tags, every one is soon used again. No message may then meet another's receive."""
+"""With few tags, each is soon reused. A message must still match only its own receive."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.mpi
 
 @pytest.fixture
 def group(world, monkeypatch):
-    """It has 4 tags for halos, channels and prepared moves, and 10 for messages."""
+    """A group with 4 tags for halos, channels and prepared moves, and 10 for messages."""
     if world.size == 1:
         pytest.skip("needs two ranks")
     monkeypatch.setattr(tags, "MAX_TAGS", 20)

@@ -23,7 +23,7 @@ def numbered(shape, dtype):
 
 
 def part_of(array, cut):
-    """Where NumPy says that `array[cut]` lies."""
+    """Return the offset and strides of `array[cut]`, as NumPy reports them."""
     view = array[cut]
     return View(view.ctypes.data - array.ctypes.data, view.shape, view.strides)
 

@@ -21,7 +21,7 @@ def compiled():
 
 
 def scattered(rng, shape, width):
-    """A buffer's length, and an offset and strides for runs in it that don't overlap."""
+    """Return a buffer's length, and an offset and strides for runs that don't overlap."""
     start = rng.choice([0, 16, rng.randrange(64)])
     if rng.random() < 0.4:
         return start + width * int(np.prod(shape)) + 64, start, None

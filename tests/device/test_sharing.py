@@ -7,7 +7,7 @@ from hpcparallel.device import DeviceTensor, blocks, pool_of
 
 
 class Interface:
-    """Offers one protocol of a tensor, as another library's array would."""
+    """Exposes just one of a tensor's array protocols, like an array from another library."""
 
     def __init__(self, tensor, name):
         self.tensor = tensor

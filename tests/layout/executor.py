@@ -13,7 +13,7 @@ UNSET = -(10**9)
 
 
 def positions(views, size):
-    """The flat places that the views name, in order."""
+    """Return the flat indices that the views cover, in order."""
     parts = [np.empty(0, int)]
     for offset, shape, strides in views:
         places = np.array(offset)
@@ -45,7 +45,7 @@ def blank_targets(move):
 
 
 def by_messages(move, shards, ranks):
-    """Each end uses only its own transfers, as on real ranks."""
+    """Run a move as messages. Each rank uses only its own transfers, as in a real job."""
     results, in_flight = blank_targets(move), {}
     for rank in ranks:
         for transfer in move.sends(rank):
@@ -65,7 +65,7 @@ def by_messages(move, shards, ranks):
 
 
 def by_collective(move, shards):
-    """Make the call within each line, and check that the move is what that call can do."""
+    """Run a move as its MPI collective along each mesh line, and check that it fits that collective."""
     call, submeshes = move.collective
     results = blank_targets(move)
     assert set(move.source.mesh.ranks) | set(results) == set(submeshes.mesh.ranks)
@@ -94,7 +94,7 @@ def by_collective(move, shards):
 
 
 def execute(plan, shards, ranks):
-    """The target shards. A move that is a collective is run both ways."""
+    """Return the target shards. A collective move is run both as a collective and as messages."""
     for move in plan.steps:
         if isinstance(move, Summation):
             shards = by_collective(move, shards)
@@ -118,7 +118,7 @@ def assert_shards(results, described, whole):
 
 
 def traffic(plan, ranks):
-    """Elements from each sender (row) to each receiver (column), which both ends must agree on."""
+    """Return the element counts from each sender (row) to each receiver (column). Both ends must agree."""
     sent, received = np.zeros((2, ranks, ranks), np.int64)
     for rank in range(ranks):
         for transfer in plan.sends(rank):

@@ -24,9 +24,9 @@ PAD_MODES = {
 }
 
 
-def random_stretches(rng, extent):
-    """Stretches for one dimension, and the source index of each target index (-1 for none)."""
-    stretches, taken = [], []
+def random_ranges(rng, extent):
+    """Return affine ranges for one dimension, and the source index of each target index (-1 for none)."""
+    ranges, taken = [], []
     for _ in range(rng.choice((1, 1, 2, 3)) if extent else 0):
         step, target_step = rng.choice((1, 1, -1, 2, -2, 3, -5, 0)), rng.choice((1, 1, 1, -1, 2, -3))
         start = rng.randrange(extent)
@@ -35,20 +35,20 @@ def random_stretches(rng, extent):
         room = [-1] * (length * abs(target_step))
         room[::target_step] = [start + t * step for t in range(length)]
         first = len(taken) + (0 if target_step > 0 else len(room) - 1)
-        stretches.append(AffineRange(length, start, first, step, target_step))
+        ranges.append(AffineRange(length, start, first, step, target_step))
         taken += room
-    return stretches, taken
+    return ranges, taken
 
 
 @settings(max_examples=200)
 @given(RANDOMS, RANK_COUNTS)
-def test_stretches_slice_reverse_and_repeat(rng, ranks):
+def test_affine_ranges_slice_reverse_and_repeat(rng, ranks):
     shape = random_shape(rng, 500)
-    dims = [random_stretches(rng, extent) for extent in shape]
+    dims = [random_ranges(rng, extent) for extent in shape]
     new_shape = tuple(len(taken) for _, taken in dims)
     src, dst = random_pair(rng, shape, ranks, new_shape=new_shape)
     note(f"{src} to {dst} by {dims}")
-    mapping = PiecewiseAffineMap([stretches for stretches, _ in dims])
+    mapping = PiecewiseAffineMap([ranges for ranges, _ in dims])
     move = Move(src.layout.place(shape), dst.layout.place(new_shape), mapping)
     whole = numbered(shape)
     ending_unset = np.pad(whole, (0, 1), constant_values=UNSET) if shape else whole

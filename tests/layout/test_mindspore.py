@@ -34,7 +34,7 @@ def shards_of(triple, dev_list):
 
 
 def run(lists, shards):
-    """Run all ranks' lists in step. Gives the shards, the elements received and each step's shape."""
+    """Run all ranks' lists in step. Return the shards, the elements received and each step's shape."""
     assert len({tuple(name for name, _ in operators) for operators in lists.values()}) == 1
     received, shapes = 0, []
     for step in zip(*lists.values(), strict=True):

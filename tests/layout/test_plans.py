@@ -1,4 +1,4 @@
-"""Plans with known answers: the calls they are, who sends, and what they cost at scale."""
+"""Plans with known answers: their MPI calls, their senders, and their cost on many ranks."""
 
 import math
 

@@ -23,7 +23,7 @@ WHOLE = numbered((11, 7)).astype("f8")
 
 
 def counting(folder, calls, steps=4, stop_at=None, report=True, **options):
-    """u starts as WHOLE, and each step adds its own number and 1."""
+    """Return a pipeline in which u starts as WHOLE, and step i adds i + 1."""
     group = options.get("group") or hp.world()
     pipe = hp.Pipeline(folder, **{"quiet": True, "params": {"n": 1}, **options})
 

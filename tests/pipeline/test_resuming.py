@@ -1,4 +1,4 @@
-"""A job that is stopped and resumed ends with the bits of one that never stopped."""
+"""A job that is stopped and resumed gives bit for bit the results of one that never stopped."""
 
 import copy
 import random
@@ -17,7 +17,7 @@ SHAPE, NAMES = (9, 14), "uvw"
 
 
 def noise(seed, shape=SHAPE):
-    """Of many magnitudes, so that the order of a sum shows."""
+    """Return random values of many magnitudes, so that a sum depends on its order."""
     draw = np.random.default_rng(seed)
     return draw.normal(size=shape) * 10.0 ** draw.integers(-4, 4, shape)
 
@@ -36,7 +36,7 @@ def in_any_order(rng, array):
 
 
 def act(rng, state, group, layouts):
-    """One random thing that a step may do. It returns what changed, or changes the state itself."""
+    """Do one random action of a step. Return the changed values, or change the state in place."""
     a, b, seed = rng.choice(NAMES), rng.choice(NAMES), rng.getrandbits(30)
     action, t = rng.randrange(15), state.get(a)
     if t is None:
@@ -89,7 +89,7 @@ def step(state, seed, group, layouts):
 
 
 def random_pipeline(seed, folder, group, stops):
-    """It stops after each step whose number, over all stages, is in `stops`."""
+    """Return a pipeline that stops after the steps in `stops`, counted over all stages."""
     rng, pipe, count = random.Random(seed), hp.Pipeline(folder, quiet=True, every_seconds=None), 0
     layouts, log = some_layouts(rng, group), []
 
@@ -112,7 +112,7 @@ def random_pipeline(seed, folder, group, stops):
 
 
 def bits(value, seen):
-    """All that a later step could tell two values apart by."""
+    """Return all that a later step can observe of a value, in a form that can be compared."""
     if isinstance(value, tuple | np.generic | int):
         return [bits(item, seen) for item in value] if isinstance(value, tuple) else np.array(value).tobytes()
     identity = seen.setdefault(id(value), len(seen))

@@ -31,7 +31,7 @@ def runs(monkeypatch):
 
 
 def received_by(world, model, net, x):
-    """Also checks the result."""
+    """Run the model, check its result, and return the bytes that this rank received."""
     tensor, before = hp.distribute(x, model.input_layout(x.shape)), world.bytes_received
     y, received = model(tensor), world.bytes_received - before
     assert_close(y.gather(), one_process(net, x)[0])
@@ -47,7 +47,7 @@ def own(world, count):
 
 
 def totals(world, explanation):
-    """This rank's traffic, weights and peak memory."""
+    """Return this rank's traffic, weights and peak memory, from the text of `explain`."""
     return re.split(r"\s{2,}", explanation.partition("in all:\n")[2].splitlines()[1 + world.rank])[2:]
 
 
@@ -98,7 +98,7 @@ def test_a_rank_computes_only_near_its_own_rows(world, runs, layer):
 
 @pytest.mark.parametrize("shape", [(1, 2, 23, 2, 3, 2), (1, 2, 46 * 6), (2, 2, 23, 6)])
 def test_a_reshape_that_divides_or_merges_rows_keeps_their_cut(world, shape):
-    """PyTorch exports a pixel unshuffle so, and a detector's head."""
+    """PyTorch exports such reshapes for a pixel unshuffle and for a detector's head."""
     net, x = Net(), noise(1, 2, 46, 6)
     y = net.op("Reshape", net.conv(net.input(x.shape), 2, 2), net.constant(shape))
     proto = net.model(net.op("Neg", y))

@@ -1,4 +1,4 @@
-"""Whole networks."""
+"""Whole networks, split over ranks and compared with ONNX Runtime in one process."""
 
 import shutil
 
@@ -56,7 +56,7 @@ def test_a_3d_unet_on_an_mri_volume(world, test_data, region):
     volume = hp.load(path, "t1", hp.Layout(world.mesh("x"), "x"), region=region, dtype="f4")
     x, before = volume.reshape(shape, layout=model.input_layout(shape)) / 255, world.bytes_received
     y = model(x)
-    assert world.bytes_received - before < 40 * whole[:, :, 0].nbytes  # a few slices, of 197
+    assert world.bytes_received - before < 40 * whole[:, :, 0].nbytes  # only halos: few of the 197 slices
     assert_close(y.local, np.array_split(expected[0], world.size, 2)[world.rank])
     assert "layout changes: none" in model.explain(shape)
 

@@ -1,4 +1,4 @@
-"""The onnx package's test cases for single operators. Their attributes and inputs are not ours."""
+"""The onnx package's test cases for single operators. We didn't choose their attributes or inputs."""
 
 import importlib.util
 import warnings
@@ -14,7 +14,7 @@ import hpcparallel as hp
 
 pytestmark = pytest.mark.mpi
 
-# As their modules in onnx.backend.test.case.node are named.
+# These are named like their modules in onnx.backend.test.case.node are named.
 MODULES = """
     conv convtranspose maxpool averagepool pad resize batch_normalization concat
     add mul relu leakyrelu prelu sigmoid clip
@@ -72,7 +72,7 @@ def test_every_operator_that_onnx_runtime_has_passes_its_cases(world, mode):
         try:
             model, inputs = prepared(case)
             tensors = inputs + one_process(model, *inputs)
-        except Exception:  # a sequence, or what this ONNX Runtime lacks
+        except Exception:  # a sequence input, or an operator that ONNX Runtime lacks
             assert operator_of(case) not in OPERATORS, case.name
             continue
         if all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in tensors):

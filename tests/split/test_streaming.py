@@ -1,4 +1,4 @@
-"""From files to files, in bands."""
+"""Inference from file to file, a band of rows at a time."""
 
 import re
 

@@ -36,7 +36,7 @@ def test_a_weight_reads_the_same_however_it_is_encoded(tmp_path, dtype, raw):
     onnx.save(net.model(net.op("Constant", value=tensor), "w"), tmp_path / "net.onnx")
     weights = Graph(tmp_path / "net.onnx").weights
     for name in ("w", "constant0"):
-        for rows in ((0, 9), (100, 257)):  # the second has been let go of
+        for rows in ((0, 9), (100, 257)):  # the second is already freed
             weights.keep({name: [box := (rows, (0, 263))]})
             np.testing.assert_array_equal(weights.read(name, box), whole[slice(*rows)])
 

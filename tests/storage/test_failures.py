@@ -33,7 +33,7 @@ def path(world, shared_path, monkeypatch):
 
 @pytest.fixture
 def tensor(world):
-    """It doesn't compress, so that every rank has pages of its own to write."""
+    """A tensor that doesn't compress, so that every rank has pages of its own to write."""
     whole = np.random.default_rng(0).random((84, 512))
     return hp.distribute(whole, hp.Layout(world.mesh("x"), None, "x"))
 

@@ -43,7 +43,7 @@ def test_a_work_directory_that_was_stopped_after_3_steps(world, shared_path):
 
 
 def test_a_work_directory_with_the_optional_parts(world, shared_path):
-    """It was written on 2 ranks, and is never rewritten either."""
+    """This work directory was written on 2 ranks, and is never rewritten."""
     on_first(world, lambda: shutil.copytree(FOLDER.with_name("format1-parts") / "workdir", shared_path / "w"))
     pipe = hp.Pipeline(shared_path / "w", quiet=True)
     for name in ("start", "make"):

@@ -1,4 +1,4 @@
-"""Spoilt headers, manifests and rules either still mean something, or give one of our errors."""
+"""Damaged headers, manifests and rules are either still valid, or raise one of our errors."""
 
 import contextlib
 import json

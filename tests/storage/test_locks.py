@@ -1,4 +1,4 @@
-"""Locks as network file systems keep them. Those file systems are imitated, on a local disk."""
+"""File locks on network file systems, which are imitated on a local disk."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ NO_LOCKS_IN_C = "#include <errno.h>\nint flock(int fd, int how) { errno = 524; r
 
 @pytest.fixture
 def like_gpfs(monkeypatch):
-    """Every job is on a node of its own, so that flock keeps out nobody."""
+    """Imitate GPFS with each job on its own node, where flock excludes nobody."""
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
 
 

@@ -40,7 +40,7 @@ class Recorder:
         monkeypatch.setattr(checksums, "BLOCK_BYTES", 5000)
 
     def writers(self):
-        """Of each page that was written since the last call."""
+        """Return the ranks that wrote each page since the last call."""
         writers, readers = collections.defaultdict(set), collections.defaultdict(set)
         for rank, pages in enumerate(self.world.comm.allgather(self.pages)):
             for path, page, can_read in pages:
@@ -62,7 +62,7 @@ def recorder(world, monkeypatch):
 
 
 def noise(rng, shape):
-    """It doesn't compress to nothing."""
+    """Return random values, which still fill pages when compressed."""
     return np.random.default_rng(rng.getrandbits(32)).integers(0, 1 << 20, shape).astype("i4")
 
 

@@ -35,13 +35,13 @@ def test_a_local_disk_is_safe_for_one_node(doctor):
 
 
 @pytest.mark.parametrize(
-    ("mount", "doubt"),
+    ("mount", "warning"),
     [("lustre rw,localflock", "mounted with localflock"), ("nfs nolock", "nolock"), ("tmpfs rw", "memory")],
 )
-def test_mounts_to_be_careful_with(doctor, mount, doubt):
+def test_mounts_to_be_careful_with(doctor, mount, warning):
     status, report = doctor(mount)
     assert status == 0
-    assert doubt in report.partition("But the file system")[2]
+    assert warning in report.partition("But the file system")[2]
 
 
 @pytest.mark.mpi(min_size=2)

@@ -31,7 +31,7 @@ UNUSUAL = [
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    """So that small tensors have many blocks, batches and rounds."""
+    """Shrink the size limits, so that small tensors have many blocks, batches and rounds."""
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 256)
 
 
@@ -124,7 +124,7 @@ def test_replicas_share_the_writing_and_send_nothing(world, shared_path, monkeyp
     tensor, before = hp.distribute(numbered((840, 320)), hp.Layout(world.mesh("x"))), world.bytes_received
     hp.save(shared_path / "a.h5", {"u": tensor})
     assert world.bytes_received == before
-    assert sum(written) == pytest.approx(tensor.nbytes / world.size, rel=0.1)  # pages at the borders move
+    assert sum(written) == pytest.approx(tensor.nbytes / world.size, rel=0.1)  # up to the border pages
 
 
 def test_a_background_save_keeps_the_values_of_its_call(world, shared_path):

@@ -25,7 +25,7 @@ def test_only_one_rank_reads_the_checksums_of_a_large_file(world, shared_path):
     path, rows = shared_path / "sparse.h5", hp.Layout(world.mesh("x"), "x")
     with hp.create(path, "u", (1 << 19, 1 << 19), "f4") as file:  # 1 TiB of holes, and 8 MiB of checksums
         file.write(np.ones((1, 1), "f4"), at=(5, 5))
-    for _ in range(2):  # the first time imports
+    for _ in range(2):  # the first call also imports modules
         before = bytes_read()
         element = hp.load(path, "u", rows, region=np.s_[5:6, 5])
         assert hp.info(path, "u").attrs == {}
@@ -113,4 +113,4 @@ def test_columns_are_planned_once_for_all_rounds(world, shared_path, monkeypatch
     whole, columns = numbered((1001, 128)).astype("f8"), hp.Layout(world.mesh("x"), None, "x")
     hp.save(shared_path / "a.h5", {"u": hp.distribute(whole, columns)}, max_buffer=8192)
     assert_holds(hp.load(shared_path / "a.h5", "u", columns, max_buffer=8192), whole)
-    assert 0 < len(plans) <= 4  # a whole section and the last, each way
+    assert 0 < len(plans) <= 4  # one for full sections and one for the last, in save and in load

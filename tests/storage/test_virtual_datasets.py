@@ -31,7 +31,7 @@ def join(path, sources, name="u", picks=(...,) * 3):
 
 @pytest.fixture(params=[..., np.s_[0:4, 0:5]], ids=["whole", "sliced"])
 def joined(world, shared_path, request):
-    """Its sources are itself, a relative path, and an absolute one that has moved here."""
+    """A virtual dataset whose sources are its own file, a relative path, and a stale absolute path."""
 
     def make():
         for name, part in zip(("all.h5", "b%.h5", "c.h5"), np.split(WHOLE, 3), strict=True):

@@ -1,4 +1,4 @@
-"""What describes a tensor can't be changed under its data, and equal descriptions behave alike."""
+"""A tensor's shape, dtype and layout are read-only, and equal dtypes behave alike."""
 
 import numpy as np
 import pytest

@@ -53,7 +53,7 @@ def stretchable(rng, shape):
 
 
 def random_operand(rng, shape, world, sharded=False):
-    """What NumPy gets, and what hpcparallel gets."""
+    """Return one operand twice: for NumPy, and for hpcparallel."""
     whole = random_values(rng, stretchable(rng, shape), rng.choice(DTYPES))
     if sharded or rng.random() < 0.6:
         return whole, spread(rng, whole, world)

@@ -113,7 +113,7 @@ def test_many_updates_leave_memory_flat(world):
 def accumulated(padded_blocks, shape, widths, modes):
     """NumPy's sum of padded blocks, each given with the global indices of its interior."""
     places = extended(np.arange(math.prod(shape)).reshape(shape), widths, modes, -1)
-    total = np.zeros(math.prod(shape) + 1, padded_blocks[0][1].dtype)  # the last takes what is dropped
+    total = np.zeros(math.prod(shape) + 1, padded_blocks[0][1].dtype)  # a spare cell for dropped values
     for coords, block in padded_blocks:
         held = zip(coords, widths, strict=True)
         np.add.at(

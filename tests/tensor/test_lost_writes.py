@@ -75,7 +75,7 @@ READS = [
 
 @contextmanager
 def recorded():
-    """With no garbage collector, since a copy in a cycle would be reported late."""
+    """Record warnings with the garbage collector off, so that a copy kept alive by a cycle is noticed."""
     gc.disable()
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:

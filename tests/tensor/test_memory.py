@@ -24,7 +24,7 @@ def assigned(t, values):
     return t
 
 
-# Each has how many shards of bytes it may hold, its result included.
+# Each call comes with its memory limit, counted in shards and including its result.
 CALLS = {
     "argmax": (0, lambda t, a, wide: t.argmax()),
     "argmin along": (0, lambda t, a, wide: t.argmin(0, keepdims=True)),
@@ -47,7 +47,7 @@ def test_no_index_is_spelled_out(world, name, cut):
     t = hp.distribute(whole, hp.Layout(world.mesh("x"), CUTS[cut](whole.size)))
     shards, call = CALLS[name]
     wide = whole.astype("u2") // 2
-    call(t.copy(), whole, wide)  # it may import
+    call(t.copy(), whole, wide)  # the first call may import modules
     result, peak = peak_bytes(lambda: call(t, whole, wide))
     assert peak < (shards + 0.2) * SHARD
     expected = call(whole, whole, wide)
@@ -58,7 +58,7 @@ def test_no_index_is_spelled_out(world, name, cut):
 
 
 def test_an_array_is_never_converted_whole(world):
-    """Rank 0 holds only a few elements of it."""
+    """Rank 0's shard has only a few of the array's elements."""
     whole = np.broadcast_to(np.uint8(7), (SHARD,))
     cut = hp.Blocks("x", weights=[1] + [SHARD // 3] * (world.size - 1))
     t = hp.zeros(SHARD, hp.Layout(world.mesh("x"), cut))

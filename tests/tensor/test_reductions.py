@@ -25,7 +25,7 @@ def test_random_layouts_dtypes_and_axes(world, name):
         rng.seed(f"{name}{rng.random()}")
         whole = random_values(rng, random_shape(rng, 400), rng.choice(DTYPES))
         if name == "prod" and whole.dtype.kind in "fc":
-            whole[...] = np.where(whole.real > 0, 1, -1)  # others would overflow in some orders
+            whole[...] = np.where(whole.real > 0, 1, -1)  # larger factors could overflow
         if whole.dtype.kind in "fc" and whole.size and rng.random() < 0.3:
             whole.flat[[rng.randrange(whole.size) for _ in range(2)]] = np.nan
         t = spread(rng, whole, world)

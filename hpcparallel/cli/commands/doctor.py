@@ -42,7 +42,10 @@ def _try_folder(folder: str, group: Group) -> int:
     from ...storage.probing import probe
 
     findings = list(probe(as_path(folder), group))
-    failures, doubts = [f.failure for f in findings if f.failure], [f.warning for f in findings if f.warning]
+    failures, warnings = (
+        [f.failure for f in findings if f.failure],
+        [f.warning for f in findings if f.warning],
+    )
     if failures:
         verdict = f"Checkpoints are NOT safe in {folder}. Use another file system."
     elif group.node_size < group.size:
@@ -58,6 +61,6 @@ def _try_folder(folder: str, group: Group) -> int:
             for f in findings
         ]
         print_table(["trial", "outcome"], rows, title=folder)
-        print(verdict, *(f"But the file system {doubt}." for doubt in doubts), sep="\n", flush=True)
+        print(verdict, *(f"But the file system {warning}." for warning in warnings), sep="\n", flush=True)
     group.barrier()  # otherwise a rank's exit with 1 may end the job before the report is printed
     return int(bool(failures))

@@ -82,13 +82,13 @@ class PiecewiseAffineMap(IndexMap):
         return tuple(
             tuple(
                 span
-                for part in stretches
+                for part in ranges
                 for span in _spans(
                     _along(held, part.source, part.source_step, part.length),
                     _along(wanted, part.target, part.target_step, part.length),
                 )
             )
-            for stretches, held, wanted in zip(self.dims, source, target, strict=True)
+            for ranges, held, wanted in zip(self.dims, source, target, strict=True)
         )
 
     def transposed(self) -> "PiecewiseAffineMap":
@@ -104,11 +104,11 @@ class PiecewiseAffineMap(IndexMap):
         return tuple(
             tuple(
                 run
-                for part in stretches
+                for part in ranges
                 for local_run in _along(held, part.source, part.source_step, part.length)
                 for run in _image(local_run.run, part.target, part.target_step)
             )
-            for stretches, held in zip(self.dims, source, strict=True)
+            for ranges, held in zip(self.dims, source, strict=True)
         )
 
 

@@ -4,5 +4,5 @@ from files import on_first
 
 @pytest.fixture
 def once(world):
-    """Rank 0 makes a call while the others wait, and all get the result."""
+    """A function that makes a call on rank 0 only, and returns its result on every rank."""
     return lambda action, *arguments, **options: on_first(world, lambda: action(*arguments, **options))
