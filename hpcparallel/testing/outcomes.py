@@ -148,7 +148,7 @@ class Outcome:
         elif error:
             merged = self._new_report(phase, "failed", error)
         elif 0 < len(skipped := by_kind.get("skipped", {})) < self._size:
-            reason = next(iter(skipped.values())).longrepr[2]  # type: ignore[index]
+            reason = report_text(next(iter(skipped.values())))
             others = show_ranks(set(range(self._size)) - set(skipped))
             text = f"Only {show_ranks(skipped)} skipped the test, not {others}. Skip on all ranks or none."
             merged = self._new_report(phase, "failed", f"{text}\n{reason}")
@@ -206,6 +206,11 @@ class Outcome:
         return pytest.TestReport(
             item.nodeid, item.location, keywords, outcome, longrepr, phase, start=now, stop=now, **extra
         )
+
+
+def report_text(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Return the reason for a skip, or the traceback of a failure."""
+    return report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
 
 
 def _kind(report: pytest.TestReport) -> str:

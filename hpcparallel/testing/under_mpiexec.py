@@ -20,6 +20,7 @@ from ..comm.runtime.launch import start_mpi
 from ..comm.runtime.mpi import MPI, abort
 from ..comm.runtime.progress import show_ranks
 from . import options
+from .outcomes import report_text
 
 _SECONDS_TO_DRAIN = 5.0
 _SECONDS_TO_FORWARD = 0.3
@@ -119,9 +120,8 @@ class UnderMpiexec:
         start_mpi()
         where = f"on rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size}"
         sections = "".join(f"----- {title} -----\n{text}\n" for title, text in report.sections)
-        details = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
         title = f"FAILED {where}: {report.nodeid} ({report.when})"
-        text = "".join(f"\n{part}" for part in (title, cause, details) if part) + f"\n{sections}"
+        text = "".join(f"\n{part}" for part in (title, cause, report_text(report)) if part) + f"\n{sections}"
         with contextlib.suppress(OSError):
             os.dup2(self._stdout, 1)
             os.dup2(self._stderr, 2)

@@ -22,6 +22,7 @@ from ..comm.runtime.launch import start_mpi
 from ..comm.runtime.mpi import MPI
 from . import options
 from .job import SHOW_STACK, SOCKET, START, stack_file
+from .outcomes import report_text
 from .processes import end_with_parent
 
 # The controller selects the tests, and writes the reports. The last few are options of other plugins.
@@ -96,8 +97,7 @@ class Worker:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-            self.send("not collected", nodeid=report.nodeid, text=text, skipped=report.skipped)
+            self.send("not collected", nodeid=report.nodeid, text=report_text(report), skipped=report.skipped)
 
     def pytest_collection_finish(self) -> None:
         """Keep pytest-cov from combining and reporting. A rank only saves its data, for the controller."""

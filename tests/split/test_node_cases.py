@@ -14,7 +14,7 @@ import hpcparallel as hp
 
 pytestmark = pytest.mark.mpi
 
-# These are named like their modules in onnx.backend.test.case.node are named.
+# These are named like their modules in onnx.backend.test.case.node.
 MODULES = """
     conv convtranspose maxpool averagepool pad resize batch_normalization concat
     add mul relu leakyrelu prelu sigmoid clip

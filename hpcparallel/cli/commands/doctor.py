@@ -42,10 +42,8 @@ def _try_folder(folder: str, group: Group) -> int:
     from ...storage.probing import probe
 
     findings = list(probe(as_path(folder), group))
-    failures, warnings = (
-        [f.failure for f in findings if f.failure],
-        [f.warning for f in findings if f.warning],
-    )
+    failures = [f.failure for f in findings if f.failure]
+    warnings = [f.warning for f in findings if f.warning]
     if failures:
         verdict = f"Checkpoints are NOT safe in {folder}. Use another file system."
     elif group.node_size < group.size:
