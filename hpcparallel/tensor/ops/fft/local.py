@@ -1,4 +1,4 @@
-"""The Fourier transform of one block, by SciPy or CuPy."""
+"""The transform of one block, by SciPy or CuPy."""
 
 import importlib
 import math
@@ -32,14 +32,15 @@ class LocalFft(NamedTuple):
     lengths: list[int]
     dims: list[int]
     norm: str | None
+    type: int | None
 
     def apply(self, block: Block, shape: Shape, may_overwrite: bool) -> Block:
         """Return the transformed block, which has `shape`."""
         device, precision = blocks.device_of(block), working_dtype(block.dtype)
         xp = blocks.namespace(device)
-        dtype = (
-            np.finfo(precision).dtype if self.kind == "irfftn" else np.result_type(precision, np.complex64)
-        )
+        dtype = precision if self.type else np.result_type(precision, np.complex64)
+        if self.kind == "irfftn":
+            dtype = np.finfo(precision).dtype
         keeps_form = (block.shape, block.dtype) == (shape, dtype)
         if not block.size:
             result = xp.zeros(shape, dtype)
@@ -68,6 +69,9 @@ class LocalFft(NamedTuple):
         library = importlib.import_module("scipy.fft" if isinstance(block, np.ndarray) else "cupyx.scipy.fft")
         lengths, dims = self.lengths, self.dims
         block = block.astype(working_dtype(block.dtype), copy=False)
+        if self.type:
+            transform = getattr(library, self.kind)
+            return transform(block, self.type, lengths, dims, self.norm, overwrite_x=may_overwrite)
         if self.kind == "irfftn" and may_overwrite and len(dims) > 1:  # irfftn would make a copy to work in
             block = library.ifftn(block, lengths[:-1], dims[:-1], self.norm, overwrite_x=True)
             lengths, dims = lengths[-1:], dims[-1:]

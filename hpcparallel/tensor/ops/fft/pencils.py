@@ -6,7 +6,9 @@ its input.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ....layout import Layout, Shape
 from ....layout.propagation import also_cut_by, axes_of, cut_dims, even_blocks, resized
@@ -23,11 +25,28 @@ class FftSpec(NamedTuple):
     """How many points each transformed dimension has, in the order of `axes`."""
     norm: str | None
     layout: Layout | None
+    type: int | None = None
+    """The type of a cosine or sine transform."""
+
+    @property
+    def is_inverse(self) -> bool:
+        return self.kind.startswith("i")
 
     @property
     def real_dim(self) -> int | None:
         """The dimension that is halved. `rfftn` must transform it first, and `irfftn` last."""
         return list(self.lengths)[-1] if self.kind in ("rfftn", "irfftn") else None
+
+    def along(self, dims: Sequence[int]) -> "FftSpec":
+        """Return the part of the transform that works on `dims`."""
+        kind = self.kind if self.real_dim in dims else self.kind.replace("r", "")
+        return self._replace(kind=kind, lengths={dim: self.lengths[dim] for dim in dims})
+
+    def divisor(self, points: Any) -> Any:
+        """Return what the norm divides a plain sum over `points` points by."""
+        if self.norm == "ortho":
+            return np.sqrt(points)
+        return points if self.is_inverse != (self.norm == "forward") else 1
 
     def ready(self, pending: list[int], cut: frozenset[int]) -> list[int]:
         """Return the `pending` dimensions that can be transformed now."""
@@ -60,7 +79,7 @@ def _next_layout(job: FftSpec, layout: Layout, shape: Shape, pending: list[int])
     """Make one more of the `pending` dimensions whole, by handing its cut to another dimension."""
     cut = cut_dims(layout, shape)
     blocked = [dim for dim in pending if dim in cut]
-    freed = blocked[0] if job.kind in ("ifftn", "irfftn") else blocked[-1]
+    freed = blocked[0] if job.is_inverse else blocked[-1]
     others = [dim for dim in range(len(shape)) if dim != freed]
     hosts = [dim for dim in others if dim not in pending] or others
     if layout.boxes is not None:
@@ -90,9 +109,8 @@ def _next_layout(job: FftSpec, layout: Layout, shape: Shape, pending: list[int])
 
 
 def _along_whole(job: FftSpec, t: ShardedTensor, dims: list[int], may_overwrite: bool) -> ShardedTensor:
-    kind = job.kind if job.real_dim in dims else job.kind.replace("r", "")
     shape = job.shape_after(t.shape, dims)
     layout = resized(t.layout, t.shape, shape)
-    step = LocalFft(kind, [job.lengths[dim] for dim in dims], dims, job.norm)
+    step = LocalFft(job.along(dims).kind, [job.lengths[dim] for dim in dims], dims, job.norm, job.type)
     block = step.apply(t.local, layout.local_shape(shape, t.group.rank), may_overwrite)
     return ShardedTensor(block, shape, layout, t.group)
