@@ -2,9 +2,24 @@
 # installs this checkout there with those extras, unless that is done, and puts it on the PATH.
 # Further arguments go to pip. The caller sets `root` to the checkout. PYTHON picks the interpreter.
 
+# Succeeds if the system's Python can stand in for the given one, and should. Distributions build theirs with
+# profile-guided optimization, while pyenv and a plain `make` don't, which costs about a third more time.
+system_python_is_faster() {
+    local version
+    version=$("$1" -c 'import sys, sysconfig
+assert "--enable-optimizations" not in sysconfig.get_config_var("CONFIG_ARGS")
+print(sys.implementation.cache_tag + sys.abiflags)') &&
+        /usr/bin/python3 -c 'import ensurepip, os, sys, sysconfig
+assert sys.implementation.cache_tag + sys.abiflags == sys.argv[1]
+assert os.path.exists(sysconfig.get_path("include") + "/Python.h")' "$version"
+} 2>/dev/null
+
 find_python() {
     for candidate in ${PYTHON:+"$PYTHON"} python3 python python3.{14,13,12,11}; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            if [ -z "${PYTHON:-}" ] && system_python_is_faster "$candidate"; then
+                candidate=/usr/bin/python3
+            fi
             echo "$candidate"
             return
         fi
