@@ -16,7 +16,9 @@ def write(folder, source):
     return "job.py"
 
 
-@pytest.mark.parametrize(("method", "pools"), [("fork", 20), ("spawn", 2), only_exhaustive("forkserver", 2)])
+@pytest.mark.parametrize(
+    ("method", "pools"), [("fork", 20), only_exhaustive("spawn", 2), only_exhaustive("forkserver", 2)]
+)
 def test_pools_in_a_stage(tmp_path, method, pools):
     source = f"""
         world = hp.world()
@@ -40,7 +42,7 @@ def test_pools_in_a_stage(tmp_path, method, pools):
     succeeded(cli("run", "-n", 2, write(tmp_path, source), cwd=tmp_path, timeout=60))
 
 
-@pytest.mark.parametrize("first", ["hpcparallel", "mpi4py"])
+@pytest.mark.parametrize("first", ["hpcparallel", only_exhaustive("mpi4py")])
 def test_a_forked_child_ends_alone_with_its_own_status(tmp_path, first):
     source = f"""
         if "{first}" == "mpi4py":
@@ -66,6 +68,7 @@ def test_a_forked_child_ends_alone_with_its_own_status(tmp_path, first):
     assert "ending the job" not in job.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_program_that_a_rank_starts_is_a_job_of_its_own(tmp_path):
     (tmp_path / "size.py").write_text(PRELUDE + "if not hp.world().rank: print(hp.world().size)")
     source = """

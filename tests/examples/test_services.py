@@ -4,6 +4,7 @@ import json
 
 import h5py
 import numpy as np
+import pytest
 from jobs import ROOT, python_on, succeeded
 from scipy import ndimage
 
@@ -16,6 +17,7 @@ def test_the_parameter_server_finds_the_weights():
     np.testing.assert_allclose(json.loads(job.stdout.partition("are ")[2]), [3, -1, 0.5, 2], atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_every_frame_is_analysed_once_across_a_restart(tmp_path):
     for ranks, steps in ((4, 1), (2, 3)):
         options = ("--size=23", f"--steps={steps}", f"--out={tmp_path}")

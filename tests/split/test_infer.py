@@ -48,6 +48,7 @@ def test_a_terabyte_is_planned_in_bands(folder):
     assert not (folder / "out.h5").exists()
 
 
+@pytest.mark.exhaustive
 def test_a_terabyte_is_refused_once_if_the_model_is_not_local(folder):
     onnx.save(resnet(width=4), folder / "net.onnx")
     job = cli("infer", "-n", 2, "net.onnx", "in.h5:huge", "out.h5:y", cwd=folder)

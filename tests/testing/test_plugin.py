@@ -186,7 +186,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize(
-    "cases", [FAILURES, only_exhaustive(OTHER_ENDS), WAITS], ids=["failures", "other ends", "waits"]
+    "cases", [FAILURES, *map(only_exhaustive, (OTHER_ENDS, WAITS))], ids=["failures", "other ends", "waits"]
 )
 def test_trouble_on_one_rank_is_reported_and_the_next_test_runs(project, cases):
     project.write("test_a.py", TROUBLE.format(actions=list(cases)))
@@ -262,6 +262,7 @@ SOME = """
 """
 
 
+@pytest.mark.exhaustive
 def test_selection_works_as_usual(project):
     project.write("test_a.py", SOME)
     a1, a2, b = "test_a[1-ranks=2]", "test_a[2-ranks=2]", "test_b[ranks=2]"
@@ -283,6 +284,7 @@ def test_an_unmarked_test_is_refused_the_fixtures_of_ranks(project):
     assert "world is for tests on ranks. Add @pytest.mark.mpi" in project.text_of("test_a")
 
 
+@pytest.mark.exhaustive
 def test_pytest_timeout_fails_only_the_slow_test(project):
     project.write(
         "test_a.py",
@@ -302,9 +304,8 @@ def test_pytest_timeout_fails_only_the_slow_test(project):
     assert "Timeout" in project.text_of("test_slow[ranks=2]")
 
 
-@pytest.mark.parametrize(
-    "arguments", [[], only_exhaustive(["-p", "xdist.plugin", "-n", "2"])], ids=["one", "xdist"]
-)
+@pytest.mark.parametrize("arguments", [[], ["-p", "xdist.plugin", "-n", "2"]], ids=["one", "xdist"])
+@pytest.mark.exhaustive
 def test_pytest_cov_counts_the_lines_of_every_rank_and_job(project, arguments):
     project.write(
         "branches.py",

@@ -27,6 +27,7 @@ def test_the_command_converts_and_inspect_lists_the_result(tmp_path):
     assert (failed.returncode, failed.stderr.count("A mesh is written as in pp=2,tp=4")) == (1, 1)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_job_leaves_the_old_files_and_the_next_clears_its_drafts(tmp_path):
     mesh, new = {"tp": 2}, llama()
     src, dst = save_model(tmp_path / "in", *new), save_model(tmp_path / "out", *llama(dtype="f4"), mesh)
