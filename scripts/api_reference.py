@@ -22,7 +22,7 @@ SECTIONS = {
     "layout.planner.costs:Costs layout.text.parse_layout mindspore",
     "Groups": "world group Group ANY Channel comm.messaging.mailbox:Sending comm.messaging.mailbox:Receiving "
     "comm.messaging.rpc:Future",
-    "Tensors": "distribute from_local empty zeros full fromfunction ShardedTensor HaloTensor fft",
+    "Tensors": "distribute from_local empty zeros ones full fromfunction arange linspace migrate ShardedTensor HaloTensor fft",
     "Prepared moves": "Redistribution",
     "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile "
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "

@@ -7,10 +7,12 @@ built from a few `primitives`. `halo` and `map_blocks` run stencils and users' o
 from ..comm.messaging.channel import carriers
 
 # Importing these declares their operations.
-from . import map_blocks, ops  # noqa: F401
+from . import apply, map_blocks, ops  # noqa: F401
 from .channels import TensorCarrier
-from .creation import distribute, empty, from_local, fromfunction, full, zeros
+from .creation import distribute, empty, from_local, fromfunction, full, ones, zeros
 from .halo import HaloTensor
+from .migration import migrate
+from .ranges import arange, linspace
 from .redistribution import Redistribution
 from .sharded import ShardedTensor
 
@@ -20,10 +22,14 @@ __all__ = [
     "HaloTensor",
     "Redistribution",
     "ShardedTensor",
+    "arange",
     "distribute",
     "empty",
     "from_local",
     "fromfunction",
     "full",
+    "linspace",
+    "migrate",
+    "ones",
     "zeros",
 ]

@@ -244,6 +244,38 @@ def zeros(
     )
 
 
+def ones(
+    shape: ShapeLike,
+    layout: Layout,
+    dtype: DTypeLike = float,
+    *,
+    group: Group | None = None,
+    device: str = "cpu",
+) -> ShardedTensor:
+    """Return a tensor of ones.
+
+    Collective.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+        The shape of the whole tensor.
+    layout : Layout
+        How to cut the tensor.
+    dtype : dtype
+        The type of the elements.
+    group : Group, optional
+        The ranks that hold it. The default is `hp.world()`.
+    device : str
+        "cpu", "cuda" or "ascend", with or without a number.
+
+    Returns
+    -------
+    ShardedTensor
+    """
+    return full(shape, 1, layout, float if dtype is None else dtype, group=group, device=device)
+
+
 def full(
     shape: ShapeLike,
     fill_value: Any,

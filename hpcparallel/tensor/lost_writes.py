@@ -99,5 +99,11 @@ def stop_watching(t: Watchable) -> None:
     t.__dict__["_watch"] = None
 
 
+def unwatched(t: Any) -> Any:
+    """Return a tensor that NumPy too makes as a copy, so that no write to it counts as lost."""
+    stop_watching(t)
+    return t
+
+
 def is_user_code(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("hpcparallel", "numpy")

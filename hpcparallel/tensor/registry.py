@@ -10,7 +10,7 @@ import enum
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,9 +20,20 @@ from ..comm import check_collective, guard_collective
 from ..errors import ArgumentError, UnsupportedError
 from .docstrings import complete_docstring
 from .methods import ArrayMethods
-from .sharded import USE_MAP_OR_GATHER, ShardedTensor, not_supported
+from .primitives.operands import NumpyErrors, tensors_in
+from .sharded import MAKE_IT_A_TENSOR, USE_APPLY_OR_GATHER, ShardedTensor, not_supported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+NO_VALUE = inspect.signature(np.sum).parameters["keepdims"].default
+"""NumPy's mark for an argument that was not given."""
+
+_INERT_OPTIONS = dict.fromkeys(("out", "dtype", "device", "like", "shape", "weights"), (None,)) | {
+    "order": (None, "C", "K"),
+    "where": (True,),
+    "subok": (False, True),
+    "overwrite_input": (False, True),
+}
 
 
 class When(enum.Enum):
@@ -67,23 +78,28 @@ class Operation:
         With `IF_MOVING`, only the function can tell, so it guards its own moves.
         """
         if self.collective is When.ALWAYS:
-            return next(_tensors_in([*arguments, *options.values()]), None)
+            return next(tensors_in([*arguments, *options.values()]), None)
         if self.collective is When.IF_PENDING:
-            return next((t for t in _tensors_in([*arguments, *options.values()]) if t.layout.partial), None)
+            return next((t for t in tensors_in([*arguments, *options.values()]) if t.layout.partial), None)
         return None
 
     def _call_checked(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        taken = self.signature.parameters
-        if options:
-            # Other libraries pass NumPy's defaults along, such as out=None.
-            unset = [key for key in ("out", "dtype") if options.get(key, 0) is None and key not in taken]
-            options = {key: value for key, value in options.items() if key not in unset}
+        taken, out = self.signature.parameters, None
+        if options and "kwargs" not in taken:
+            options = {
+                key: value
+                for key, value in options.items()
+                if value is not NO_VALUE and (key in taken or not _is_inert(key, value))
+            }
+            out = None if "out" in taken else options.pop("out", None)
         if not _accepts(self, len(arguments), tuple(options)):
             given = ", ".join(["..."] * len(arguments) + [f"{key}=..." for key in options])
             raise UnsupportedError(
-                f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n{USE_MAP_OR_GATHER}"
+                f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n{USE_APPLY_OR_GATHER}"
             )
-        return self.function(*arguments, **options)
+        with NumpyErrors(name):
+            result = self.function(*arguments, **options)
+        return result if out is None else _write_out(name, result, out)
 
 
 OPERATIONS: list[Operation] = []
@@ -103,7 +119,8 @@ def operation(
     ----------
     *numpy_functions : callable
         The NumPy functions that it implements, with their argument names. A ufunc's method, such as
-        `np.add.reduce`, counts as one. Without any, the function becomes the method as it is, and must
+        `np.add.reduce`, counts as one, and `np.ufunc.outer` stands for every ufunc's. Unless the function
+        takes `out`, the registry assigns the result to it. Without any, the function becomes the method as it is, and must
         guard its own collective steps.
     method : str, optional
         The name of the ShardedTensor method that calls it, with the tensor as its first argument.
@@ -147,6 +164,8 @@ def numpy_name(function: Callable[..., Any]) -> str:
         return function.__name__
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         return f"{ufunc.__name__}.{function.__name__}"
+    if getattr(function, "__objclass__", None) is np.ufunc:
+        return f"ufunc.{function.__name__}"
     return f"{function.__module__}.{function.__name__}"
 
 
@@ -175,12 +194,20 @@ def _make_method(
     return made  # type: ignore[no-any-return]
 
 
-def _tensors_in(values: Iterable[Any]) -> Iterator[ShardedTensor]:
-    for value in values:
-        if isinstance(value, ShardedTensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
+def _is_inert(key: str, value: Any) -> bool:
+    """Return whether one of NumPy's options asks for nothing. Other libraries pass its defaults along."""
+    return isinstance(value, str | bool | None) and value in _INERT_OPTIONS.get(key, ())
+
+
+def _write_out(name: str, result: Any, out: Any) -> ShardedTensor:
+    if not isinstance(out, ShardedTensor):
+        raise UnsupportedError(f"out= takes a ShardedTensor, not a {type(out).__name__}.\n{MAKE_IT_A_TENSOR}")
+    if out.shape != result.shape:
+        raise ArgumentError(f"out= has shape {out.shape}, but the result of {name} has {result.shape}.")
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise UnsupportedError(f"out= has dtype {out.dtype}, which can't take the {result.dtype} of {name}.")
+    out[...] = result
+    return out
 
 
 @functools.lru_cache(maxsize=1024)
@@ -194,4 +221,8 @@ def _accepts(declared: Operation, count: int, names: tuple[str, ...]) -> bool:
 
 @operation(method="__array_function__")
 def _array_function(t: ShardedTensor, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-    return call_numpy_function(function, arguments, options)
+    is_known = (
+        issubclass(kind, ShardedTensor | np.ndarray) or hasattr(kind, "__cuda_array_interface__")
+        for kind in types
+    )
+    return call_numpy_function(function, arguments, options) if all(is_known) else NotImplemented

@@ -25,11 +25,19 @@ from ..layout.planner.costs import check_max_buffer
 from ..layout.planner.plans import cached_plan
 from ..layout.planner.reshape import layout_after_reshape
 from ..layout.runs import indices_of
-from ..layout.shapes import ShapeLike, as_dimension, reshaped
+from ..layout.shapes import ShapeLike, as_dimension, as_shape, reshaped
 from .lost_writes import WriteWatch, is_user_code, note_read, note_write, stop_watching, watch_copy
 from .methods import ArrayMethods
 
-USE_MAP_OR_GATHER = "Use t.map(fn) to work on each shard, or t.gather() for the whole as a NumPy array."
+# This must hold for any function. `t.map(fn)` would be wrong for one that looks beyond a shard.
+USE_APPLY_OR_GATHER = (
+    "Use t.apply(fn, axes), with every dimension that the function works along, or t.gather() for the whole "
+    "as a NumPy array."
+)
+MAKE_IT_A_TENSOR = (
+    "To assign into a NumPy array, or to index one by a tensor, make that array a tensor: with "
+    "hp.distribute(array, layout), or by `import hpcparallel.numpy as np`."
+)
 
 _LARGEST_MOVE_KEPT = 256 << 10
 
@@ -262,7 +270,12 @@ class ShardedTensor(ArrayMethods):
         return out
 
     def reshape(
-        self, shape: ShapeLike, *more: int, layout: Layout | None = None, max_buffer: int | None = None
+        self,
+        shape: ShapeLike,
+        *more: int,
+        order: str = "C",
+        layout: Layout | None = None,
+        max_buffer: int | None = None,
     ) -> ShardedTensor:
         """Return a copy with the same elements, in row-major order, under another shape.
 
@@ -272,6 +285,8 @@ class ShardedTensor(ArrayMethods):
         ----------
         shape, *more : int or tuple of int
             The new shape, as a tuple or as separate extents. One extent may be -1.
+        order : str
+            "F" reads and writes the elements in column-major order instead.
         layout : Layout, optional
             The layout of the result. By default, each cut stays with its data where it can.
         max_buffer : int, optional
@@ -288,7 +303,13 @@ class ShardedTensor(ArrayMethods):
         (3, 2)
         """
         context = self.group.context
+        if order == "F":
+            backwards = as_shape((shape, *more) if more else shape, -1)[::-1]  # type: ignore[arg-type]
+            result = self.T.reshape(backwards, max_buffer=max_buffer).T
+            return result if layout is None else watch_copy(in_layout(result, layout), self, "a reshape of")
         with check_collective(context, "reshape") as agreement:
+            if order not in ("C", "A", None):
+                raise ArgumentError(f'The order of a reshape is "C" or "F", not {order!r}.')
             new_shape = reshaped(self.shape, (shape, *more) if more else shape)  # type: ignore[arg-type]
             if layout is None:
                 layout = layout_after_reshape(self.layout, self.shape, new_shape)
@@ -366,7 +387,7 @@ class ShardedTensor(ArrayMethods):
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise UnsupportedError(
             "A ShardedTensor never turns into an array by itself, as the whole may not fit on one rank.\n"
-            "Use t.gather() for the whole, t.local for this rank's shard, or t.map(fn)."
+            f"Use t.gather() for the whole, or t.local for this rank's shard. {MAKE_IT_A_TENSOR}"
         )
 
     def __iter__(self) -> NoReturn:
@@ -382,16 +403,13 @@ class ShardedTensor(ArrayMethods):
                 raise also_a(UnsupportedError, AttributeError, not_supported(f"numpy.ndarray.{name}"))
             return object.__getattribute__(self, name)
 
-    def __bool__(self) -> NoReturn:
-        raise UnsupportedError("A ShardedTensor has no truth value. Use t.any(), t.all() or t.gather().")
-
     def __repr__(self) -> str:
         return f"<ShardedTensor {self.shape} {self.dtype} on {self.device}, in {self.layout!r}>"
 
 
 def not_supported(name: str) -> str:
     """Return the message for a NumPy function or attribute that has no operation."""
-    return f"{name} is not supported on a ShardedTensor.\n{USE_MAP_OR_GATHER}"
+    return f"{name} is not supported on a ShardedTensor.\n{USE_APPLY_OR_GATHER}"
 
 
 def in_layout(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:

@@ -1,16 +1,28 @@
 """The array operations, one module for each topic. Importing a module declares its operations."""
 
 from . import (  # noqa: F401
+    conversion,
     creation,
+    cumulative,
     elementwise,
     fft,
     histograms,
     indexing,
     inspection,
+    joining,
+    lanewise,
     linalg,
     logic,
     manipulation,
+    matrices,
+    missing,
+    quantiles,
+    repeating,
     searching,
+    selecting,
+    sets,
+    shapes,
+    sorting,
     statistics,
     ufuncs,
 )

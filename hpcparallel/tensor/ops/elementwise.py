@@ -11,7 +11,7 @@ from ... import dtypes
 from ...errors import ArgumentError, UnsupportedError
 from ..lost_writes import watch_copy
 from ..primitives.elementwise import apply_function, elementwise
-from ..primitives.operands import NumpyErrors, as_array_operand
+from ..primitives.operands import NumpyErrors, as_array_operand, whole_value
 from ..registry import When, operation
 from ..sharded import ShardedTensor, resolved
 
@@ -106,6 +106,52 @@ def round(a: ShardedTensor, decimals: int = 0) -> ShardedTensor:
 
 
 @operation(np.nan_to_num, collective=When.IF_PENDING)
-def nan_to_num(x: ShardedTensor, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> ShardedTensor:
+def nan_to_num(
+    x: ShardedTensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> ShardedTensor:
     """Replace NaN and infinities with finite numbers."""
-    return apply_function("nan_to_num", x, nan=nan, posinf=posinf, neginf=neginf)
+    result = apply_function("nan_to_num", x, nan=nan, posinf=posinf, neginf=neginf)
+    return (
+        result
+        if copy
+        else elementwise("nan_to_num", lambda xp, parts, into: xp.copyto(into[0], parts[0]), [result], x)
+    )
+
+
+@operation(np.fix, collective=When.IF_PENDING)
+def fix(x: ShardedTensor) -> Any:
+    """Round towards zero."""
+    return np.trunc(x)
+
+
+def _declare_by_numpy(name: str, summary: str) -> None:
+    def function(x: ShardedTensor) -> ShardedTensor:
+        return apply_function(name, x)
+
+    function.__doc__ = summary
+    operation(getattr(np, name), collective=When.IF_PENDING)(function)
+
+
+_declare_by_numpy("i0", "Return the modified Bessel function of order 0.")
+_declare_by_numpy("sinc", "Return the normalised sinc function.")
+_declare_by_numpy("isposinf", "Return where the values are positive infinity.")
+_declare_by_numpy("isneginf", "Return where the values are negative infinity.")
+_declare_by_numpy("isreal", "Return where the imaginary parts are 0.")
+_declare_by_numpy("iscomplex", "Return where the imaginary parts are not 0.")
+
+
+@operation(np.real_if_close)
+def real_if_close(a: ShardedTensor, tol: float = 100) -> ShardedTensor:
+    """Return the real parts if all imaginary parts are close to 0."""
+    if a.dtype.kind != "c":
+        return a.copy()
+    return a.real if np.all(abs(a.imag) < (np.finfo(a.dtype).eps * tol if tol > 1 else tol)) else a.copy()
+
+
+@operation(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    """Evaluate a polynomial. Every rank holds its coefficients."""
+    result = np.zeros_like(x)
+    for coefficient in np.asarray(whole_value(p)):
+        result = result * x + coefficient
+    return result

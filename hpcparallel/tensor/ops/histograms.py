@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,15 @@ from ..primitives.operands import (
     NumpyErrors,
     align_operand,
     as_array_operand,
+    as_tensor,
     common_group_and_device,
+    first_tensor,
     signatures_of,
+    whole_value,
 )
+from ..primitives.rows import as_rows, own_rows
 from ..registry import operation
-from ..sharded import ShardedTensor, resolved
+from ..sharded import ShardedTensor, in_layout, resolved
 
 _COUNTED_AT_ONCE = 1 << 18  # bincount makes an index of 8 bytes from each value
 
@@ -35,7 +40,8 @@ def histogram(
         raise UnsupportedError(
             f"bins={bins!r} needs all the values at once.\nGive a number of bins, or their edges."
         )
-    t, own, own_weights = _samples("histogram", a, weights)
+    lead, bins, range = first_tensor([a, bins, weights]), whole_value(bins), whole_value(range)
+    t, own, own_weights = _samples("histogram", as_tensor(a, lead), weights)
     if t.dtype == bool:
         t, own = t.astype(np.uint8), own.astype(np.uint8)
     if range is None and not np.ndim(bins) and t.size:
@@ -55,10 +61,54 @@ def histogram(
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 
+@operation(np.histogram_bin_edges)
+def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
+    """Return the bin edges that `np.histogram` uses, as a NumPy array on every rank."""
+    return histogram(a, bins, range, weights=weights)[1]
+
+
+@operation(np.histogramdd)
+def histogramdd(
+    sample: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
+) -> tuple[Array, list[Array]]:
+    """Return the counts of points and the bin edges, as NumPy arrays on every rank."""
+    lead, bins = first_tensor([sample, bins, weights]), whole_value(bins)
+    points = as_tensor(sample if hasattr(sample, "shape") else np.stack(sample, 1), lead)
+    rows = as_rows(points if points.ndim == 2 else points.reshape(-1, 1))
+    limits = list(whole_value(range) if range is not None else [None] * rows.shape[1])
+    if len(rows) and any(each is None for each in limits):
+        found = zip(limits, whole_value(rows.min(0)), whole_value(rows.max(0)), strict=True)
+        limits = [(low, high) if given is None else given for given, low, high in found]
+    if weights is not None:
+        if np.shape(weights) != rows.shape[:1]:
+            raise ArgumentError(
+                f"There are {len(rows)} points, but the weights have shape {np.shape(weights)}."
+            )
+        weights = blocks.on_host(in_layout(as_tensor(weights, rows), rows.layout).local)
+    with propagate_errors(lead.group.context, "histogramdd") as agreement:
+        counts, edges = np.histogramdd(blocks.on_host(own_rows(rows)), bins, limits, weights=weights)
+        agreement.update(
+            edges=xxhash.xxh3_64_hexdigest(np.concatenate(edges, dtype=float).data), density=bool(density)
+        )
+    counts = lead.group.allreduce(counts)
+    return counts / math.prod(np.ix_(*map(np.diff, edges))) / counts.sum() if density else counts, edges
+
+
+@operation(np.histogram2d)
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
+) -> tuple[Array, ...]:
+    """Return the counts of pairs and the bin edges, as NumPy arrays on every rank."""
+    lead, bins = first_tensor([x, y, bins, weights]), whole_value(bins)
+    bins = [bins, bins] if np.iterable(bins) and len(bins) > 2 else bins
+    counts, edges = histogramdd(np.stack([as_tensor(x, lead), y], 1), bins, range, density, weights)
+    return counts, *edges
+
+
 @operation(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     """Count each integer, in a NumPy array on every rank."""
-    t, own, own_weights = _samples("bincount", x, weights)
+    t, own, own_weights = _samples("bincount", as_tensor(x, first_tensor([x, weights])), weights)
     if t.ndim != 1:
         raise ArgumentError(f"bincount takes a vector, not shape {t.shape}.\nUse t.reshape(-1).")
     if t.dtype.kind not in "biu":
@@ -77,10 +127,6 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
 
 def _samples(call: str, values: Any, weights: Any) -> tuple[ShardedTensor, Block, Block | None]:
     """Return the tensor, and the values and weights that this rank counts. Only one replica counts."""
-    if not isinstance(values, ShardedTensor):
-        raise UnsupportedError(
-            f"{call} counts a ShardedTensor, not a {type(values).__name__}.\nUse hp.distribute."
-        )
     with check_collective(values.group.context, call) as agreement:
         operands = [values] if weights is None else [values, as_array_operand(weights)]
         group, device = common_group_and_device(call, operands)

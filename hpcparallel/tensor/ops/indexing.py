@@ -1,4 +1,4 @@
-"""Indexing by integers, slices, None and `...`."""
+"""Indexing, to read and to assign."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from ...comm import check_collective, guard_collective
 from ...device import blocks
-from ...errors import ArgumentError, IndexingError, UnsupportedError, also_a
+from ...errors import ArgumentError, IndexingError, UnsupportedError
 from ...layout import Shape
-from ...layout.propagation import Origins, cut_dims, propagate_layout
+from ...layout.propagation import Origins, propagate_layout
 from ...layout.shapes import expand_index
 from ..lost_writes import note_write, watch_copy
 from ..primitives.elementwise import elementwise
@@ -22,10 +22,12 @@ from ..primitives.operands import (
     as_operand,
     common_group_and_device,
     signatures_of,
+    tensors_in,
 )
-from ..primitives.slices import Picks, read_slices, with_dims, write_slices
+from ..primitives.picking import has_arrays, not_an_index, read_picked, write_picked
+from ..primitives.slices import Picks, fitted_shape, read_slices, with_dims, with_extents, write_slices
 from ..registry import operation
-from ..sharded import USE_MAP_OR_GATHER, ShardedTensor, resolved
+from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor, resolved
 
 
 class _BasicIndex(NamedTuple):
@@ -41,13 +43,18 @@ class _BasicIndex(NamedTuple):
 
 @operation(method="__getitem__")
 def get_item(t: ShardedTensor, index: Any) -> TensorOrScalar:
-    """Return a copy of what integers, slices, None and `...` select.
+    """Return a copy of what an index selects.
 
     Parameters
     ----------
-    index : int, slice, None, Ellipsis or tuple of them
-        Global indices.
+    index : int, slice, None, Ellipsis, mask, integer array or tuple of them
+        Global indices. Masks and integer arrays may be tensors.
     """
+    if has_arrays(index):
+        with guard_collective(t.group.context, "indexing"), NumpyErrors("an index"):
+            picked = read_picked(t, index)
+        with check_collective(t.group.context, "the end of indexing"):
+            return picked
     with check_collective(t.group.context, "indexing") as agreement:
         blocks.namespace(t.device)
         selection = _select(index, t.shape)
@@ -64,30 +71,34 @@ def get_item(t: ShardedTensor, index: Any) -> TensorOrScalar:
 
 @operation(method="__setitem__")
 def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
-    """Assign to what integers, slices, None and `...` select.
+    """Assign to what an index selects.
 
     Parameters
     ----------
-    index : int, slice, None, Ellipsis or tuple of them
-        Global indices. A mask of full shape may be assigned a scalar.
+    index : int, slice, None, Ellipsis, mask, integer array or tuple of them
+        Global indices. Masks and integer arrays may be tensors. Where an index repeats, the last value stays.
     value : ShardedTensor, array or scalar
         An array stands for the whole selection, so all ranks pass the same one.
     """
-    if isinstance(index, ShardedTensor | np.ndarray) and index.dtype == bool and index.shape == t.shape:
-        _fill_where(t, index, value)
+    is_mask = isinstance(index, ShardedTensor | np.ndarray) and index.dtype == bool
+    if is_mask and index.shape == t.shape and not isinstance(value, list | tuple) and not np.ndim(value):
+        _fill_where(t, index, _assignable(value, t))
+        return
+    if has_arrays(index):
+        _change_picked(t, index, value)
         return
     with check_collective(t.group.context, "assignment") as agreement:
         blocks.namespace(t.device)
         selection = _select(index, t.shape)
         value = _assignable(value, t)
-        shape = _fitted(value.shape, selection.shape)
+        shape = fitted_shape(value.shape, selection.shape)
         operands = [t, value] if isinstance(value, ShardedTensor) else [t]
         agreement.update(operands=signatures_of(operands), shape=value.shape, selection=selection)
     places = [selection.origins.index(dim) if dim in selection.origins else None for dim in range(t.ndim)]
     extents = tuple(1 if place is None else shape[place] for place in places)
     with guard_collective(t.group.context, "assignment"):
         if isinstance(value, ShardedTensor):
-            value = _with_extents(value.astype(t.dtype, copy=False), extents)
+            value = with_extents(value.astype(t.dtype, copy=False), extents)
         else:
             value = value.reshape(extents)
         target = resolved(t)
@@ -121,20 +132,50 @@ def _pick(entry: Any, dim: int, shape: Shape) -> range:
     except TypeError:
         number = None
     if number is None:
-        raise also_a(
-            UnsupportedError,
-            IndexError,
-            f"An index is made of integers, slices, None and `...`, not of a {type(entry).__name__}.\n"
-            f"To choose by a mask, use np.where. {USE_MAP_OR_GATHER}",
-        )
+        raise not_an_index(f"a {type(entry).__name__}")
     if not -shape[dim] <= number < shape[dim]:
         raise IndexingError(f"Index {number} is out of range for dimension {dim} of shape {shape}.")
     return range(number % shape[dim], number % shape[dim] + 1)
 
 
-def _assignable(value: Any, t: ShardedTensor) -> Operand:
+def _change_picked(t: ShardedTensor, index: Any, value: Any) -> None:
+    with guard_collective(t.group.context, "assignment"), NumpyErrors("an assignment"):
+        write_picked(t, index, _assignable(value, t).astype(t.dtype, copy=False))
+    with check_collective(t.group.context, "the end of assignment"):
+        note_write(t)
+
+
+@operation(np.ufunc.at)
+def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
+    """Apply a ufunc in place, once for each time that an index occurs."""
+    if not isinstance(a, ShardedTensor):
+        raise UnsupportedError(f"{ufunc.__name__}.at can't write a tensor into an array.\n{MAKE_IT_A_TENSOR}")
+    _check_writable(a)
+    if (b is None) != (ufunc.nin == 1):
+        raise ArgumentError(f"{ufunc.__name__}.at takes {'no' if b is not None else 'a'} second operand.")
+    operands = [] if b is None else [as_operand(b)]
+    common_group_and_device(f"{ufunc.__name__}.at", [a, *operands])
+    if has_arrays(indices):
+        write_picked(
+            a,
+            indices,
+            *operands or [None],
+            lambda block, key, values: ufunc.at(block, key, *[values][: len(operands)]),
+        )
+    else:
+        a[indices] = ufunc(a[indices], *operands)
+    note_write(a)
+
+
+def _check_writable(t: ShardedTensor) -> None:
     if not blocks.is_writable(t.local):
         raise ArgumentError("The shard that is assigned to is read-only.\nAssign to t.copy().")
+
+
+def _assignable(value: Any, t: ShardedTensor) -> Operand:
+    _check_writable(t)
+    if isinstance(value, list | tuple) and any(True for _ in tensors_in(value)):
+        value = np.stack([_assignable(each, t) for each in value])
     if isinstance(value, ShardedTensor):
         common_group_and_device("an assignment", [t, value])
         return value
@@ -142,35 +183,7 @@ def _assignable(value: Any, t: ShardedTensor) -> Operand:
         return as_operand(value) if blocks.is_block(value) else np.asarray(value, t.dtype)
 
 
-def _fitted(own: Shape, shape: Shape) -> Shape:
-    """Return `own` with as many dimensions as `shape`. Raise unless it broadcasts to `shape`."""
-    padded = (1,) * len(shape) + own
-    extra, fitted = padded[: len(own)], padded[len(own) :]
-    if any(n != 1 for n in extra) or any(n not in (1, full) for n, full in zip(fitted, shape, strict=True)):
-        raise ArgumentError(
-            f"A value of shape {own} doesn't broadcast to the selection, of shape {shape}.\n"
-            "An array stands for the whole selection. To write this rank's shard, assign to t.local."
-        )
-    return fitted
-
-
-def _with_extents(t: ShardedTensor, shape: Shape) -> ShardedTensor:
-    """Return `t` under a `shape` that differs from its own only in dimensions of extent 1."""
-    if shape == t.shape:
-        return t
-    if any(t.shape[dim] == 1 for dim in cut_dims(t.layout, t.shape)):
-        return t.reshape(shape)
-    longer = (dim for dim, extent in enumerate(t.shape) if extent != 1)
-    return with_dims(t, tuple(None if extent == 1 else next(longer) for extent in shape))
-
-
 def _fill_where(t: ShardedTensor, mask: Any, value: Any) -> None:
-    value = _assignable(value, t)
-    if value.ndim:
-        raise UnsupportedError(
-            f"A mask can be assigned a scalar, not values of shape {value.shape}.\nUse np.where(mask, u, t)."
-        )
-
     def fill(xp: Any, parts: list[Any], into: tuple[Any, ...]) -> None:
         xp.copyto(into[0], parts[0], casting="unsafe", where=parts[1])
 

@@ -47,3 +47,15 @@ def isrealobj(x: ShardedTensor) -> bool:
 def result_type(*values: Any) -> DType:
     """Return the dtype that NumPy's promotion rules give."""
     return np.result_type(*(each.dtype if isinstance(each, ShardedTensor) else each for each in values))
+
+
+@operation(np.can_cast, collective=When.NEVER)
+def can_cast(from_: ShardedTensor, to: Any, casting: Any = "safe") -> bool:
+    """Return whether the dtype can be cast to another."""
+    return bool(np.can_cast(from_.dtype, to, casting))
+
+
+@operation(np.common_type, collective=When.NEVER)
+def common_type(*arrays: Any) -> Any:
+    """Return the floating type that all operands fit."""
+    return np.common_type(*(np.empty(0, each.dtype) for each in arrays))

@@ -27,7 +27,7 @@ from ..primitives.operands import (
 from ..primitives.reduction import Reducer, squared_magnitude
 from ..primitives.slices import with_dims
 from ..registry import call_numpy_function, operation
-from ..sharded import USE_MAP_OR_GATHER, ShardedTensor, check_out, resolved
+from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor, check_out, resolved
 
 
 @operation(np.matmul)
@@ -81,7 +81,7 @@ def _check_shapes(a: Shape, b: Shape) -> None:
     if len(a) > 2 or len(b) > 2:
         raise UnsupportedError(
             f"@ multiplies matrices and vectors, not stacks: these have shapes {a} and {b}.\n"
-            f"{USE_MAP_OR_GATHER}"
+            f"{USE_APPLY_OR_GATHER}"
         )
     if not a or not b or a[-1] != b[0]:
         raise ArgumentError(
@@ -136,7 +136,7 @@ def _check_order(order: Any, dims: tuple[int, ...], flattens: bool) -> None:
         )
     is_number = isinstance(order, int | float | np.integer | np.floating)
     if len(dims) == 2 and (is_number or isinstance(order, str)) and order in (2, -2, "nuc"):
-        raise UnsupportedError(f"The matrix norm {order!r} needs singular values.\n{USE_MAP_OR_GATHER}")
+        raise UnsupportedError(f"The matrix norm {order!r} needs singular values.\n{USE_APPLY_OR_GATHER}")
     if not (is_number or isinstance(order, str | None)) or not (
         order in (None, "fro", "f", 1, -1, np.inf, -np.inf) if len(dims) == 2 else is_number or order is None
     ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,13 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
         return (a == b) | (a != a) & (b != b) if equal_nan else a == b
 
     return bool(compare(same, first, second).all())
+
+
+@operation(np.array_equiv)
+def array_equiv(a1: Any, a2: Any) -> bool:
+    """Return whether two operands broadcast, and then have the same values."""
+    try:
+        np.broadcast_shapes(np.shape(a1), np.shape(a2))
+    except ValueError:
+        return False
+    return bool(compare(operator.eq, a1, a2).all())

@@ -1,30 +1,27 @@
-"""Transposing, reshaping, joining and rolling."""
+"""Transposing, flipping and rolling."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ...comm import check_collective
 from ...device import blocks
 from ...errors import ArgumentError
 from ...layout.planner.index_maps import AffineRange
-from ...layout.propagation import cut_dims, propagate_layout, resized
+from ...layout.propagation import propagate_layout
 from ...layout.shapes import as_dimension, is_list, whole_number
 from ..lost_writes import watch_copy
 from ..primitives.operands import (
+    Axis,
     NumpyErrors,
-    Operand,
-    as_array_operand,
+    TensorOrScalar,
     as_dimensions,
-    common_group_and_device,
-    first_tensor,
     signatures_of,
+    whole_value,
 )
-from ..primitives.slices import allocate, copy_pattern, with_dims, write_slices
+from ..primitives.slices import allocate, copy_pattern
 from ..registry import When, call_numpy_function, operation
 from ..sharded import ShardedTensor, resolved
 
@@ -64,7 +61,7 @@ def _reverse_dimensions(t: ShardedTensor) -> ShardedTensor:
     return t.transpose()
 
 
-@operation(np.swapaxes, collective=When.IF_PENDING)
+@operation(np.swapaxes, method="swapaxes", collective=When.IF_PENDING)
 def swapaxes(a: ShardedTensor, axis1: int, axis2: int) -> ShardedTensor:
     """Return a copy with two dimensions exchanged."""
     first, second = as_dimension(axis1, a.ndim), as_dimension(axis2, a.ndim)
@@ -78,67 +75,45 @@ def moveaxis(a: ShardedTensor, source: Any, destination: Any) -> ShardedTensor:
         return transpose(a, np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
-@operation(np.reshape)
-def reshape(a: ShardedTensor, shape: Any) -> ShardedTensor:
-    """Call `t.reshape(shape)`."""
-    return a.reshape(shape)
+@operation(np.rollaxis, collective=When.IF_PENDING)
+def rollaxis(a: ShardedTensor, axis: int, start: int = 0) -> ShardedTensor:
+    """Return a copy with one dimension moved to before `start`."""
+    return transpose(a, np.rollaxis(np.empty(range(a.ndim)), axis, start).shape)
 
 
-@operation(np.concatenate)
-def concatenate(
-    arrays: Sequence[Any], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Any = "same_kind"
-) -> ShardedTensor:
-    """Join tensors and arrays along a dimension. The result is cut like the largest tensor that is cut."""
-    context = first_tensor(arrays).group.context
-    with check_collective(context, "concatenate") as agreement, NumpyErrors("concatenate"):
-        parts = [as_array_operand(each) for each in arrays]
-        blocks.namespace(common_group_and_device("concatenate", parts)[1])
-        dim = 0 if axis is None else _joining_dimension(parts, axis)
-        dtype = np.concatenate(
-            [np.empty(0, part.dtype) for part in parts], dtype=dtype, casting=casting
-        ).dtype
-        agreement.update(parts=signatures_of(parts), axis=None if axis is None else dim, dtype=dtype)
-    if axis is None:
-        parts = [part if part.ndim == 1 else part.reshape(-1) for part in parts]
-    # If a small replicated tensor set the layout, every rank would get the whole result.
-    lead = max(
-        (part for part in parts if isinstance(part, ShardedTensor)),
-        key=lambda part: (bool(cut_dims(part.layout, part.shape)), part.size),
-    )
-    shape = (*lead.shape[:dim], sum(part.shape[dim] for part in parts), *lead.shape[dim + 1 :])
-    result = allocate(lead, shape, resized(lead.layout.resolved(), lead.shape, shape), dtype)
-    start = 0
-    for part in parts:
-        picks = [range(extent) for extent in shape]
-        picks[dim] = range(start, start := start + part.shape[dim])
-        write_slices(
-            result, tuple(picks), part.astype(dtype, copy=False) if isinstance(part, ShardedTensor) else part
-        )
-    return result
+@operation(
+    np.matrix_transpose, np.linalg.matrix_transpose, method="mT", is_property=True, collective=When.IF_PENDING
+)
+def matrix_transpose(x: ShardedTensor) -> ShardedTensor:
+    """Return a copy with the last two dimensions exchanged."""
+    return swapaxes(x, -2, -1)
 
 
-@operation(np.stack)
-def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: DTypeLike | None = None) -> ShardedTensor:
-    """Join tensors and arrays along a new dimension."""
-
-    def with_new_dim(part: Operand) -> Operand:
-        blocks.namespace(common_group_and_device("stack", arrays)[1])
-        dim = as_dimension(axis, part.ndim + 1)
-        if isinstance(part, ShardedTensor):
-            return with_dims(part, (*range(dim), None, *range(dim, part.ndim)))
-        return part.reshape(*part.shape[:dim], 1, *part.shape[dim:])
-
-    return concatenate([with_new_dim(as_array_operand(each)) for each in arrays], axis, dtype=dtype)
+@operation(np.flip)
+def flip(m: ShardedTensor, axis: Axis = None) -> TensorOrScalar:
+    """Reverse the order along some dimensions."""
+    dims = as_dimensions(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if dim in dims else 1) for dim in range(m.ndim))]
 
 
-def _joining_dimension(parts: list[Operand], axis: int) -> int:
-    dim = as_dimension(axis, parts[0].ndim)
-    if len({(part.ndim, part.shape[:dim], part.shape[dim + 1 :]) for part in parts}) > 1:
-        raise ArgumentError(
-            f"Tensors that are joined along dimension {dim} must match in all the others, but these have "
-            f"shapes {', '.join(str(part.shape) for part in parts)}."
-        )
-    return dim
+@operation(np.flipud)
+def flipud(m: ShardedTensor) -> TensorOrScalar:
+    """Reverse the first dimension."""
+    return flip(m, 0)
+
+
+@operation(np.fliplr)
+def fliplr(m: ShardedTensor) -> TensorOrScalar:
+    """Reverse the second dimension."""
+    return flip(m, 1)
+
+
+@operation(np.rot90)
+def rot90(m: ShardedTensor, k: int = 1, axes: Any = (0, 1)) -> TensorOrScalar:
+    """Turn by quarters in the plane of two dimensions."""
+    first, second = as_dimensions(axes, m.ndim)
+    flipped = flip(m, [(), (second,), (first, second), (first,)][k % 4])
+    return swapaxes(flipped, first, second) if k % 2 else flipped
 
 
 @operation(np.roll)
@@ -148,7 +123,7 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
         return roll(a.reshape(-1), shift).reshape(a.shape, layout=a.layout.resolved())
     with check_collective(a.group.context, "roll") as agreement:
         shifts = [0] * a.ndim
-        for each_shift, each_axis in _paired(shift, 0 if axis is None else axis):
+        for each_shift, each_axis in _paired(whole_value(shift), 0 if axis is None else axis):
             dim = as_dimension(each_axis, a.ndim)
             shifts[dim] = (shifts[dim] + whole_number(each_shift, "A shift", None)) % max(1, a.shape[dim])
         agreement.update(tensor=signatures_of([a]), shifts=tuple(shifts))

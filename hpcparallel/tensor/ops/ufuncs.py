@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,23 +12,47 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ...errors import UnsupportedError
+from ...layout.propagation import broadcast_layout
 from ..lost_writes import note_write
 from ..primitives.elementwise import compare, elementwise, elementwise_outputs
-from ..primitives.operands import NumpyErrors
+from ..primitives.operands import NumpyErrors, align_operand, as_tensors, is_foreign, spread
+from ..primitives.slices import with_dims
 from ..registry import When, call_numpy_function, operation
-from ..sharded import ShardedTensor
+from ..sharded import ShardedTensor, resolved
 
 _NUMBERS = (float, int, complex, bool)
 
 
 @operation(method="__array_ufunc__")
 def _array_ufunc(t: ShardedTensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    if method != "__call__":
-        # Unlike np.sum and its kin, a ufunc reduces the first dimension by default.
-        return call_numpy_function(getattr(ufunc, method), inputs, {"axis": 0} | options)
-    if ufunc.signature is not None:  # It is not elementwise, like np.matmul.
-        return call_numpy_function(ufunc, inputs, options | {"out": options.get("out", [None])[0]})
-    return _apply_ufunc(ufunc, inputs, options)
+    operands = [*inputs[: 1 if method == "at" else None], *options.get("out", ())]
+    if any(map(is_foreign, operands)):
+        return NotImplemented
+    if method == "__call__" and ufunc.signature is None:
+        return _apply_ufunc(ufunc, inputs, options)
+    if "out" in options:
+        options["out"] = options["out"][0]
+    if method == "__call__":  # It is not elementwise, like np.matmul.
+        return call_numpy_function(ufunc, inputs, options)
+    if method in ("accumulate", "at", "outer"):
+        return call_numpy_function(getattr(np.ufunc, method), (ufunc, *inputs), options)
+    # Unlike np.sum and its kin, a ufunc reduces the first dimension by default.
+    return call_numpy_function(getattr(ufunc, method), inputs, {"axis": 0} | options)
+
+
+@operation(np.ufunc.outer)
+def outer(ufunc: np.ufunc, a: Any, b: Any, **kwargs: Any) -> Any:
+    """Apply a ufunc to all pairs. A rank holds all of the smaller operand."""
+    a, b = (resolved(each) for each in as_tensors(f"{ufunc.__name__}.outer", a, b))
+    shape = a.shape + b.shape
+    a = with_dims(a, (*range(a.ndim), *[None] * b.ndim))
+    larger = spread(max(a, b, key=lambda each: each.size))
+    layout = broadcast_layout(((larger.layout, larger.shape),), shape)
+    parts = [align_operand(each, layout, shape, a.group, a.device) for each in (a, b)]
+    held = layout.local_shape(shape, a.group.rank)
+    return ufunc(
+        *(ShardedTensor(np.broadcast_to(part, held), shape, layout, a.group) for part in parts), **kwargs
+    )
 
 
 def _apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -86,6 +110,20 @@ def _apply_directly(ufunc: np.ufunc, left: Any, right: Any, in_place: bool = Fal
     return ShardedTensor(result, t.shape, layout, t.group)
 
 
+def _unless_unknown(method: Callable[[Any, Any], Any], t: ShardedTensor, other: Any) -> Any:
+    """Call a binary operator, or let Python try the reflected one of a type that NumPy can't ask."""
+    return NotImplemented if is_foreign(other) and not hasattr(other, "__array_ufunc__") else method(t, other)
+
+
+def _declare_operator(name: str) -> None:
+    forward = getattr(NDArrayOperatorsMixin, f"__{name}__")
+
+    def apply(t: ShardedTensor, other: Any) -> Any:
+        return _unless_unknown(forward, t, other)
+
+    operation(method=f"__{name}__", collective=When.IF_MOVING)(apply)
+
+
 def _declare_fast_operator(name: str, ufunc: np.ufunc) -> None:
     """Declare an operator, its reflection and its in-place form. Each tries to avoid NumPy's dispatch."""
     forward, reflected, in_place = (
@@ -94,7 +132,7 @@ def _declare_fast_operator(name: str, ufunc: np.ufunc) -> None:
 
     def apply(t: ShardedTensor, other: Any) -> Any:
         result = _apply_directly(ufunc, t, other)
-        return forward(t, other) if result is None else result
+        return _unless_unknown(forward, t, other) if result is None else result
 
     def apply_reflected(t: ShardedTensor, other: Any) -> Any:
         result = _apply_directly(ufunc, other, t)
@@ -112,22 +150,44 @@ _declare_fast_operator("add", np.add)
 _declare_fast_operator("sub", np.subtract)
 _declare_fast_operator("mul", np.multiply)
 _declare_fast_operator("truediv", np.true_divide)
+for _name in (
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "matmul",
+    "floordiv",
+    "mod",
+    "divmod",
+    "lshift",
+    "rshift",
+    "and",
+    "xor",
+    "or",
+):
+    _declare_operator(_name)
 
 
 # Unlike their ufuncs, == and != take structured dtypes, and dtypes that have no common type.
 @operation(method="__eq__", collective=When.IF_MOVING)
 def _equal(t: ShardedTensor, other: object) -> Any:
+    if hasattr(other, "__array_ufunc__") and is_foreign(other):
+        return NDArrayOperatorsMixin.__eq__(t, other)
     return compare(operator.eq, t, other)
 
 
 @operation(method="__ne__", collective=When.IF_MOVING)
 def _not_equal(t: ShardedTensor, other: object) -> Any:
+    if hasattr(other, "__array_ufunc__") and is_foreign(other):
+        return NDArrayOperatorsMixin.__ne__(t, other)
     return compare(operator.ne, t, other)
 
 
 # For some exponents, ** calls a faster ufunc than np.power, which rounds and promotes differently.
 @operation(method="__pow__", collective=When.IF_MOVING)
 def _power(t: ShardedTensor, other: Any) -> Any:
+    if is_foreign(other):
+        return _unless_unknown(NDArrayOperatorsMixin.__pow__, t, other)
     return elementwise("power", lambda xp, parts, _: parts[0] ** parts[1], [t, other])
 
 

@@ -8,6 +8,7 @@ from ...comm.messaging.wire import as_plain_block
 from ...device import blocks
 from ...device.blocks import Block
 from ...errors import MismatchError
+from ...layout import Layout, Shape
 from ...layout.runs import interval
 from ..sharded import ShardedTensor
 
@@ -26,7 +27,7 @@ def compute_shards(
             blocks.memory_of(block).synchronize()
     dtype = otherwise
     if frame.size:
-        teller = _holder_of_first_element(frame)
+        teller = holder_of_first_element(frame.layout, frame.shape)
         dtype = dtypes.from_json(
             broadcast_json(context, block is not None and dtypes.to_json(block.dtype), teller)
         )
@@ -41,7 +42,7 @@ def compute_shards(
     return ShardedTensor(block, frame.shape, frame.layout, frame.group)
 
 
-def _holder_of_first_element(tensor: ShardedTensor) -> int:
-    placement = tensor.layout.place(tensor.shape)
-    cells = placement.cells_touching((interval(0, 1),) * tensor.ndim)
+def holder_of_first_element(layout: Layout, shape: Shape) -> int:
+    placement = layout.place(shape)
+    cells = placement.cells_touching((interval(0, 1),) * len(shape))
     return placement.holder(next(cell for cell in cells if all(placement.region(cell))), 0)

@@ -14,7 +14,7 @@ from ...errors import ArgumentError, UnsupportedError
 from ...layout import Layout, Shape
 from ...layout.propagation import broadcast_layout
 from ..lost_writes import note_write
-from ..sharded import ShardedTensor, in_layout
+from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor, in_layout
 from .operands import NumpyErrors, Operand, align_operand, as_operand, common_group_and_device, must_move
 
 Compute: TypeAlias = Callable[[ModuleType, list[Any], tuple[Any, ...]], Any]
@@ -103,6 +103,6 @@ def _checked_out(out: Any) -> ShardedTensor:
     if not isinstance(out, ShardedTensor):
         raise UnsupportedError(
             f"A sharded result can't be written into a {type(out).__name__}, as `array += t` or out= asks.\n"
-            "Write into a ShardedTensor, or use t.gather()."
+            + MAKE_IT_A_TENSOR
         )
     return out

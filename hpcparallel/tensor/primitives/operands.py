@@ -1,7 +1,7 @@
 """Checks the operands of an operation, and brings each rank the part that it computes with."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, TypeAlias
 
@@ -12,12 +12,13 @@ from ...comm.messaging.wire import as_plain_block
 from ...device import blocks
 from ...errors import ArgumentError, Error, UnsupportedError, also_a
 from ...layout import Layout, Shape
+from ...layout.mesh import line_of
 from ...layout.placement import Boxes
 from ...layout.planner.move import Move
-from ...layout.propagation import broadcast_origins, cut_dims, propagate_layout
+from ...layout.propagation import broadcast_origins, cut_dims, even_blocks, propagate_layout
 from ...layout.shapes import as_dimension, is_list
 from ..sharded import ShardedTensor, in_layout, resolved
-from .replicated import is_replicated, own_part
+from .replicated import is_replicated, on_device, own_part
 
 Axis: TypeAlias = int | Sequence[int] | None
 
@@ -30,6 +31,9 @@ Operand: TypeAlias = Any
 
 # Python's numbers must stay as they are: NumPy promotes them more weakly than arrays.
 SCALARS = (bool, int, float, complex, np.generic, type(None))
+
+SMALL_BYTES = 64 << 10
+"""An operation may make a tensor of up to this size whole on every rank."""
 
 
 class NumpyErrors:
@@ -48,6 +52,27 @@ class NumpyErrors:
             ours = UnsupportedError if isinstance(error, TypeError) else ArgumentError
             raise also_a(ours, type(error), f"In {self._call}: {error}") from error
 
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function`, made to run in this context."""
+
+        def call(*arguments: Any) -> Any:
+            with self:
+                return function(*arguments)
+
+        return call
+
+
+def is_small(t: ShardedTensor) -> bool:
+    return t.nbytes <= SMALL_BYTES
+
+
+def is_foreign(value: Any) -> bool:
+    """Return whether `value` is of a type that we don't compute with, and so may handle the call itself."""
+    if isinstance(value, (ShardedTensor, *SCALARS)) or blocks.is_block(value):
+        return False
+    is_array_like = any(hasattr(value, name) for name in ("__len__", "__array__", "__array_interface__"))
+    return hasattr(value, "__array_ufunc__") or not is_array_like
+
 
 def as_operand(value: Any) -> Operand:
     if isinstance(value, (ShardedTensor, *SCALARS)):
@@ -65,8 +90,58 @@ def as_array_operand(value: Any) -> Operand:
     return value if isinstance(value, ShardedTensor) else as_plain_block(as_operand(value))
 
 
+def as_tensor(value: Any, like: ShardedTensor) -> Any:
+    """Return an operand as a tensor. Not collective.
+
+    An array becomes a replicated view on the ranks and the device of `like`. It must not be written.
+    """
+    if isinstance(value, ShardedTensor):
+        return value
+    block, layout = as_array_operand(value), Layout(like.layout.mesh)
+    own = block if like.is_member else np.empty(layout.local_shape(block.shape, like.group.rank), block.dtype)
+    return ShardedTensor(on_device(own, like.device), block.shape, layout, like.group)
+
+
+def as_tensors(call: str, *values: Any) -> list[Any]:
+    """Return operands, of which at least one is a tensor, as tensors of one group."""
+    common_group_and_device(call, values)
+    return [as_tensor(each, first_tensor(values)) for each in values]
+
+
+def spread(t: ShardedTensor) -> Any:
+    """Return `t` if it is cut, and else a copy with its longest dimension cut. Collective only then."""
+    if t.layout.cuts or cut_dims(t.layout, t.shape) or not t.ndim:
+        return t
+    return t.redistribute(even_blocks(t.layout.mesh, t.shape, range(t.ndim)))
+
+
+def whole_value(value: Any) -> Any:
+    """Return an argument that NumPy needs whole, such as bin edges or a shape, with any tensor gathered.
+
+    That is collective, unless every rank has all of the tensor already.
+    """
+    if type(value) in (list, tuple):
+        return type(value)(map(whole_value, value))
+    if not isinstance(value, ShardedTensor):
+        return value
+    is_here = is_replicated(value, line_of(range(value.group.size)))
+    return blocks.copy_to(value.local, "cpu") if is_here else value.gather()
+
+
+def scalar_if_0d(t: Any) -> TensorOrScalar:
+    return t if t.ndim else whole_value(t)[()]
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[ShardedTensor]:
+    for value in values:
+        if isinstance(value, ShardedTensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
 def first_tensor(values: Iterable[Any]) -> ShardedTensor:
-    return next(each for each in values if isinstance(each, ShardedTensor))
+    return next(tensors_in(values))
 
 
 def common_group_and_device(call: str, operands: Iterable[Operand]) -> tuple[Group, str]:

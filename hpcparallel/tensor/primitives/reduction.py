@@ -67,7 +67,7 @@ class Reducer:
                 own = self.xp.asarray(compute(), dtype).reshape(outline.own_shape)
             else:
                 own = blocks.empty(outline.own_shape, dtype, t.device)
-                blocks.fill(own, _identity(op, dtype))
+                blocks.fill(own, identity_of(op, dtype))
             agreement.update(self.signature())
             if outline.combination is None:
                 return own
@@ -113,7 +113,7 @@ class _PreparedTotal:
     def __init__(self, job: Reducer) -> None:
         working, outline, context = accumulation_dtype(job.dtype), job.outline, job.tensor.group.context
         assert outline.combination
-        self.own, self.total = np.array(_identity(job.call, working), working), np.empty((), working)
+        self.own, self.total = np.array(identity_of(job.call, working), working), np.empty((), working)
         self.run = prepare(context, outline.combination, self.own, self.total, op=job.call).run
         self.reduce = _UFUNCS[job.call].reduce if outline.contributes else None
         self.working = working if job.call == "sum" else None
@@ -141,6 +141,13 @@ def squared_magnitude(values: Block) -> Block:
         return values.real * values.real + values.imag * values.imag
     values *= values
     return values
+
+
+def degrees_lost(ddof: float, correction: float | None) -> float:
+    """Return the argument of a variance that NumPy and the array API standard name differently."""
+    if ddof and correction is not None:
+        raise ArgumentError("ddof and correction mean the same. Give only one.")
+    return ddof if correction is None else correction
 
 
 def reduce_simply(job: Reducer) -> Any:
@@ -189,7 +196,7 @@ def _collapsed(shape: Shape, dims: tuple[int, ...]) -> Shape:
     return tuple(1 if dim in dims else extent for dim, extent in enumerate(shape))
 
 
-def _identity(op: str, dtype: DType) -> Any:
+def identity_of(op: str, dtype: DType) -> Any:
     """Return the identity element of `op`."""
     if op in ("sum", "prod"):
         return int(op == "prod")

@@ -3,16 +3,23 @@
 import functools
 from typing import Any, TypeAlias
 
-from ...comm import check_collective, propagate_errors, run_move
+import numpy as np
+
+from ...comm import check_collective, prepare, propagate_errors, run_move
 from ...device import blocks
+from ...device.blocks import Block
+from ...errors import ArgumentError
 from ...layout import Layout, Shape
+from ...layout.placement import Boxes
 from ...layout.planner.index_maps import AffineRange, PiecewiseAffineMap
 from ...layout.planner.move import Move
 from ...layout.planner.transfer import Transfer
-from ...layout.propagation import Origins, propagate_layout
+from ...layout.propagation import Origins, cut_dims, propagate_layout
+from ...layout.shapes import as_dimension
 from ..sharded import ShardedTensor
-from .operands import NumpyErrors, Operand
+from .operands import NumpyErrors, Operand, signatures_of
 from .replicated import prepare_copy
+from .rows import as_rows
 
 Picks: TypeAlias = tuple[range, ...]
 """The indices that are selected, for each dimension."""
@@ -67,6 +74,68 @@ def with_dims(t: ShardedTensor, origins: Origins) -> ShardedTensor:
     shape = tuple(1 if dim is None else t.shape[dim] for dim in origins)
     layout = propagate_layout(t.layout, t.shape, origins, shape)
     return ShardedTensor(t.local.reshape(layout.local_shape(shape, t.group.rank)), shape, layout, t.group)
+
+
+def with_extents(t: ShardedTensor, shape: Shape) -> ShardedTensor:
+    """Return `t` under a `shape` that differs from its own only in dimensions of extent 1. It may be a view."""
+    if shape == t.shape:
+        return t
+    if any(t.shape[dim] == 1 for dim in cut_dims(t.layout, t.shape)):
+        return t.reshape(shape)
+    longer = (dim for dim, extent in enumerate(t.shape) if extent != 1)
+    return with_dims(t, tuple(None if extent == 1 else next(longer) for extent in shape))
+
+
+def fitted_shape(own: Shape, shape: Shape) -> Shape:
+    """Return `own` with as many dimensions as `shape`. Raise unless it broadcasts to `shape`."""
+    padded = (1,) * len(shape) + own
+    extra, fitted = padded[: len(own)], padded[len(own) :]
+    if any(n != 1 for n in extra) or any(n not in (1, full) for n, full in zip(fitted, shape, strict=True)):
+        raise ArgumentError(
+            f"A value of shape {own} doesn't broadcast to the selection, of shape {shape}.\n"
+            "An array stands for the whole selection. To write this rank's shard, assign to t.local."
+        )
+    return fitted
+
+
+def index_along(dim: int, entry: Any) -> tuple[Any, ...]:
+    """Return the index that applies `entry` to one dimension."""
+    return (*[slice(None)] * dim, entry)
+
+
+def flat_or_along(t: Any, axis: Any) -> tuple[Any, int]:
+    """Return a tensor and the dimension that `axis` names. None flattens it, as in NumPy. It may be a view."""
+    if axis is None or not t.ndim:
+        return t if t.ndim == 1 else as_rows(t, t.ndim), as_dimension(axis or 0, 1)
+    return t, as_dimension(axis, t.ndim)
+
+
+def lined_up(vector: Any, dim: int, ndim: int) -> Any:
+    """Return a vector that broadcasts along dimension `dim` of `ndim`. It may be a view."""
+    shape = tuple(len(vector) if each == dim else 1 for each in range(ndim))
+    return with_extents(vector, shape) if isinstance(vector, ShardedTensor) else np.reshape(vector, shape)
+
+
+def read_overlapping(t: ShardedTensor, shape: Shape, layout: Layout) -> Block:
+    """Return what a window of `t` covers as it slides over this rank's part of the positions. Collective.
+
+    `shape` counts the positions in each dimension, and `layout` cuts them into contiguous blocks.
+    """
+    with check_collective(t.group.context, "a sliding window") as agreement:
+        move = _to_overlapping_boxes(t.layout, t.shape, layout, shape)
+        block = blocks.empty_shard(move.target.local_shape(t.group.rank), t.dtype, t.device)
+        agreement.update(tensor=signatures_of([t]), shape=shape)
+        agreement.then(prepare(t.group.context, move, t.local, block).run)
+    return block
+
+
+@functools.lru_cache(maxsize=64)
+def _to_overlapping_boxes(source: Layout, own: Shape, layout: Layout, shape: Shape) -> Move:
+    boxes = {}
+    for rank in layout.mesh.ranks:
+        ends = zip(layout.index(shape, rank), own, shape, strict=True)
+        boxes[rank] = tuple((s.start, s.stop + (n - count) * (s.stop > s.start)) for s, n, count in ends)
+    return Move(source.place(own), Boxes(own, boxes))
 
 
 @functools.lru_cache(maxsize=256)

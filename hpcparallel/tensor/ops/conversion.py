@@ -1,0 +1,112 @@
+"""Conversions to Python's values."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from typing import Any
+
+import numpy as np
+
+from ...errors import ArgumentError, IndexingError, UnsupportedError, also_a
+from ..primitives.operands import NumpyErrors, whole_value
+from ..registry import When, operation
+from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor
+
+
+def _only_element(t: ShardedTensor, what: str, remedy: str) -> Any:
+    """Return the element as a NumPy scalar. Collective, unless every rank has it."""
+    if t.size != 1:
+        raise also_a(
+            UnsupportedError, ValueError, f"A ShardedTensor of shape {t.shape} has no {what}. {remedy}"
+        )
+    return whole_value(t).reshape(())[()]
+
+
+def _as_number(kind: Any, t: ShardedTensor) -> Any:
+    value = _only_element(t, "single value", f"Use t.gather() for the whole.\n{MAKE_IT_A_TENSOR}")
+    with NumpyErrors(f"{kind.__name__}(t)"):
+        return kind(value.item())
+
+
+@operation(method="__bool__", collective=When.IF_MOVING)
+def _truth(t: ShardedTensor) -> bool:
+    return bool(_only_element(t, "truth value", "Use t.any(), t.all() or t.gather()."))
+
+
+@operation(method="__int__", collective=When.IF_MOVING)
+def _int(t: ShardedTensor) -> Any:
+    return _as_number(int, t)
+
+
+@operation(method="__float__", collective=When.IF_MOVING)
+def _float(t: ShardedTensor) -> Any:
+    return _as_number(float, t)
+
+
+@operation(method="__complex__", collective=When.IF_MOVING)
+def _complex(t: ShardedTensor) -> Any:
+    return _as_number(complex, t)
+
+
+@operation(method="__index__", collective=When.IF_MOVING)
+def _index(t: ShardedTensor) -> int:
+    # With a dimension, it is an index array and no integer.
+    if t.ndim or t.dtype.kind not in "iu":
+        raise UnsupportedError(f"Only a 0-d tensor of integers is an integer, not {t!r}.")
+    return operator.index(whole_value(t))
+
+
+@operation(method="__format__", collective=When.IF_MOVING)
+def _format(t: ShardedTensor, spec: str) -> str:
+    if not spec:
+        return repr(t)
+    return format(_only_element(t, "single value to format", "Use t.gather() for the whole."), spec)
+
+
+@operation(method="item")
+def item(t: ShardedTensor, *index: Any) -> Any:
+    """Return one element as a Python scalar, on every rank.
+
+    Parameters
+    ----------
+    *index : int or tuple of int
+        Its position in row-major order, or its index. A tensor of one element needs none.
+    """
+    if not index:
+        return _only_element(t, "single value", "Give the index of one.").item()
+    key = index[0] if len(index) == 1 else index
+    if not isinstance(key, tuple):
+        if not -t.size <= key < t.size:
+            raise IndexingError(f"Position {key} is out of range for shape {t.shape}.")
+        key = np.unravel_index(key % t.size, t.shape)
+    return t[key].item()
+
+
+@operation(method="tolist")
+def tolist(t: ShardedTensor) -> Any:
+    """Return the whole tensor as nested lists, on every rank."""
+    return t.gather().tolist()
+
+
+@operation(method="__array_namespace__", collective=When.NEVER)
+def _array_namespace(t: ShardedTensor, *, api_version: str | None = None) -> Any:
+    if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+        raise ArgumentError(f"hp.array_api has the standard up to version 2024.12, not {api_version!r}.")
+    return importlib.import_module("hpcparallel.array_api")
+
+
+@operation(method="to_device")
+def to_device(t: ShardedTensor, device: str, *, stream: None = None) -> ShardedTensor:
+    """Return `t.to(device)`, under the name that the array API standard has for it.
+
+    Parameters
+    ----------
+    device : str
+        Such as "cpu" or "cuda".
+    stream : None
+        The copy has finished on return, so it takes no stream.
+    """
+    if stream is not None:
+        raise UnsupportedError("to_device takes no stream: the copy has finished when it returns.")
+    return t.to(device)

@@ -1,0 +1,159 @@
+"""Medians and quantiles, which are exact."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...comm import check_collective
+from ...dtypes import Array
+from ..lost_writes import unwatched
+from ..primitives.lanes import along_lanes
+from ..primitives.operands import Axis, TensorOrScalar, as_dimensions, as_tensor, scalar_if_0d, whole_value
+from ..primitives.ordering import order_statistics
+from ..primitives.rows import as_rows
+from ..primitives.slices import with_extents
+from ..registry import operation
+from ..sharded import ShardedTensor
+from .missing import can_be_nan
+
+# The constants alpha and beta of Hyndman and Fan's continuous estimators.
+_PLOTTING_POSITIONS = {
+    "interpolated_inverted_cdf": (0, 1),
+    "hazen": (0.5, 0.5),
+    "weibull": (0, 0),
+    "median_unbiased": (1 / 3, 1 / 3),
+    "normal_unbiased": (3 / 8, 3 / 8),
+}
+
+
+@operation(np.median)
+def median(a: ShardedTensor, axis: Axis = None, *, keepdims: bool = False) -> TensorOrScalar:
+    """Return the median."""
+    return _estimate(np.median, a, None, axis, "linear", keepdims)
+
+
+@operation(np.nanmedian)
+def nanmedian(a: ShardedTensor, axis: Axis = None, *, keepdims: bool = False) -> TensorOrScalar:
+    """Return the median of the values that are not NaN."""
+    return _estimate(np.nanmedian, a, None, axis, "linear", keepdims)
+
+
+@operation(np.quantile)
+def quantile(
+    a: Any, q: Any, axis: Axis = None, *, method: str = "linear", keepdims: bool = False
+) -> TensorOrScalar:
+    """Return quantiles, by any of NumPy's methods."""
+    return _estimate(np.quantile, a, q, axis, method, keepdims)
+
+
+@operation(np.nanquantile)
+def nanquantile(
+    a: Any, q: Any, axis: Axis = None, *, method: str = "linear", keepdims: bool = False
+) -> TensorOrScalar:
+    """Return quantiles of the values that are not NaN."""
+    return _estimate(np.nanquantile, a, q, axis, method, keepdims)
+
+
+@operation(np.percentile)
+def percentile(
+    a: Any, q: Any, axis: Axis = None, *, method: str = "linear", keepdims: bool = False
+) -> TensorOrScalar:
+    """Return percentiles, by any of NumPy's methods."""
+    return _estimate(np.percentile, a, q, axis, method, keepdims)
+
+
+@operation(np.nanpercentile)
+def nanpercentile(
+    a: Any, q: Any, axis: Axis = None, *, method: str = "linear", keepdims: bool = False
+) -> TensorOrScalar:
+    """Return percentiles of the values that are not NaN."""
+    return _estimate(np.nanpercentile, a, q, axis, method, keepdims)
+
+
+def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: str, keepdims: bool) -> Any:
+    name, a, q = function.__name__, a if isinstance(a, ShardedTensor) else as_tensor(a, q), whole_value(q)
+
+    def by_numpy(values: Any, axis: int) -> Any:
+        return (
+            function(values, axis=axis) if "median" in name else function(values, q, axis=axis, method=method)
+        )
+
+    with check_collective(a.group.context, name) as agreement:
+        dims, dtype = as_dimensions(axis, a.ndim), by_numpy(np.zeros(1, a.dtype), 0).dtype
+        agreement.update(q=str(np.asarray(q).tolist()), method=method, axes=dims, keepdims=bool(keepdims))
+    kept, count = tuple(n for dim, n in enumerate(a.shape) if dim not in dims), math.prod(np.shape(q))
+
+    def local(block: Any, dim: int) -> Any:
+        lanes = block.shape[:dim] + block.shape[dim + 1 :]
+        # Without values, the functions that skip NaN forget the dimensions of q.
+        found = np.broadcast_to(by_numpy(block, dim), np.shape(q) + lanes)
+        return np.moveaxis(found.reshape(count, *lanes), 0, dim)
+
+    def distributed(lane: ShardedTensor) -> Any:
+        return as_tensor(_of_vector(name, lane, q, method, dtype), lane)
+
+    lanes, dim = _as_lanes(a, dims)
+    result = unwatched(np.moveaxis(along_lanes(name, lanes, dim, local, distributed), dim, 0))
+    shape = np.shape(q) + (
+        tuple(1 if dim in dims else n for dim, n in enumerate(a.shape)) if keepdims else kept
+    )
+    return scalar_if_0d(unwatched(result.reshape(shape) if np.ndim(q) > 1 else with_extents(result, shape)))
+
+
+def _as_lanes(t: Any, dims: tuple[int, ...]) -> tuple[Any, int]:
+    """Return `t` with `dims` merged into one dimension, and that dimension."""
+    if len(dims) == 1:
+        return t, dims[0]
+    if len(dims) == t.ndim:
+        return as_rows(t, t.ndim), 0
+    kept = [dim for dim in range(t.ndim) if dim not in dims]
+    shape = (*(t.shape[dim] for dim in kept), math.prod(t.shape[dim] for dim in dims))
+    return t.transpose(*kept, *dims).reshape(shape), len(kept)
+
+
+def _of_vector(name: str, t: Any, q: Any, method: str, dtype: np.dtype[Any]) -> Array:
+    """Return the estimates for a cut vector, from the two values around each."""
+    fractions = np.ravel(0.5 if "median" in name else np.true_divide(q, 100) if "percentile" in name else q)
+    missing = int(np.isnan(t).sum()) if can_be_nan(t) or t.dtype.kind in "mM" else 0
+    if missing == len(t) and name.startswith("nan"):
+        warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=2)
+    if missing == len(t) or (missing and not name.startswith("nan")):
+        return np.full(len(fractions), "NaT" if dtype.kind in "mM" else np.nan, dtype)
+    count = len(t) - missing  # NaN sorts last
+    places = np.clip(_places(method, count, fractions), 0, count - 1)
+    below = np.floor(places).astype(np.intp)
+    is_exact = "median" in name or method in (
+        "lower",
+        "higher",
+        "nearest",
+        "inverted_cdf",
+        "closest_observation",
+    )
+    above = np.ceil(places).astype(np.intp) if is_exact else np.minimum(below + 1, count - 1)
+    pairs = order_statistics(t, np.stack([below, above], 1))
+    if "median" in name:
+        return np.array([np.median(pairs[0, : 2 - count % 2])], dtype)
+    return np.array(pairs[:, 0] if is_exact else list(map(np.quantile, pairs, places - below)), dtype)
+
+
+def _places(method: str, count: int, fractions: Array) -> Any:
+    """Return where the quantiles lie among `count` sorted values. Between two, they interpolate."""
+    even, scaled = (count - 1) * fractions, count * fractions
+    if method in _PLOTTING_POSITIONS:
+        alpha, beta = _PLOTTING_POSITIONS[method]
+        return scaled + (alpha + fractions * (1 - alpha - beta)) - 1
+    return {
+        "linear": even,
+        "lower": np.floor(even),
+        "higher": np.ceil(even),
+        "nearest": np.around(even),
+        "midpoint": (np.floor(even) + np.ceil(even)) / 2,
+        "inverted_cdf": np.ceil(scaled) - 1,
+        "averaged_inverted_cdf": (np.ceil(scaled) + np.floor(scaled) - 1) / 2,
+        "closest_observation": np.around(scaled) - 1,
+    }[method]

@@ -1,0 +1,173 @@
+"""Repeating, padding and sliding windows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib import stride_tricks
+
+from ...device import blocks
+from ...errors import ArgumentError, UnsupportedError
+from ...layout import Blocks, Layout
+from ...layout.propagation import even_blocks
+from ...layout.shapes import as_dimension, as_shape
+from ..lost_writes import unwatched
+from ..primitives.operands import Axis, as_tensor, as_tensors, whole_value
+from ..primitives.replicated import on_device
+from ..primitives.slices import allocate, flat_or_along, index_along, lined_up, read_overlapping
+from ..ranges import positions
+from ..registry import operation
+from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor, resolved
+
+
+@operation(np.repeat, method="repeat")
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
+    """Repeat each element."""
+    t, dim = flat_or_along(a, axis)
+    counts = as_tensor(
+        np.asarray(repeats, np.intp) if isinstance(repeats, list | tuple) else repeats, t
+    ).astype(np.intp, casting="same_kind")
+    if counts.shape not in ((), (1,), (t.shape[dim],)) or (counts < 0).any():
+        raise ArgumentError(
+            f"repeat takes one count, or one for each of the {t.shape[dim]} indices, and none below 0. "
+            f"These have shape {counts.shape}."
+        )
+    if counts.size == 1:
+        return _stretched(t, dim, dim + 1, int(counts))
+    sources = np.searchsorted(counts.cumsum(), positions(int(counts.sum()), t), "right")
+    return t[index_along(dim, sources)]
+
+
+def _stretched(t: Any, dim: int, new: int, count: int) -> Any:
+    """Repeat `t` along a `new` dimension, and merge that with its neighbour `dim`."""
+    wide = np.broadcast_to(np.expand_dims(t, new), (*t.shape[:new], count, *t.shape[new:]))
+    return unwatched(wide.reshape(*t.shape[:dim], count * t.shape[dim], *t.shape[dim + 1 :]))
+
+
+@operation(np.tile)
+def tile(A: Any, reps: Any) -> Any:
+    """Repeat the whole tensor."""
+    counts = as_shape(whole_value(reps))
+    result = np.expand_dims(as_tensors("tile", A, reps)[0], tuple(range(len(counts) - np.ndim(A))))
+    for dim, count in enumerate(counts, result.ndim - len(counts)):
+        result = result if count == 1 else _stretched(result, dim, dim, count)
+    return unwatched(result)
+
+
+@operation(np.resize)
+def resize(a: ShardedTensor, new_shape: Any) -> Any:
+    """Return a tensor of another size, filled with repeats of the flattened values."""
+    shape = as_shape(new_shape)
+    values = np.ravel(a) if a.size else as_tensor(np.zeros(1, a.dtype), a)
+    return unwatched(values[positions(math.prod(shape), a) % len(values)].reshape(shape))
+
+
+@operation(np.pad)
+def pad(array: ShardedTensor, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
+    """Add values around the edges, by any of NumPy's named modes."""
+    if callable(mode):
+        raise UnsupportedError(f"pad takes the name of a mode, not a function.\n{USE_APPLY_OR_GATHER}")
+    pad_width, options = whole_value(pad_width), {key: whole_value(value) for key, value in kwargs.items()}
+    if isinstance(pad_width, dict):
+        named = {
+            as_dimension(axis, array.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()
+        }
+        pad_width = [named.get(dim, (0, 0)) for dim in range(array.ndim)]
+    np.pad(
+        np.zeros([min(n, 1) for n in array.shape], array.dtype), np.minimum(pad_width, 1), mode, **options
+    )  # This checks the arguments.
+    odd = options.pop("reflect_type", "even") == "odd"
+    settings = np.broadcast_to(np.array(next(iter(options.values()), None), object), (array.ndim, 2))
+    result: Any = array
+    for dim, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
+        sides = [_margin(result, dim, side, widths[side], mode, settings[dim, side], odd) for side in (0, 1)]
+        if any(widths):
+            result = np.concatenate([sides[0], result, sides[1]], dim, dtype=array.dtype, casting="unsafe")
+    return array.copy() if result is array else result
+
+
+def _margin(t: Any, dim: int, side: int, width: int, mode: str, setting: Any, odd: bool) -> Any:
+    """Return the values that come before dimension `dim`, or after it if `side` is 1."""
+    length, shape = t.shape[dim], (*t.shape[:dim], width, *t.shape[dim + 1 :])
+    if mode in ("constant", "empty") or not math.prod(shape):
+        value = (
+            np.zeros((), t.dtype)
+            if setting is None or mode != "constant"
+            else np.array(setting).astype(t.dtype)
+        )
+        return np.broadcast_to(value, shape)
+
+    def outermost(count: int) -> Any:
+        return t[index_along(dim, slice(-count, None) if side else slice(count))]
+
+    beyond = np.arange(length, length + width) if side else np.arange(-width, 0)
+    if mode == "edge" or (length == 1 and mode in ("reflect", "symmetric")):
+        return np.broadcast_to(outermost(1), shape)
+    if mode == "wrap":
+        return t[index_along(dim, beyond % length)]
+    if mode in ("reflect", "symmetric"):
+        period = length - (mode == "reflect")
+        turns, phase = np.divmod(beyond, 2 * period)
+        values = t[index_along(dim, np.where(phase < period, phase, length + period - 1 - phase))]
+        if not odd:
+            return values
+        first, last = (t[index_along(dim, [at])] for at in (0, -1))
+        values = np.where(lined_up(phase < period, dim, t.ndim), values, 2 * last - values)
+        return values + lined_up((2 * turns).astype(t.dtype), dim, t.ndim) * (last - first)
+    if mode == "linear_ramp":
+        ramp = np.linspace(
+            setting or 0, outermost(1)[index_along(dim, 0)], width, False, dtype=t.dtype, axis=dim
+        )
+        return np.flip(ramp, dim) if side else ramp
+    statistic = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}[mode]
+    found = statistic(t if setting is None else outermost(round(setting)), dim, keepdims=True)
+    return np.broadcast_to(np.round(found) if t.dtype.kind in "iu" else found, shape)
+
+
+@operation(stride_tricks.sliding_window_view)
+def sliding_window_view(
+    x: ShardedTensor, window_shape: Any, axis: Axis = None, *, writeable: bool = False
+) -> ShardedTensor:
+    """Return all windows, read-only. They share one copy of the shard and of what the windows reach beyond it."""
+    if writeable:
+        raise UnsupportedError("The windows of a ShardedTensor are a copy, so they can't be writeable.")
+    shape = stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), window_shape, axis).shape
+    t, places = resolved(x), shape[: x.ndim]
+    if t.layout.boxes is None:
+        layout = Layout(t.layout.mesh, *(cut and Blocks(cut.axes) for cut in t.layout.cuts))
+    else:
+        layout = even_blocks(t.layout.mesh, places, range(t.ndim))
+    covered, held = read_overlapping(t, places, layout), layout.local_shape(shape, t.group.rank)
+    if not math.prod(held):
+        return ShardedTensor(
+            np.broadcast_to(blocks.empty(held, t.dtype, t.device), held), shape, layout, t.group
+        )
+    windows = blocks.namespace(t.device).lib.stride_tricks.sliding_window_view(covered, window_shape, axis)
+    return ShardedTensor(windows, shape, layout, t.group)
+
+
+@operation(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    """Return the convolution of two vectors. Every rank holds the shorter one."""
+    vectors = [np.atleast_1d(each) for each in as_tensors("convolve", a, v)]
+    dtype = np.convolve(*(np.zeros([min(n, 1) for n in t.shape], t.dtype) for t in vectors), mode).dtype
+    kernel, signal = sorted(vectors, key=len)
+    reach = len(kernel) - 1
+    signal = np.pad(signal, {"f": reach, "s": (reach - reach // 2, reach // 2), "v": 0}[mode[0]])
+    shape = (len(signal) - reach,)
+    result = allocate(signal, shape, even_blocks(signal.layout.mesh, shape, [0]), dtype)
+    covered, whole = read_overlapping(signal, shape, result.layout), whole_value(kernel)
+    if result.local.size:
+        result.local = np.convolve(covered, on_device(whole, result.device), "valid")
+    return result
+
+
+@operation(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    """Return the cross-correlation of two vectors. Every rank holds the shorter one."""
+    a, v = as_tensors("correlate", a, v)
+    if len(v) > len(a):  # NumPy centres the "same" mode as if it swapped them.
+        return unwatched(correlate(v, a, mode)[::-1].conj())
+    return convolve(a, v[::-1].conj(), mode)
