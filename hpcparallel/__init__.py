@@ -46,6 +46,7 @@ from .tensor import (
 from .tensor.ops import fft
 
 if TYPE_CHECKING:
+    from . import random as random  # not in __all__, where it would hide Python's own
     from .layout import mindspore
     from .pipeline import DROP, Pipeline, State
     from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
@@ -61,7 +62,7 @@ _HOMES = {
     "split": ["SplitModel"],
     "pipeline": ["DROP", "Pipeline", "State"],
 }
-_MODULES = {"mindspore": "layout.mindspore"}
+_MODULES = {"mindspore": "layout.mindspore", "random": "random"}
 
 __all__ = [
     "ANY",

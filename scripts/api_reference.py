@@ -22,7 +22,9 @@ SECTIONS = {
     "layout.planner.costs:Costs layout.text.parse_layout mindspore",
     "Groups": "world group Group ANY Channel comm.messaging.mailbox:Sending comm.messaging.mailbox:Receiving "
     "comm.messaging.rpc:Future",
-    "Tensors": "distribute from_local empty zeros ones full fromfunction arange linspace migrate ShardedTensor HaloTensor fft",
+    "Tensors": "distribute from_local empty zeros ones full fromfunction arange linspace migrate "
+    "ShardedTensor HaloTensor fft",
+    "Random numbers": "random random:Generator",
     "Prepared moves": "Redistribution",
     "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile "
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
@@ -123,7 +125,7 @@ def public_objects(section):
         thing = pkgutil.resolve_name(f"hpcparallel.{given}")
         name = (
             given.partition(":")[2]
-            or ("hp." if given in [*hp.__all__, "SplitModel"] else "hpcparallel.") + given
+            or ("hp." if given in [*hp.__all__, "SplitModel", "random"] else "hpcparallel.") + given
         )
         if inspect.ismodule(thing):
             for inner in thing.__all__:

@@ -12,6 +12,7 @@ from ..layout import layout as layouts
 from ..layout.layout import slabs
 from ..layout.mesh import line_of
 from ..layout.shapes import as_shape
+from ..random import default_rng
 from ..storage import load
 from ..storage.loading import first_that_fits
 from ..tensor import ShardedTensor
@@ -29,6 +30,8 @@ class ValueWalker:
 
     It counts in how many places each tensor occurs.
     """
+
+    _group: Any = None
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self.places = manifest, Counter[str]()
@@ -55,6 +58,10 @@ class ValueWalker:
                 return [self._decode(item, f"{place}/{at}") for at, item in enumerate(tree)]
             case {"tuple": list(items)}:
                 return tuple(self._new(items, place))
+            case {"dict": list(pairs), "generator": str(home)}:
+                generator = default_rng(0, group=self._group if home == "pipeline" else None)
+                generator.bit_generator.state = dict(pairs)
+                return generator
             case {"dict": list(pairs)}:
                 # No key is ever quoted as ##, so this place can't be that of a value.
                 keyed = ((self._decode(key, f"{place}/##"), item) for key, item in pairs)

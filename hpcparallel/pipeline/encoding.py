@@ -15,6 +15,7 @@ from ..device import blocks
 from ..dtypes import Array
 from ..errors import PipelineError, UnsupportedError
 from ..layout import layout as layouts
+from ..random import Generator
 from ..storage.checksums import digest_of
 from ..tensor import HaloTensor, ShardedTensor
 from .memory import order_of, sharing_memory
@@ -88,7 +89,7 @@ class Encoded:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        if kind in (list, dict) or blocks.is_block(value):
+        if kind in (list, dict, Generator) or blocks.is_block(value):
             self._places[id(value)].append(path)
             if kind is np.ndarray:
                 self._blocks[self._places[id(value)][0]] = value
@@ -100,6 +101,8 @@ class Encoded:
             return {
                 "dict": [[self._encode(key, f"{at}#"), self._encode(item, at)] for key, item, at in pairs]
             }
+        if kind is Generator:
+            return self._encode_generator(value)
         if kind is complex:
             return {"complex": [value.real, value.imag]}
         if kind is bytes:
@@ -116,10 +119,23 @@ class Encoded:
             self.datasets[path] = block = blocks.as_block(value)
             dtypes.movable(block.dtype)
             return {"array": path, "device": _device_kind(block), **_order(block)}
+        if isinstance(value, np.random.Generator):
+            raise UnsupportedError(
+                "a Generator of NumPy's would not come back as it was.\n"
+                "Keep its bit_generator.state, or use hp.random.default_rng."
+            )
         raise UnsupportedError(
             f"a {kind.__name__} would not come back as it was.\n"
             "Use ShardedTensors, arrays, numbers, strings and None, in plain lists, tuples and dicts."
         )
+
+    def _encode_generator(self, generator: Generator) -> dict[str, Any]:
+        if generator._group not in (None, self._group):
+            raise UnsupportedError(
+                "the generator belongs to another group than the pipeline's.\nKeep its bit_generator.state."
+            )
+        pairs = [list(pair) for pair in generator.bit_generator.state.items()]
+        return {"dict": pairs, "generator": "world" if generator._group is None else "pipeline"}
 
     def _encode_tensor(self, tensor: ShardedTensor, path: str) -> dict[str, Any]:
         if tensor.group is not self._group:

@@ -2,8 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+_Call = TypeVar("_Call", bound=Callable[..., Any])
 
 # The parameters and results that many operations share.
 _PARAMETERS = {
@@ -38,3 +40,18 @@ def complete_docstring(
 def _describe(parameter: inspect.Parameter, numpy_name: str) -> str:
     kind, meaning = _PARAMETERS.get(parameter.name, (parameter.annotation, f"As in `{numpy_name}`."))
     return f"{parameter.name} : {kind}\n    {meaning}"
+
+
+def with_parameters(described: Mapping[str, str], returns: str) -> Callable[[_Call], _Call]:
+    """Return a decorator that adds Parameters and Returns, for a family of functions that share them."""
+
+    def complete(function: _Call) -> _Call:
+        text, heading, examples = inspect.cleandoc(function.__doc__ or "").partition("\n\nExamples\n")
+        names = [name for name in inspect.signature(function).parameters if name != "self"]
+        listed = "\n".join(f"{name} : {described[name]}" for name in names)
+        function.__doc__ = (
+            f"{text}\n\nParameters\n----------\n{listed}\n\nReturns\n-------\n{returns}{heading}{examples}"
+        )
+        return function
+
+    return complete

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from ....layout import Layout
+from ...docstrings import with_parameters
 from ...sharded import ShardedTensor
 from .transform import shift, transform
 
 Ints: TypeAlias = int | Sequence[int] | None
-_Call = TypeVar("_Call", bound=Callable[..., Any])
 
 _PARAMETERS = {
     "t": "ShardedTensor\n    The input. Its precision is kept, but a transform takes at least single.",
@@ -27,16 +26,7 @@ _PARAMETERS = {
     "layout": "Layout, optional\n"
     "    The layout of the result. By default it stays in the layout of the last step.",
 }
-
-
-def _described(function: _Call) -> _Call:
-    """Add the parameters and the result to a function's docstring."""
-    text, heading, examples = inspect.cleandoc(function.__doc__ or "").partition("\n\nExamples\n")
-    listed = "\n".join(f"{name} : {_PARAMETERS[name]}" for name in inspect.signature(function).parameters)
-    function.__doc__ = (
-        f"{text}\n\nParameters\n----------\n{listed}\n\nReturns\n-------\nShardedTensor{heading}{examples}"
-    )
-    return function
+_described = with_parameters(_PARAMETERS, "ShardedTensor")
 
 
 @_described
