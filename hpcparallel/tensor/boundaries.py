@@ -1,45 +1,81 @@
 """Checks the `halo`, `boundary` and `cval` arguments of a stencil."""
 
 import datetime
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..dtypes import Array, DType, accumulation_dtype
 from ..errors import ArgumentError, also_a
-from ..layout.planner.halo import BOUNDARIES, Widths
-from ..layout.shapes import is_list, whole_number
+from ..layout.planner.halo import BOUNDARIES, Mode, Widths, sides_of
+from ..layout.runs import Region
+from ..layout.shapes import Shape, is_list, whole_number
 
 Halo: TypeAlias = int | Sequence[int | Sequence[int]]
-Boundary: TypeAlias = str | Sequence[str]
+Boundary: TypeAlias = str | Sequence[str | Sequence[str]]
 
 
 def halo_widths(halo: Any, ndim: int) -> Widths:
-    widths = []
-    for width in _one_each(halo, ndim, "halo"):
-        pair = tuple(width) if is_list(width) else (width, width)
-        if len(pair) != 2:
-            raise ArgumentError(f"A dimension's halo is an int or (before, after), not {width!r}.")
-        widths.append((whole_number(pair[0], "A halo"), whole_number(pair[1], "A halo")))
-    return tuple(widths)
+    pairs = _each_side(halo, ndim, "halo")
+    return tuple((whole_number(before, "A halo"), whole_number(after, "A halo")) for before, after in pairs)
 
 
-def boundary_modes(boundary: Any, ndim: int) -> tuple[str, ...]:
-    names = _one_each(boundary, ndim, "boundary")
-    if unknown := [name for name in names if not isinstance(name, str) or name not in BOUNDARIES]:
-        raise ArgumentError(f"A boundary is one of {list(BOUNDARIES)}, not {unknown[0]!r}.")
-    return tuple(BOUNDARIES[name] for name in names)
+def boundary_modes(boundary: Any, ndim: int) -> tuple[Mode, ...]:
+    pairs = _each_side(boundary, ndim, "boundary")
+    for name in itertools.chain(*pairs):
+        if not isinstance(name, str) or name not in BOUNDARIES:
+            raise ArgumentError(f"A boundary is one of {list(BOUNDARIES)}, not {name!r}.")
+    named = ((BOUNDARIES[before], BOUNDARIES[after]) for before, after in pairs)
+    return tuple(before if before == after else (before, after) for before, after in named)
 
 
-def _one_each(given: Any, ndim: int, name: str) -> list[Any]:
-    entries = list(given) if is_list(given) else [given] * ndim
+def fill_values(cval: Any, widths: Widths, modes: Sequence[Mode], dtype: DType) -> Any:
+    """Return `cval` in the tensor's dtype: one 0-d array, or a pair of them for each dimension.
+
+    Without a constant edge, this is None. A value that no ghost cell holds is taken as 0.
+    """
+    if not any("constant" in sides_of(mode) for mode in modes):
+        return None
+    used = [
+        [width > 0 and side == "constant" for width, side in zip(pair, sides_of(mode), strict=True)]
+        for pair, mode in zip(widths, modes, strict=True)
+    ]
+    if not _lists_values(cval):
+        return as_fill_value(cval if any(map(any, used)) else 0, dtype)
+    return tuple(
+        tuple(as_fill_value(value if is_used else 0, dtype) for value, is_used in zip(*sides, strict=True))
+        for sides in zip(_each_side(cval, len(modes), "cval", _lists_values), used, strict=True)
+    )
+
+
+def _lists_values(cval: Any) -> bool:
+    """Unlike `is_list`, this takes a structured scalar, or an array of one element, as one value."""
+    return isinstance(cval, list | tuple) or (isinstance(cval, np.ndarray) and cval.size > 1)
+
+
+def _each_side(given: Any, ndim: int, name: str, is_many: Callable[[Any], bool] = is_list) -> list[Any]:
+    """Return a (before, after) pair for each dimension."""
+    entries = list(given) if is_many(given) else [given] * ndim
     if len(entries) != ndim:
         raise ArgumentError(
             f"{name}={given!r} has {len(entries)} entries, but the tensor has {ndim} dimensions.\n"
-            "Give one value for all dimensions, or one for each."
+            "Give one value for all dimensions, or for each a value or (before, after), as in [(a, b)]."
         )
-    return entries
+    pairs = [tuple(entry) if is_many(entry) else (entry, entry) for entry in entries]
+    for pair in pairs:
+        if len(pair) != 2:
+            raise ArgumentError(f"A dimension's {name} is one value or (before, after), not {pair!r}.")
+    return pairs
+
+
+def beyond_edges(region: Region, shape: Shape, widths: Widths) -> Widths:
+    """Return how many ghost cells on each side of a shard with elements lie outside the tensor."""
+    return tuple(
+        (max(0, before - runs[0].start), max(0, runs[-1].stop + after - extent))
+        for runs, extent, (before, after) in zip(region, shape, widths, strict=True)
+    )
 
 
 def as_fill_value(cval: Any, dtype: DType) -> Array:

@@ -16,11 +16,11 @@ from ..comm.runtime.progress import Task
 from ..device import blocks
 from ..device.blocks import Block
 from ..dtypes import accumulation_dtype
-from ..errors import LayoutError, UnsupportedError
+from ..errors import ArgumentError, LayoutError, UnsupportedError
 from ..layout import Blocks, Layout, Shape
-from ..layout.planner.halo import HaloMove, Widths
+from ..layout.planner.halo import HaloMove, Mode, Widths, sides_of
 from ..layout.propagation import cut_dims
-from .boundaries import Boundary, Halo, as_fill_value, boundary_modes, halo_widths
+from .boundaries import Boundary, Halo, beyond_edges, boundary_modes, fill_values, halo_widths
 from .primitives.operands import NumpyErrors
 from .registry import operation
 from .sharded import ShardedTensor, resolved
@@ -33,20 +33,19 @@ class HaloTensor(ShardedTensor):
     ----------
     halo : tuple of (int, int)
         How many ghost cells each dimension has, before and after the interior.
-    boundary : tuple of str
-        The rule at the edges of each dimension.
+    boundary : tuple
+        The rule at the edges of each dimension: a name, or `(before, after)` if the two differ.
     """
 
     halo: Widths
-    boundary: tuple[str, ...]
+    boundary: tuple[Mode, ...]
     _remedies = ShardedTensor._remedies | dict.fromkeys(
         ("halo", "boundary", "cval"), "Use t = t.with_halo(halo, boundary=boundary, cval=cval)."
     )
 
-    def __init__(self, like: ShardedTensor, halo: Widths, boundary: tuple[str, ...], cval: Any) -> None:
+    def __init__(self, like: ShardedTensor, halo: Widths, boundary: tuple[Mode, ...], cval: Any) -> None:
         vars(self).update(halo=halo, boundary=boundary)
-        is_used = any(mode == "constant" and any(width) for mode, width in zip(boundary, halo, strict=True))
-        self._cval = as_fill_value(cval if is_used else 0, like.dtype) if "constant" in boundary else None
+        self._cval = fill_values(cval, halo, boundary, like.dtype)
         self._moves = _halo_moves(like.layout, like.shape, halo, boundary)
         padded_shape = self._moves[-1].target.local_shape(like.group.rank)
         self._padded = blocks.empty_shard(padded_shape, like.dtype, like.device)
@@ -122,8 +121,8 @@ class HaloTensor(ShardedTensor):
         """Prepare the moves. Each one fills more of the padded block, and the adjoints run in reverse."""
         filling, summing, padded = self._filling, self._summing, self._padded
         filling.may_snapshot = is_kept
-        for index in self._beyond_constant_edges():
-            filling.add_local(functools.partial(blocks.fill, blocks.view(padded, index), self._cval), padded)
+        for index, value in self._beyond_constant_edges():
+            filling.add_local(functools.partial(blocks.fill, blocks.view(padded, index), value), padded)
         stages, filled = [], self._block
         for move in self._moves:
             rest = tuple(
@@ -159,18 +158,17 @@ class HaloTensor(ShardedTensor):
             sides = [slice(before)] * bool(before) + [slice(-after, None)] * bool(after)
             yield from ((*[slice(None)] * dim, side) for side in sides)
 
-    def _beyond_constant_edges(self) -> Iterator[tuple[slice, ...]]:
+    def _beyond_constant_edges(self) -> Iterator[tuple[tuple[slice, ...], Any]]:
+        """Yield the ghost cells beyond each constant edge, and their value."""
         region = self.layout.place(self.shape).region_of(self.group.rank)
         if not region or not all(region):
             return
-        for dim, (runs, (before, after), mode) in enumerate(
-            zip(region, self.halo, self.boundary, strict=True)
-        ):
-            whole = (slice(None),) * dim
-            if mode == "constant" and (outside := before - runs[0].start) > 0:
-                yield (*whole, slice(outside))
-            if mode == "constant" and (outside := runs[-1].stop + after - self.shape[dim]) > 0:
-                yield (*whole, slice(-outside, None))
+        for dim, (before, after) in enumerate(beyond_edges(region, self.shape, self.halo)):
+            values = self._cval[dim] if isinstance(self._cval, tuple) else [self._cval] * 2
+            cells = (before and slice(before), after and slice(-after, None))
+            for side, mode, value in zip(cells, sides_of(self.boundary[dim]), values, strict=True):
+                if isinstance(side, slice) and mode == "constant":
+                    yield (*[slice(None)] * dim, side), value
 
 
 @operation(method="with_halo")
@@ -181,10 +179,11 @@ def with_halo(t: ShardedTensor, halo: Halo, *, boundary: Boundary = "reflect", c
     ----------
     halo : int or sequence
         How many ghost cells each side gets: an int, or for each dimension an int or `(before, after)`.
-    boundary : str or sequence of str
-        The rule at the tensor's edges, named as in `scipy.ndimage`: one for all dimensions, or one each.
-    cval : scalar
-        The value beyond a "constant" edge.
+    boundary : str or sequence
+        The rule at the tensor's edges, named as in `scipy.ndimage`: one name, or for each dimension a name
+        or `(before, after)`.
+    cval : scalar or sequence
+        The value beyond a "constant" edge: one, or for each dimension one or `(before, after)`.
 
     Returns
     -------
@@ -206,6 +205,11 @@ def add_ghost_cells(
     tensor, context = resolved(tensor), tensor.group.context
     with check_collective(context, "with_halo") as agreement, NumpyErrors("with_halo"):
         widths, modes = halo_widths(halo, tensor.ndim), boundary_modes(boundary, tensor.ndim)
+        if is_kept and any("none" in sides_of(mode) for mode in modes):
+            raise ArgumentError(
+                'with_halo pads every side, so boundary "none" is only for map.\n'
+                'Use "constant", or a halo of 0 on that side.'
+            )
         if (suitable := contiguous_where_padded(tensor.layout, widths)) != tensor.layout:
             raise LayoutError(
                 f"Ghost cells need each padded dimension in contiguous blocks, unlike {tensor.layout!r}.\n"
@@ -216,14 +220,16 @@ def add_ghost_cells(
         agreement.update(
             shape=tensor.shape, dtype=tensor.dtype, layout=tensor.layout, halo=widths, boundary=modes
         )
-        agreement.update(cval=str(result._cval))
+        agreement.update(cval=str(np.array(result._cval).tolist()))
         result._prepare(is_kept)
         agreement.then(result._connect)
     return result
 
 
 @functools.lru_cache(maxsize=64)
-def _halo_moves(layout: Layout, shape: Shape, widths: Widths, modes: tuple[str, ...]) -> tuple[HaloMove, ...]:
+def _halo_moves(
+    layout: Layout, shape: Shape, widths: Widths, modes: tuple[Mode, ...]
+) -> tuple[HaloMove, ...]:
     """Return the moves that fill the ghost cells.
 
     Dimensions that are not cut are padded first, which needs no other rank. A face then goes to a neighbour

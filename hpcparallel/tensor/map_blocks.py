@@ -13,8 +13,9 @@ from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import ArgumentError, UnsupportedError
-from ..layout.planner.halo import Widths
-from .boundaries import Boundary, Halo, boundary_modes, halo_widths
+from ..layout.planner.halo import Mode, Widths, sides_of
+from ..layout.propagation import cut_dims
+from .boundaries import Boundary, Halo, beyond_edges, boundary_modes, halo_widths
 from .halo import add_ghost_cells, contiguous_where_padded, interior
 from .lost_writes import note_write
 from .primitives.callbacks import compute_shards
@@ -47,10 +48,11 @@ def map_blocks(
         More arguments for `fn`. Tensors and arrays are first aligned to this tensor.
     halo : int or sequence
         How many ghost cells each side gets: an int, or for each dimension an int or `(before, after)`.
-    boundary : str or sequence of str
-        The rule at the tensor's edges, named as in `scipy.ndimage`: one for all dimensions, or one each.
-    cval : scalar
-        The value beyond a "constant" edge.
+    boundary : str or sequence
+        The rule at the tensor's edges, named as in `scipy.ndimage`: one name, or for each dimension a name
+        or `(before, after)`. "none" adds no ghost cells there, so the edge rule of `fn` applies.
+    cval : scalar or sequence
+        The value beyond a "constant" edge: one, or for each dimension one or `(before, after)`.
     out : ShardedTensor, optional
         A tensor to write the result into.
 
@@ -63,25 +65,26 @@ def map_blocks(
     context = tensor.group.context
     with check_collective(context, "map") as agreement:
         blocks.namespace(tensor.device)
-        widths = halo_widths(halo, tensor.ndim)
-        boundary_modes(boundary, tensor.ndim)
+        widths, modes = halo_widths(halo, tensor.ndim), boundary_modes(boundary, tensor.ndim)
         for other in others:
             _check_other(other, tensor)
         if out is not None:
             check_out(out, tensor, getattr(out, "layout", tensor.layout), getattr(out, "dtype", tensor.dtype))
         layouts = tuple(getattr(each, "layout", None) for each in (tensor, *others, out))
-        agreement.update(shape=tensor.shape, dtype=tensor.dtype, layouts=layouts, halo=widths)
+        agreement.update(shape=tensor.shape, dtype=tensor.dtype, layouts=layouts, halo=widths, boundary=modes)
+    widths = _needed(widths, modes, tensor)
     layout = contiguous_where_padded(tensor.layout.resolved(), widths)
     with guard_collective(context, "map"):
         frame = in_layout(tensor, layout)
-        inputs = [_input(each, frame, widths, boundary, cval) for each in (frame, *others)]
+        absent = _absent(widths, modes, frame)
+        inputs = [_input(each, frame, widths, modes, cval, absent) for each in (frame, *others)]
     into = out.local if out is not None and out.layout == layout else None
 
     def compute() -> Block:
         returned, unshared = fn(*inputs), object()
         # An array that something else refers to, such as a buffer that `fn` reuses, must be copied.
         is_fresh = sys.getrefcount(returned) <= sys.getrefcount(unshared)
-        block = _trimmed(returned, inputs[0].shape, frame, widths)
+        block = _trimmed(returned, inputs[0].shape, frame, np.subtract(widths, absent).tolist())
         if into is not None:
             blocks.namespace(frame.device).copyto(into, block, casting="same_kind")
             return into
@@ -112,7 +115,31 @@ def _check_other(other: Any, tensor: ShardedTensor) -> None:
         )
 
 
-def _input(value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary, cval: Any) -> Any:
+def _needed(widths: Widths, modes: tuple[Mode, ...], t: ShardedTensor) -> Widths:
+    """Return the widths without the ghost cells that lie beyond a "none" edge on every rank."""
+    cut = cut_dims(t.layout, t.shape)
+    reaches = (extent if dim in cut else 0 for dim, extent in enumerate(t.shape))
+    return tuple(
+        (min(before, reach) if first == "none" else before, min(after, reach) if last == "none" else after)
+        for (before, after), (first, last), reach in zip(widths, map(sides_of, modes), reaches, strict=True)
+    )
+
+
+def _absent(widths: Widths, modes: tuple[Mode, ...], frame: ShardedTensor) -> Widths:
+    """Return how many of this rank's ghost cells on each side lie beyond a "none" edge."""
+    region = frame.layout.place(frame.shape).region_of(frame.group.rank)
+    if not region or not all(region):
+        return ((0, 0),) * frame.ndim
+    outside = beyond_edges(region, frame.shape, widths)
+    return tuple(
+        (before * (first == "none"), after * (last == "none"))
+        for (before, after), (first, last) in zip(outside, map(sides_of, modes), strict=True)
+    )
+
+
+def _input(
+    value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary, cval: Any, absent: Widths
+) -> Any:
     """Return what the user's function gets for one argument: a read-only padded block, or a scalar."""
     if not isinstance(value, ShardedTensor):
         if not getattr(value, "ndim", 0):
@@ -124,7 +151,8 @@ def _input(value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary,
         add_ghost_cells(aligned, widths, boundary, cval, is_kept=False).padded
         if any(map(any, widths))
         else aligned.local
-    ).view()
+    )
+    block = blocks.view(block, tuple(slice(before, -after or None) for before, after in absent))
     if isinstance(block, np.ndarray):  # CuPy has no read-only arrays
         block.flags.writeable = False
     return block

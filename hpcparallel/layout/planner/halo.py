@@ -15,7 +15,10 @@ from .transfer import Transfer, transfer_of
 Widths: TypeAlias = tuple[tuple[int, int], ...]
 """The number of ghost cells before and after, for each dimension."""
 
-BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "constant")} | {
+Mode: TypeAlias = str | tuple[str, str]
+"""The rule at both edges of a dimension, or the rules before and after it if they differ."""
+
+BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "constant", "none")} | {
     "grid-mirror": "reflect",
     "grid-wrap": "wrap",
     "grid-constant": "constant",
@@ -24,13 +27,18 @@ BOUNDARIES = {name: name for name in ("reflect", "mirror", "nearest", "wrap", "c
 _MAX_REPEATS = 1024  # each repeat of the dimension adds a range to the index map
 
 
+def sides_of(mode: Mode) -> tuple[str, str]:
+    return (mode, mode) if isinstance(mode, str) else mode
+
+
 class HaloMove(Move):
     """A move that fills the ghost cells of padded shards, with their corners, and not their interiors.
 
-    Each dimension with a halo must be cut into contiguous pieces. Constant boundaries are not filled.
+    Each dimension with a halo must be cut into contiguous pieces. Cells beyond a "constant" or "none" edge
+    are not filled.
     """
 
-    def __init__(self, source: Placement, widths: Widths, boundaries: Sequence[str]) -> None:
+    def __init__(self, source: Placement, widths: Widths, boundaries: Sequence[Mode]) -> None:
         self.widths = widths
         dims = zip(source.shape, widths, boundaries, strict=True)
         index_map = PiecewiseAffineMap(
@@ -73,20 +81,20 @@ def _without_interior(kept: Transfer, shifts: list[int]) -> Transfer:
     return transfer_of(kept.peer, *ghosts)
 
 
-def _extension(extent: int, before: int, after: int, mode: str) -> Iterator[AffineRange]:
+def _extension(extent: int, before: int, after: int, modes: Mode) -> Iterator[AffineRange]:
     """Map the extended dimension, whose index 0 is the first ghost cell, onto the real one."""
     if not extent:
         return
     yield AffineRange(extent, 0, before)
-    if mode == "constant":
-        return
-    if mode != "nearest" and extent > 1 and max(before, after) > _MAX_REPEATS * extent:
-        raise ArgumentError(
-            f"A halo of {max(before, after)} would repeat a dimension of extent {extent} more than "
-            f'{_MAX_REPEATS} times, which is the limit for boundary "{mode}".\n'
-            "Give each dimension its own halo."
-        )
-    for start, stop in ((-before, 0), (extent, extent + after)):
+    for (start, stop), mode in zip(((-before, 0), (extent, extent + after)), sides_of(modes), strict=True):
+        if mode in ("constant", "none"):
+            continue
+        if mode != "nearest" and extent > 1 and stop - start > _MAX_REPEATS * extent:
+            raise ArgumentError(
+                f"A halo of {stop - start} would repeat a dimension of extent {extent} more than "
+                f'{_MAX_REPEATS} times, which is the limit for boundary "{mode}".\n'
+                "Give each dimension its own halo."
+            )
         while start < stop:
             source, step, room = _continuation(start, extent, mode)
             length = min(room or stop - start, stop - start)
