@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..dtypes import Array
 from ..errors import LayoutError
 from .limits import MAX_INDEX, spend
 from .mesh import Immutable, plain_names
@@ -32,6 +33,10 @@ class Pieces(ABC):
     @abstractmethod
     def touching(self, run: Run) -> Iterator[range]:
         """Yield the ranges of pieces that may share indices with `run`, without looking at the others."""
+
+    def owners(self, indices: Array) -> Array:
+        """Return the piece that has each of the int64 `indices`. Pieces that overlap have no answer."""
+        raise NotImplementedError
 
     def largest(self) -> int:
         return size_of(self.runs(0))
@@ -330,6 +335,9 @@ class _Even(_Contiguous):
             piece = piece * part + digit
         return piece
 
+    def owners(self, indices: Array) -> Array:
+        return _even_owners(indices // min(self.align, self.extent), self.units, self.parts)
+
     def count_meeting(self, start: int, stop: int) -> int:
         # Either no piece is empty, or none has more than one unit.
         return min(len(self.between(start, stop)), (stop - 1) // self.align - start // self.align + 1)
@@ -338,6 +346,20 @@ class _Even(_Contiguous):
         if self.units >= self.count:
             return super().filled()
         return self.units, lambda unit: self.owner(unit * self.align)
+
+
+def _even_owners(unit: Array, units: Any, parts: tuple[int, ...]) -> Array:
+    """Do what `_Even.owner` does, for an array of units. Each may have its own count of `units`."""
+    pieces: Any = 0
+    for level, part in enumerate(parts, 1):
+        small, larger = np.divmod(units, part)
+        # The first quotient is right among the larger pieces and the second after them. Each is too low
+        # elsewhere.
+        digit = np.maximum(unit // (small + 1), (unit - larger) // np.maximum(small, 1))
+        pieces = pieces * part + digit
+        if level < len(parts):
+            unit, units = unit - digit * small - np.minimum(digit, larger), small + (digit < larger)
+    return np.asarray(pieces)
 
 
 class _Listed(_Contiguous):
@@ -353,6 +375,9 @@ class _Listed(_Contiguous):
     def owner(self, index: int) -> int:
         return bisect.bisect_right(self.borders, index) - 1
 
+    def owners(self, indices: Array) -> Array:
+        return np.asarray(np.searchsorted(self.borders, indices, "right") - 1)
+
     def largest(self) -> int:
         return max(stop - start for start, stop in itertools.pairwise(self.borders))
 
@@ -367,6 +392,9 @@ class _Dealt(Pieces):
         start, period = piece * self.block, self.count * self.block
         whole = max(0, (self.extent - start - self.block) // period + 1)
         return strided(start, self.block, period, whole) + interval(start + whole * period, self.extent)
+
+    def owners(self, indices: Array) -> Array:
+        return np.asarray(indices // min(self.block, self.extent) % self.count)
 
     def touching(self, run: Run) -> Iterator[range]:
         period = self.count * self.block
@@ -404,6 +432,11 @@ class _Segmented(Pieces):
             for start, pieces in self.segments
             for run in pieces.runs(piece)
         )
+
+    def owners(self, indices: Array) -> Array:
+        starts, units = np.array([(start, pieces.units) for start, pieces in self.segments]).T
+        at, align = np.searchsorted(starts, indices, "right") - 1, min(self.segments[0][1].align, MAX_INDEX)
+        return _even_owners((indices - starts[at]) // align, units[at], self._parts)
 
     def touching(self, run: Run) -> Iterator[range]:
         for start, pieces in self.segments:

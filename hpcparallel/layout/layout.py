@@ -14,6 +14,7 @@ from .boxes import OpenBox, read_box, show_box, tile
 from .cuts import Axes, Blocks, Cut, Cyclic, Segments, axis_names, whole_dimension
 from .limits import check_shape
 from .mesh import Immutable, Mesh, distinct_ranks, line_of
+from .owners import finders, owners_of
 from .placement import Grid, Placement
 from .runs import indices_of, slice_of
 from .shapes import Shape, ShapeLike, as_shape, whole_number
@@ -152,6 +153,36 @@ class Layout(Immutable):
         tuple of int
         """
         return self.place(as_shape(shape)).local_shape(whole_number(rank, "A rank"))
+
+    def owner(self, shape: ShapeLike, *indices: Any) -> Any:
+        """Return the rank that holds each of these global indices.
+
+        Needs no MPI for integers and arrays. With a ShardedTensor it is collective, and a bad index raises
+        on every rank. Of several replicas or addends, it gives the first in `mesh.ranks`.
+
+        Parameters
+        ----------
+        shape : int or sequence of int
+            The shape of the whole tensor.
+        *indices : int, array of int or ShardedTensor
+            One for each dimension. They broadcast together, and negative ones count from the end.
+
+        Returns
+        -------
+        int, numpy.ndarray or ShardedTensor
+            Ranks as int64, in a tensor if any of the indices is one.
+
+        Examples
+        --------
+        >>> layout = hp.Layout(hp.Mesh({"x": 2, "y": 3}), "x", "y")
+        >>> layout.owner((10, 7), [0, 4, 5], -1)
+        array([2, 2, 5])
+        """
+        for kind, find in finders.items():
+            if any(isinstance(index, kind) for index in indices):
+                return find(self, shape, indices)
+        ranks = owners_of(self.place(as_shape(shape)), indices)
+        return ranks if ranks.ndim else int(ranks)
 
     def cut(self, dim: int) -> Cut | None:
         """Internal: return the cut of dimension `dim`, or None if it is whole or the layout has boxes."""

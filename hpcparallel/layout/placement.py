@@ -223,7 +223,7 @@ class Boxes(Placement):
         self._places = {
             rank: (cell, copy) for cell, ranks in enumerate(self.holders) for copy, rank in enumerate(ranks)
         }
-        self._bounds = np.array(self.boxes, np.int64).reshape(self.cell_count, len(shape), 2)
+        self.bounds = np.array(self.boxes, np.int64).reshape(self.cell_count, len(shape), 2)
 
     def cell(self, rank: int) -> Cell | None:
         return self._places[rank][:1] if rank in self._places else None
@@ -236,9 +236,9 @@ class Boxes(Placement):
             return []
         starts = [min(run.start for run in runs) for runs in region]
         stops = [max(run.stop for run in runs) for runs in region]
-        meets = np.maximum(self._bounds[..., 0], starts) < np.minimum(self._bounds[..., 1], stops)
+        meets = np.maximum(self.bounds[..., 0], starts) < np.minimum(self.bounds[..., 1], stops)
         cells = np.flatnonzero(meets.all(axis=1)).tolist()
-        spend(15 + self._bounds.size // 100 + len(cells))
+        spend(15 + self.bounds.size // 100 + len(cells))
         return [(cell,) for cell in cells]
 
     def copies(self, cell: Cell) -> int:

@@ -7,7 +7,7 @@ built from a few `primitives`. `halo` and `map_blocks` run stencils and users' o
 from ..comm.messaging.channel import carriers
 
 # Importing these declares their operations.
-from . import apply, map_blocks, ops  # noqa: F401
+from . import apply, map_blocks, ops, owners  # noqa: F401
 from .channels import TensorCarrier
 from .creation import distribute, empty, from_local, fromfunction, full, ones, zeros
 from .halo import HaloTensor
