@@ -2,6 +2,7 @@
 
 import json
 
+import fake_acl
 import numpy as np
 import pytest
 from memory_use import peak_bytes
@@ -113,6 +114,13 @@ def test_default_layouts_groups_and_out(world):
     with hp.Group(world.comm) as group:
         t = hp.random.default_rng(group=group).random(4)
         assert t.group is rng.normal(t).group is rng.random(3, group=group).group is group
+
+
+def test_values_are_copied_to_a_device(world):
+    with fake_acl.installed():
+        t = hp.random.default_rng(0).random((5, 7), device="ascend")
+        assert t.device.startswith("ascend")
+        np.testing.assert_array_equal(t.gather(), numpys(0).random((5, 7)))
 
 
 def test_the_state_is_plain_and_can_be_assigned(world):
