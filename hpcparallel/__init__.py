@@ -46,6 +46,8 @@ from .tensor import (
 from .tensor.ops import fft
 
 if TYPE_CHECKING:
+    from . import array_api
+    from . import numpy as numpy  # not in __all__, where it would hide NumPy
     from . import random as random  # not in __all__, where it would hide Python's own
     from .layout import mindspore
     from .pipeline import DROP, Pipeline, State
@@ -62,7 +64,7 @@ _HOMES = {
     "split": ["SplitModel"],
     "pipeline": ["DROP", "Pipeline", "State"],
 }
-_MODULES = {"mindspore": "layout.mindspore", "random": "random"}
+_MODULES = {"mindspore": "layout.mindspore", "array_api": "array_api", "numpy": "numpy", "random": "random"}
 
 __all__ = [
     "ANY",
@@ -102,6 +104,7 @@ __all__ = [
     "UnsupportedError",
     "WaitTimeoutError",
     "arange",
+    "array_api",
     "create",
     "distribute",
     "empty",

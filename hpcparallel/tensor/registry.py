@@ -158,6 +158,10 @@ def call_numpy_function(
     return declared.call(numpy_name(function), arguments, options)
 
 
+def is_declared(function: Callable[..., Any]) -> bool:
+    return function in _BY_NUMPY_FUNCTION
+
+
 def numpy_name(function: Callable[..., Any]) -> str:
     """Return a name such as "numpy.linalg.norm" or, for ufuncs, "matmul" and "add.reduce"."""
     if isinstance(function, np.ufunc):

@@ -16,7 +16,7 @@ from ...layout.propagation import broadcast_layout, cut_dims, even_blocks
 from ...layout.shapes import as_shape
 from ..lost_writes import unwatched, watch_copy
 from ..primitives.operands import Axis, align_operand, as_tensors, signatures_of, whole_value
-from ..primitives.slices import with_extents
+from ..primitives.slices import lined_up, with_extents
 from ..registry import When, call_numpy_function, operation
 from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor, resolved
 
@@ -157,3 +157,13 @@ def view(t: ShardedTensor, dtype: Any = None) -> ShardedTensor:
         )
     copy = resolved(t).copy()
     return watch_copy(ShardedTensor(copy.local.view(dtype), t.shape, copy.layout, t.group), t, "a view of")
+
+
+@operation(np.ix_)
+def ix_(*args: Any) -> tuple[Any, ...]:
+    """Return index vectors that broadcast against each other."""
+    vectors = [each if isinstance(each, ShardedTensor) else np.ix_(each)[0] for each in args]
+    if any(each.ndim != 1 for each in vectors):
+        raise ArgumentError(f"ix_ takes vectors, not shapes {[each.shape for each in vectors]}.")
+    vectors = [np.flatnonzero(each) if each.dtype == bool else each.copy() for each in vectors]
+    return tuple(lined_up(each, dim, len(args)) for dim, each in enumerate(vectors))
