@@ -72,6 +72,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
+from ..device.blocks import Block
 from .boundaries import Boundary, Halo
 from .halo import HaloTensor
 from .primitives.operands import Axis, TensorOrScalar

@@ -1,8 +1,8 @@
 """The array API standard, version 2024.12, for ShardedTensors: what `t.__array_namespace__()` returns.
 
 Most functions are NumPy's namesakes, with 0-d tensors in place of scalars (`wrapping`). `functions` has those
-that differ from NumPy's. Libraries also look here for names beyond the standard, so every other NumPy function
-that takes a tensor is found too.
+that differ from NumPy's. Libraries also look here for names beyond the standard, so every other NumPy
+function that takes a tensor is found too.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ __array_api_version__ = "2024.12"
 
 _SAME_AS_NUMPY = """
 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 complex64 complex128
-e inf nan newaxis pi isdtype result_type
+e inf nan newaxis pi isdtype result_type lib
 """
 _NAMESAKES = """
 abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or

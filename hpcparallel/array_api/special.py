@@ -10,12 +10,11 @@ from .wrapping import standard
 
 
 def __getattr__(name: str) -> Any:
-    # With its array API switch on, SciPy wraps each ufunc in a function that would come back here.
-    function = (
-        inspect.unwrap(getattr(importlib.import_module("scipy.special"), name, None))
-        if name[0] != "_"
-        else None
+    found: Any = (
+        None if name.startswith("_") else getattr(importlib.import_module("scipy.special"), name, None)
     )
+    # With its array API switch on, SciPy wraps each ufunc in a function that would come back here.
+    function = inspect.unwrap(found)
     if not isinstance(function, np.ufunc):
         raise AttributeError(f"scipy.special has no ufunc named {name!r}.")
     return standard(function)

@@ -1,6 +1,7 @@
-"""NumPy's namespace, in which the functions that create an array give tensors: `import hpcparallel.numpy as np`.
+"""NumPy's namespace, in which the functions that create an array give tensors.
 
-Every name that is not defined here is NumPy's own, which reaches a tensor's operations by NumPy's dispatch.
+Use it as `import hpcparallel.numpy as np`. Every name that is not defined here is NumPy's own, which reaches
+a tensor's operations by NumPy's dispatch.
 """
 
 import sys
@@ -9,7 +10,8 @@ from typing import Any
 import numpy
 
 from .. import random
-from . import creation, fft, grids
+from . import creation, grids
+from . import fft as fft
 from .creation import *  # noqa: F403
 from .grids import *  # noqa: F403
 

@@ -95,8 +95,9 @@ def full(
     return result
 
 
-def _placed(t: ShardedTensor, device: str | None) -> ShardedTensor:
-    return t if device is None or device == t.device else t.to(device)
+def _placed(t: Any, device: str | None) -> ShardedTensor:
+    result: ShardedTensor = t if device is None or device == t.device else t.to(device)
+    return result
 
 
 def _new_like(name: str) -> Callable[..., ShardedTensor]:
@@ -242,8 +243,9 @@ def geomspace(
     **placing: Any,
 ) -> Any:
     """Return values with a constant ratio, between two scalars."""
-    first, last = np.geomspace(*whole_value([start, stop]), 2)
-    result = np.sign(first) * logspace(*np.log10([first, last] / np.sign(first)), num, endpoint, **placing)
+    first, last = np.geomspace(whole_value(start), whole_value(stop), 2)
+    low, high = np.log10([first, last] / np.sign(first))
+    result = np.sign(first) * logspace(low, high, num, endpoint, **placing)
     result[:1] = first
     if endpoint and num > 1:
         result[-1] = last

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..comm import Group, as_group, check_collective, guard_collective
+from ..dtypes import Array
 from ..errors import ArgumentError, UnsupportedError, also_a
 from ..layout import Layout
 from ..layout.layout import slabs
@@ -66,51 +67,49 @@ def arange(
     group = as_group(group)
     with check_collective(group.context, "arange") as agreement, NumpyErrors("arange"):
         start, stop, step = whole_value([start, stop, step])
-        head, length = _first_two(
-            *((0, start) if stop is None else (0 if start is None else start, stop)), step, dtype
+        start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+        is_time = np.dtype(dtype).kind in "mM" or any(
+            np.asarray(end).dtype.kind in "mM" for end in (start, stop)
+        )
+        head, length = (_head_of_times if is_time else _head_of_numbers)(
+            start, stop, 1 if step is None else step, dtype
         )
         agreement.update(head=str(head.tolist()), length=length)
 
+    @np.errstate(all="ignore")
     def values(index: Any) -> Any:
         if length <= 2:
             return head[index]
-        with np.errstate(all="ignore"):
-            first, second = head.astype(np.float32) if head.dtype == np.float16 else head
-            return np.where(
-                index < 2, head[index.clip(max=1)], first + index.astype(_counting(first)) * (second - first)
-            )
+        first, second = head.astype(np.float32) if head.dtype == np.float16 else head
+        found = first + (index if is_time else index.astype(first.dtype)) * (second - first)
+        return np.where(index < 2, head[index.clip(max=1)], found)
 
     layout = slabs(range(group.size), 1) if layout is None else layout
     return fromfunction(values, length, layout, head.dtype, group=group, device=device)
 
 
-def _counting(first: Any) -> Any:
-    return np.int64 if first.dtype.kind in "mM" else first.dtype
-
-
-def _first_two(start: Any, stop: Any, step: Any, dtype: Any) -> tuple[Any, int]:
-    """Return at most the first two values of a range, from which NumPy derives the rest, and its length."""
-    is_time = (
-        any(np.asarray(each).dtype.kind in "mM" for each in (start, stop)) or np.dtype(dtype).kind in "mM"
-    )
-    if is_time:
-        start, stop = (np.asarray(each, dtype)[()] for each in (start, stop))
-        unit = np.arange(start, start + (stop - stop), step, dtype).dtype
-        start, stop = start.astype(unit), stop.astype(unit)
-        stride = (start + (1 if step is None else step)).astype(unit) - start
-        return np.array([start, start + stride]), max(0, -int((start - stop) // stride))
-    step = 1 if step is None else step
+def _head_of_numbers(start: Any, stop: Any, step: Any, dtype: Any) -> tuple[Array, int]:
+    """Return the first two values of a range, from which NumPy derives the rest, and its length."""
     if not step:
         raise also_a(ArgumentError, ZeroDivisionError, "The step of arange can't be 0.")
     dtype = np.result_type(np.intp, *map(np.asarray, (start, stop, step))) if dtype is None else dtype
-    start, stop, step = (
-        each.item() if isinstance(each, np.integer) else each for each in (start, stop, step)
-    )
+    start, stop, step = (int(each) if isinstance(each, np.integer) else each for each in (start, stop, step))
     steps = (stop - start) / step
     length = max(0, math.ceil(steps)) if steps or start == stop else int(not np.signbit(steps))
     if length > 2 and np.dtype(dtype) == bool:
         raise UnsupportedError("A range of booleans has at most 2 values.")
     return np.array([start, start + step][:length], dtype), length
+
+
+def _head_of_times(start: Any, stop: Any, step: Any, dtype: Any) -> tuple[Array, int]:
+    # An empty range shows the unit that NumPy picks for each end.
+    ends = [end for end in (start, stop) if np.asarray(end).dtype.kind not in "iu" or dtype is not None]
+    unit = np.result_type(*(np.arange(end, end, step, dtype=dtype) for end in ends))
+    first = np.array(start).astype(unit)[()]
+    is_offset = unit.kind == "M" and np.asarray(stop).dtype.kind in "im"
+    last = first + stop if is_offset else np.array(stop).astype(unit)[()]
+    stride = np.array(step).astype(unit.str.replace("M8", "m8"))
+    return np.array([first, first + stride]), max(0, -int((first - last) // stride))
 
 
 def linspace(
@@ -166,9 +165,7 @@ def linspace(
         index = arange(whole_number(whole_value(num), "num"), group=group, device=device)
         result, step = evenly_spaced(start, stop, index, endpoint, dtype, axis)
     with check_collective(group.context, "linspace") as agreement:
-        agreement.update(
-            ends=tuple(complex(each) for each in (start, stop) if np.isscalar(each)), layout=layout
-        )
+        agreement.update(ends=tuple(str(each) for each in (start, stop) if np.isscalar(each)), layout=layout)
     result = result if layout is None else in_layout(result, layout)
     return (result, step) if retstep else result
 

@@ -95,10 +95,12 @@ class Operation:
         if not _accepts(self, len(arguments), tuple(options)):
             given = ", ".join(["..."] * len(arguments) + [f"{key}=..." for key in options])
             raise UnsupportedError(
-                f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n{USE_APPLY_OR_GATHER}"
+                f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n"
+                + USE_APPLY_OR_GATHER
             )
+        is_for_numpy = out is not None and not list(tensors_in([*arguments, *options.values()]))
         with NumpyErrors(name):
-            result = self.function(*arguments, **options)
+            result = (self.numpy_functions[0] if is_for_numpy else self.function)(*arguments, **options)
         return result if out is None else _write_out(name, result, out)
 
 
@@ -120,8 +122,8 @@ def operation(
     *numpy_functions : callable
         The NumPy functions that it implements, with their argument names. A ufunc's method, such as
         `np.add.reduce`, counts as one, and `np.ufunc.outer` stands for every ufunc's. Unless the function
-        takes `out`, the registry assigns the result to it. Without any, the function becomes the method as it is, and must
-        guard its own collective steps.
+        takes `out`, the registry assigns the result to it. Without any, the function becomes the method as
+        it is, and must guard its own collective steps.
     method : str, optional
         The name of the ShardedTensor method that calls it, with the tensor as its first argument.
     is_property : bool

@@ -407,6 +407,10 @@ class ShardedTensor(ArrayMethods):
         return f"<ShardedTensor {self.shape} {self.dtype} on {self.device}, in {self.layout!r}>"
 
 
+# xarray takes any operand that has `coords` for labelled data. These tell it that a tensor has no labels.
+vars(ShardedTensor.coords).update(variables={}, xindexes={})
+
+
 def not_supported(name: str) -> str:
     """Return the message for a NumPy function or attribute that has no operation."""
     return f"{name} is not supported on a ShardedTensor.\n{USE_APPLY_OR_GATHER}"

@@ -1,4 +1,4 @@
-"""The two simulations, run small, and resumed on another rank count."""
+"""The simulations, run small, and resumed on another rank count."""
 
 import h5py
 import numpy as np
@@ -58,3 +58,12 @@ def test_the_taylor_green_vortex_drifts_and_decays(tmp_path, exhaustive):
     np.testing.assert_allclose(energy, np.exp(-4 * 0.3 * 0.02 * np.arange(16)) / 4, rtol=1e-7)
     assert printed_error(job) == pytest.approx(abs(u - exact).max(), rel=0.01)
     assert imread(tmp_path / "vortex.png").std() > 0
+
+
+def test_particles_fall_as_they_do_in_one_process(tmp_path, exhaustive):
+    job = run("particle_mesh", 4 if exhaustive else 3, tmp_path, size=7, particles=500, steps=4)
+    assert float(job.stdout.rpartition("error is ")[2].strip(".\n")) < 1e-12
+    with h5py.File(tmp_path / "particles.h5") as file:
+        start, velocities = file["start"][...], file["velocities"][...]
+    assert abs(velocities.sum(0)).max() < 1e-10  # The method conserves momentum.
+    assert ((3.5 - start) * velocities).sum(1).mean() > 0.1  # They fall towards the middle.

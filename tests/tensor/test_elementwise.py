@@ -205,20 +205,26 @@ def test_what_is_unsupported_raises_and_says_what_to_use(world):
     whole = numbered((6, 4))
     t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
     for call in (
-        lambda: np.sort(t),
-        lambda: np.cumsum(t),
-        lambda: t.tolist(),
-        lambda: np.add.accumulate(t),
-        lambda: np.vecdot(t, t),
-        lambda: np.where(t),
+        lambda: np.packbits(t),
+        lambda: t.tobytes(),
+        lambda: np.add.reduceat(t, [0]),
         lambda: np.sum(t, initial=1),
         lambda: np.array([t, t]),
         lambda: list(t),
-        lambda: operator.iadd(whole.copy(), t),
     ):
-        with pytest.raises(hp.UnsupportedError, match="gather"):
+        with pytest.raises(hp.UnsupportedError, match="gather") as caught:
             call()
-    assert not hasattr(t, "tolist")
+        assert "map" not in str(caught.value)  # It would be wrong for a function that looks beyond a shard.
+    for call in (
+        lambda: operator.iadd(whole.copy(), t),
+        lambda: operator.setitem(whole.copy(), ..., t),
+        lambda: np.copyto(whole.copy(), t),
+        lambda: np.cumsum(t, 0, out=whole.copy()),
+        lambda: np.add.at(whole.copy(), t % 2, 1),
+    ):
+        with pytest.raises(hp.UnsupportedError, match=r"make that array a tensor: with hp\.distribute"):
+            call()
+    assert not hasattr(t, "tobytes")
     assert not hasattr(t, "nonsense")
 
 
@@ -260,6 +266,6 @@ def test_equality_goes_beyond_its_ufunc(world):
 def test_methods_refuse_numpys_other_options_with_advice(world):
     t = hp.zeros(3, hp.Layout(world.mesh("x"), "x"))
     assert t.sum(out=None) == 0
-    for name, options in (("max", {"initial": 1}), ("var", {"where": True}), ("copy", {"order": "F"})):
-        with pytest.raises(hp.UnsupportedError, match=r"t\.map\(fn\)"):
+    for name, options in (("max", {"initial": 1}), ("var", {"where": False}), ("copy", {"order": "F"})):
+        with pytest.raises(hp.UnsupportedError, match=r"t\.apply\(fn, axes\)"):
             getattr(t, name)(**options)

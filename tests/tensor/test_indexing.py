@@ -137,14 +137,21 @@ def test_bad_input_raises_on_every_rank(world):
     for index in (9, (0, -6), (0, 0, 0), (..., ...)):
         with pytest.raises(hp.IndexingError):
             t[index]
-    for index in ([0, 1], np.arange(2), t > 0, 1.0, True):
-        with pytest.raises(hp.UnsupportedError, match="gather"):
+    for index in ([0.5], t / 2, 1.0, "name"):
+        with pytest.raises(hp.UnsupportedError, match="An index is made of"):
             t[index]
+    late = hp.distribute(np.array([0, 1, 2, 3, 4, 5, 9]), t.layout)  # Only the last rank sees the 9.
+    for index in (late, [0, 9], (0, late), (late, late[1:]), late > 0, (t > 0, 0)):
+        with pytest.raises(hp.IndexingError):
+            t[index]
+        with pytest.raises(hp.IndexingError):
+            t[index] = -1
+    assert_matches(t, whole)
     with pytest.raises(hp.ArgumentError, match="step"):
         t[::0]
     with pytest.raises(hp.ArgumentError, match=r"\(4,\) doesn't broadcast"):
         t[0] = np.ones(4)
-    with pytest.raises(hp.UnsupportedError, match="scalar"):
+    with pytest.raises(hp.ArgumentError, match="doesn't broadcast"):
         t[t > 0] = whole
     with pytest.raises(hp.ArgumentError, match=r"\(9, 5\), \(5, 9\)"):
         np.concatenate([t, t.T])
@@ -155,6 +162,8 @@ def test_bad_input_raises_on_every_rank(world):
     if world.size > 1:
         with pytest.raises(hp.MismatchError):
             t[world.rank]
+        with pytest.raises(hp.MismatchError):
+            t[[0, world.rank]]
     t.local.flags.writeable = world.rank > 0
     with pytest.raises(hp.ArgumentError, match="read-only"):
         t[-1] = 0

@@ -21,6 +21,7 @@ WHOLE = np.arange(35.0).reshape(7, 5) ** 2
 def declared(monkeypatch):
     monkeypatch.setattr(registry, "OPERATIONS", list(registry.OPERATIONS))
     monkeypatch.setattr(registry, "_BY_NUMPY_FUNCTION", dict(registry._BY_NUMPY_FUNCTION))
+    del registry._BY_NUMPY_FUNCTION[np.ptp]
 
     @operation(np.ptp, method="spread")
     def ptp(a: hp.ShardedTensor, axis: int | None = None, *, keepdims: bool = False) -> hp.ShardedTensor:
@@ -44,7 +45,7 @@ def test_a_declared_operation_is_a_numpy_function_and_a_method(declared, t):
     assert np.array_equal(t.spread(0, keepdims=True).gather(), np.ptp(WHOLE, 0, keepdims=True))
     assert np.ptp(t, out=None) == np.ptp(WHOLE)
     with pytest.raises(hp.UnsupportedError, match=r"numpy.ptp takes \(a, axis, keepdims\)"):
-        t.spread(out=t)
+        t.spread(initial=1)
 
 
 @pytest.mark.mpi

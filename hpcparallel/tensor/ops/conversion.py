@@ -110,3 +110,20 @@ def to_device(t: ShardedTensor, device: str, *, stream: None = None) -> ShardedT
     if stream is not None:
         raise UnsupportedError("to_device takes no stream: the copy has finished when it returns.")
     return t.to(device)
+
+
+@operation(method="__dlpack__", collective=When.NEVER)
+def _dlpack(
+    t: ShardedTensor, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+) -> Any:
+    raise also_a(
+        UnsupportedError,
+        BufferError,
+        "DLPack describes the memory of one process, and a ShardedTensor has no such form.\n"
+        "Pass t.local for this rank's shard, or t.gather() for the whole.",
+    )
+
+
+@operation(method="__dlpack_device__", collective=When.NEVER)
+def _dlpack_device(t: ShardedTensor) -> Any:
+    return t.local.__dlpack_device__()

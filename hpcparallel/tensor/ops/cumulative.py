@@ -65,7 +65,7 @@ def cumulative_sum(
     axis: int | None = None,
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
-) -> ShardedTensor:
+) -> Any:
     """Return the running sum, which may start with 0."""
     return _cumulative(np.add, x, axis, dtype, include_initial)
 
@@ -77,7 +77,7 @@ def cumulative_prod(
     axis: int | None = None,
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
-) -> ShardedTensor:
+) -> Any:
     """Return the running product, which may start with 1."""
     return _cumulative(np.multiply, x, axis, dtype, include_initial)
 
@@ -148,12 +148,17 @@ def gradient(f: Any, *varargs: Any, axis: Axis = None, edge_order: int = 1) -> A
     return results[0] if len(results) == 1 else results
 
 
-def _gradient(f: ShardedTensor, dim: int, spacing: Any, edge_order: int) -> ShardedTensor:
+def _gradient(f: ShardedTensor, dim: int, spacing: Any, edge_order: Any) -> ShardedTensor:
     length, is_even = f.shape[dim], not np.ndim(spacing)
     if not is_even and np.shape(spacing) != (length,):
         raise ArgumentError(
             f"Dimension {dim} has {length} indices, but its coordinates have shape {np.shape(spacing)}."
         )
+    if not is_even:
+        x = as_tensor(spacing, f)
+        steps = np.diff(spacing := x.astype(np.float64) if x.dtype.kind in "iu" else x)
+        if is_even := length > 1 and (steps == steps[0]).all():  # NumPy then leaves out the centre.
+            spacing = steps[0]
 
     def at_edge(ends: slice, place: int) -> Any:
         own = whole_value(spacing if is_even else spacing[ends])
@@ -166,9 +171,7 @@ def _gradient(f: ShardedTensor, dim: int, spacing: Any, edge_order: int) -> Shar
     if is_even:
         inner = (_part(f, dim, 2, None) - _part(f, dim, None, -2)) / (2.0 * spacing)
     else:
-        x = as_tensor(spacing, f)
-        steps = lined_up(np.diff(x.astype(np.float64) if x.dtype.kind in "iu" else x), dim, f.ndim)
-        left, right = _part(steps, dim, None, -1), _part(steps, dim, 1, None)
+        left, right = lined_up(steps[:-1], dim, f.ndim), lined_up(steps[1:], dim, f.ndim)
         inner = _part(f, dim, None, -2) * (-right / (left * (left + right)))
         inner += _part(f, dim, 1, -1) * ((right - left) / (left * right))
         inner += _part(f, dim, 2, None) * (left / (right * (left + right)))

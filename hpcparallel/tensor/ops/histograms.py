@@ -70,12 +70,12 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
 @operation(np.histogramdd)
 def histogramdd(
     sample: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
-) -> tuple[Array, list[Array]]:
+) -> tuple[Array, Any]:
     """Return the counts of points and the bin edges, as NumPy arrays on every rank."""
     lead, bins = first_tensor([sample, bins, weights]), whole_value(bins)
     points = as_tensor(sample if hasattr(sample, "shape") else np.stack(sample, 1), lead)
     rows = as_rows(points if points.ndim == 2 else points.reshape(-1, 1))
-    limits = list(whole_value(range) if range is not None else [None] * rows.shape[1])
+    limits: list[Any] = list(whole_value(range) if range is not None else [None] * rows.shape[1])
     if len(rows) and any(each is None for each in limits):
         found = zip(limits, whole_value(rows.min(0)), whole_value(rows.max(0)), strict=True)
         limits = [(low, high) if given is None else given for given, low, high in found]
@@ -100,7 +100,7 @@ def histogram2d(
 ) -> tuple[Array, ...]:
     """Return the counts of pairs and the bin edges, as NumPy arrays on every rank."""
     lead, bins = first_tensor([x, y, bins, weights]), whole_value(bins)
-    bins = [bins, bins] if np.iterable(bins) and len(bins) > 2 else bins
+    bins = [bins, bins] if hasattr(bins, "__len__") and len(bins) > 2 else bins
     counts, edges = histogramdd(np.stack([as_tensor(x, lead), y], 1), bins, range, density, weights)
     return counts, *edges
 

@@ -153,17 +153,13 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     _check_writable(a)
     if (b is None) != (ufunc.nin == 1):
         raise ArgumentError(f"{ufunc.__name__}.at takes {'no' if b is not None else 'a'} second operand.")
-    operands = [] if b is None else [as_operand(b)]
-    common_group_and_device(f"{ufunc.__name__}.at", [a, *operands])
-    if has_arrays(indices):
-        write_picked(
-            a,
-            indices,
-            *operands or [None],
-            lambda block, key, values: ufunc.at(block, key, *[values][: len(operands)]),
-        )
+    common_group_and_device(f"{ufunc.__name__}.at", [a, b := as_operand(b)])
+    if not has_arrays(indices):
+        a[indices] = ufunc(a[indices]) if b is None else ufunc(a[indices], b)
+    elif b is None:
+        write_picked(a, indices, None, lambda block, key, _: ufunc.at(block, key))
     else:
-        a[indices] = ufunc(a[indices], *operands)
+        write_picked(a, indices, b, ufunc.at)
     note_write(a)
 
 

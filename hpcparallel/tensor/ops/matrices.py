@@ -25,11 +25,12 @@ def _diagonal_index(like: ShardedTensor, rows: int, columns: int, offset: int) -
 
 
 @operation(np.diagonal, method="diagonal")
-def diagonal(a: ShardedTensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ShardedTensor:
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ShardedTensor:
     """Return a diagonal of two dimensions, as the last dimension."""
     dims = as_dimensions((axis1, axis2), a.ndim)
     t: Any = a if dims == (a.ndim - 2, a.ndim - 1) else np.moveaxis(a, dims, (-2, -1))
-    return watch_copy(t[(..., *_diagonal_index(t, *t.shape[-2:], offset))], a, "a diagonal of")
+    result: ShardedTensor = t[(..., *_diagonal_index(t, t.shape[-2], t.shape[-1], offset))]
+    return watch_copy(result, a, "a diagonal of")
 
 
 @operation(np.linalg.diagonal)
@@ -64,9 +65,9 @@ def diag(v: ShardedTensor, k: int = 0) -> ShardedTensor:
 def diagflat(v: ShardedTensor, k: int = 0) -> ShardedTensor:
     """Return the matrix that has the flattened values as a diagonal."""
     size = v.size + abs(k)
-    result = np.zeros_like(np.ravel(v), shape=(size, size))
+    result: Any = np.zeros_like(np.ravel(v), shape=(size, size))
     result[_diagonal_index(v, size, size, k)] = np.ravel(v)
-    return result  # type: ignore[return-value]
+    return result  # type: ignore[no-any-return]
 
 
 @operation(np.fill_diagonal)
@@ -79,7 +80,8 @@ def fill_diagonal(a: ShardedTensor, val: Any) -> None:
 
 def _triangle(t: Any, k: int, keeps: np.ufunc) -> ShardedTensor:
     """Keep the elements for which `keeps(row + k, column)` holds, and zero the others."""
-    t = resolved(t if t.ndim > 1 else np.broadcast_to(t, (len(t), len(t))))
+    t = t if t.ndim > 1 else np.broadcast_to(t, (len(t), len(t)))
+    t = resolved(t)
     rows, columns = (on_device(t.coords(dim), t.device) for dim in (-2, -1))
     kept = keeps(rows[:, None] + np.clip(whole_number(k, "k", None), -t.size - 1, t.size + 1), columns)
     return ShardedTensor(np.where(kept, t.local, np.zeros((), t.dtype)[()]), t.shape, t.layout, t.group)

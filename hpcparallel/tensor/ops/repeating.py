@@ -14,7 +14,7 @@ from ...layout import Blocks, Layout
 from ...layout.propagation import even_blocks
 from ...layout.shapes import as_dimension, as_shape
 from ..lost_writes import unwatched
-from ..primitives.operands import Axis, as_tensor, as_tensors, whole_value
+from ..primitives.operands import as_tensor, as_tensors, whole_value
 from ..primitives.replicated import on_device
 from ..primitives.slices import allocate, flat_or_along, index_along, lined_up, read_overlapping
 from ..ranges import positions
@@ -65,7 +65,7 @@ def resize(a: ShardedTensor, new_shape: Any) -> Any:
 
 
 @operation(np.pad)
-def pad(array: ShardedTensor, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
+def pad(array: ShardedTensor, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
     """Add values around the edges, by any of NumPy's named modes."""
     if callable(mode):
         raise UnsupportedError(f"pad takes the name of a mode, not a function.\n{USE_APPLY_OR_GATHER}")
@@ -121,16 +121,16 @@ def _margin(t: Any, dim: int, side: int, width: int, mode: str, setting: Any, od
             setting or 0, outermost(1)[index_along(dim, 0)], width, False, dtype=t.dtype, axis=dim
         )
         return np.flip(ramp, dim) if side else ramp
-    statistic = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}[mode]
+    statistic = getattr(np, mode.removesuffix("imum"))
     found = statistic(t if setting is None else outermost(round(setting)), dim, keepdims=True)
     return np.broadcast_to(np.round(found) if t.dtype.kind in "iu" else found, shape)
 
 
 @operation(stride_tricks.sliding_window_view)
 def sliding_window_view(
-    x: ShardedTensor, window_shape: Any, axis: Axis = None, *, writeable: bool = False
+    x: ShardedTensor, window_shape: Any, axis: Any = None, *, writeable: bool = False
 ) -> ShardedTensor:
-    """Return all windows, read-only. They share one copy of the shard and of what the windows reach beyond it."""
+    """Return all windows, read-only. They share one copy of the values that they cover."""
     if writeable:
         raise UnsupportedError("The windows of a ShardedTensor are a copy, so they can't be writeable.")
     shape = stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), window_shape, axis).shape
@@ -149,13 +149,14 @@ def sliding_window_view(
 
 
 @operation(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     """Return the convolution of two vectors. Every rank holds the shorter one."""
     vectors = [np.atleast_1d(each) for each in as_tensors("convolve", a, v)]
-    dtype = np.convolve(*(np.zeros([min(n, 1) for n in t.shape], t.dtype) for t in vectors), mode).dtype
+    first, second = (np.zeros([min(n, 1) for n in t.shape], t.dtype) for t in vectors)
+    dtype = np.convolve(first, second, mode).dtype
     kernel, signal = sorted(vectors, key=len)
     reach = len(kernel) - 1
-    signal = np.pad(signal, {"f": reach, "s": (reach - reach // 2, reach // 2), "v": 0}[mode[0]])
+    signal = pad(signal, {"f": reach, "s": (reach - reach // 2, reach // 2), "v": 0}[mode[0]])
     shape = (len(signal) - reach,)
     result = allocate(signal, shape, even_blocks(signal.layout.mesh, shape, [0]), dtype)
     covered, whole = read_overlapping(signal, shape, result.layout), whole_value(kernel)

@@ -111,17 +111,16 @@ def unravel_index(indices: ShardedTensor, shape: Any, order: str = "C") -> tuple
 @operation(np.ravel_multi_index)
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
     """Turn indices into flat positions."""
-    indices = np.unstack(multi_index) if isinstance(multi_index, ShardedTensor) else multi_index
-    if not any(isinstance(each, ShardedTensor) for each in indices):
-        return np.ravel_multi_index(indices, dims, mode, order)
-    with propagate_errors(first_tensor(indices).group.context, "ravel_multi_index"):
+    with propagate_errors(first_tensor(multi_index).group.context, "ravel_multi_index"):
         return elementwise(
-            "ravel_multi_index", lambda xp, parts, _: xp.ravel_multi_index(parts, dims, mode, order), indices
+            "ravel_multi_index",
+            lambda xp, parts, _: xp.ravel_multi_index(parts, dims, mode, order),
+            multi_index,
         )
 
 
 @operation(np.searchsorted, method="searchsorted")
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> TensorOrScalar:
+def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> TensorOrScalar:
     """Return where the values would go in a sorted vector."""
     t, values = as_tensors("searchsorted", a, v, *[sorter] * (sorter is not None))[:2]
     with check_collective(t.group.context, "searchsorted") as agreement:
@@ -148,9 +147,9 @@ def interp(
     """Interpolate linearly between known points."""
     t, known, values = as_tensors("interp", x, xp, fp)
     if all(is_replicated(each, t.layout.mesh) or is_small(each) for each in (known, values)):
-        table = [on_device(np.asarray(whole_value(each)), t.device) for each in (xp, fp)]
+        xs, ys = (on_device(np.asarray(whole_value(each)), t.device) for each in (xp, fp))
         return scalar_if_0d(
-            elementwise("interp", lambda _, parts, __: np.interp(parts[0], *table, left, right, period), [t])
+            elementwise("interp", lambda _, parts, __: np.interp(parts[0], xs, ys, left, right, period), [t])
         )
     if known.shape != values.shape or known.ndim != 1:
         raise ArgumentError(
@@ -178,7 +177,7 @@ def interp(
 
 
 @operation(np.trim_zeros)
-def trim_zeros(filt: ShardedTensor, trim: str = "fb", axis: Axis = None) -> Any:
+def trim_zeros(filt: ShardedTensor, trim: Any = "fb", axis: Axis = None) -> Any:
     """Drop the zeros at the front, the back or both."""
     np.trim_zeros(np.ones(1), trim)  # This checks the argument.
     index = [slice(None)] * filt.ndim

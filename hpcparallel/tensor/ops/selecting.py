@@ -66,7 +66,8 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
 def _along_axis(t: ShardedTensor, indices: Any, dim: int) -> tuple[Any, ...]:
     if indices.dtype.kind not in "iu" or indices.ndim != t.ndim:
         raise IndexingError(
-            f"The indices must be integers with {t.ndim} dimensions, not {indices.dtype} of shape {indices.shape}."
+            f"The indices must be integers with {t.ndim} dimensions, "
+            f"not {indices.dtype} of shape {indices.shape}."
         )
     return tuple(
         indices if each == dim else lined_up(positions(n, t), each, t.ndim) for each, n in enumerate(t.shape)

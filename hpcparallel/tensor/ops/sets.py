@@ -23,7 +23,7 @@ _ALL, _COUNTS, _INVERSE = (type(each([0])) for each in (np.unique_all, np.unique
 
 @operation(np.unique)
 def unique(
-    ar: ShardedTensor,
+    ar: Any,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
@@ -35,7 +35,7 @@ def unique(
     """Return the distinct values in order, and their first indices, inverse and counts if asked."""
     dim = None if axis is None else as_dimension(axis, ar.ndim)
     if is_of_slabs := dim is not None and ar.ndim > 1:
-        slabs: Any = np.moveaxis(ar, dim, 0)
+        slabs: Any = np.moveaxis(ar, dim or 0, 0)
     flat: Any = _as_records(slabs) if is_of_slabs else as_rows(ar, ar.ndim)
     if return_index or return_inverse:
         flat = flat[order := np.argsort(flat)]
@@ -46,7 +46,7 @@ def unique(
     is_first = _starts_of_runs(flat, equal_nan)
     results = [flat[is_first]]
     if is_of_slabs:
-        results[0] = unwatched(np.moveaxis(_from_records(results[0], slabs), 0, dim))
+        results[0] = unwatched(np.moveaxis(_from_records(results[0], slabs), 0, dim or 0))
     if return_index:
         results.append(order[is_first])
     if return_inverse:
@@ -67,7 +67,7 @@ def _starts_of_runs(ordered: Any, equal_nan: bool) -> Any:
 
 
 def _as_records(t: ShardedTensor) -> ShardedTensor:
-    """Return a vector with one record for each index of the first dimension. Records compare field by field."""
+    """Return a record for each index of the first dimension. Records compare field by field."""
     rows, width = as_rows(t), math.prod(t.shape[1:])
     records = np.zeros(len(rows.local), [("", t.dtype)] * max(1, width))
     if rows.local.size:
@@ -75,7 +75,7 @@ def _as_records(t: ShardedTensor) -> ShardedTensor:
     return ShardedTensor(records, (len(t),), rows.layout, t.group)
 
 
-def _from_records(records: ShardedTensor, like: ShardedTensor) -> ShardedTensor:
+def _from_records(records: ShardedTensor, like: ShardedTensor) -> Any:
     shape = (len(records), *like.shape[1:])
     held = records.layout.local_shape(shape, like.group.rank)
     block = records.local.view(like.dtype)[: math.prod(held)].reshape(held)

@@ -126,9 +126,9 @@ def broadcast_together(tensors: list[ShardedTensor], shape: Shape) -> list[Shard
 
 
 @operation(np.meshgrid)
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     """Return coordinate grids in one layout."""
-    vectors = [resolved(np.ravel(each)) for each in as_tensors("meshgrid", *xi)]
+    vectors = [ravel(each) for each in as_tensors("meshgrid", *xi)]
     shapes = [
         each.shape
         for each in np.meshgrid(

@@ -16,9 +16,9 @@ from ..registry import call_numpy_function, operation
 from ..sharded import ShardedTensor
 
 
-def _rearranged(call: str, t: ShardedTensor, axis: int | None, local: Any, distributed: Any) -> Any:
+def _rearranged(call: str, t: ShardedTensor, axis: int | None, local: Any, distributed: Any) -> ShardedTensor:
     t, dim = flat_or_along(t, axis)
-    result = along_lanes(call, t, dim, local, distributed)
+    result: ShardedTensor = along_lanes(call, t, dim, local, distributed)
     return spread(result) if t.layout.cuts or t.layout.boxes else result
 
 

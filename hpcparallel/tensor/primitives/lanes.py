@@ -94,11 +94,11 @@ def apply_whole(
 
 def along_lanes(
     call: str,
-    t: ShardedTensor,
+    t: Any,
     dim: int,
     local: Callable[[Block, int], Block],
     distributed: Callable[[ShardedTensor], ShardedTensor],
-) -> ShardedTensor:
+) -> Any:
     """Replace each lane along `dim` with a new one. Collective.
 
     If the ranks can share the lanes, `local` gets a shard and the axis. A few long lanes stay cut, and
@@ -118,7 +118,7 @@ def along_lanes(
         matrix = moved.reshape(shape, layout=even_blocks(t.layout.mesh, shape, [0, 1]))
         lanes = along_lanes(call, matrix, 1, local, distributed)
         result = np.moveaxis(lanes.reshape(*moved.shape[:-1], lanes.shape[1]), -1, dim)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _cut_like(t: ShardedTensor, kept: Sequence[int], shape: Shape) -> Layout:

@@ -108,7 +108,7 @@ def as_tensors(call: str, *values: Any) -> list[Any]:
     return [as_tensor(each, first_tensor(values)) for each in values]
 
 
-def spread(t: ShardedTensor) -> Any:
+def spread(t: ShardedTensor) -> ShardedTensor:
     """Return `t` if it is cut, and else a copy with its longest dimension cut. Collective only then."""
     if t.layout.cuts or cut_dims(t.layout, t.shape) or not t.ndim:
         return t

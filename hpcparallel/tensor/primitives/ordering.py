@@ -17,7 +17,7 @@ from ...layout import Layout
 from ..sharded import ShardedTensor
 from .rows import as_rows, row_borders, row_layout, sums_before
 
-# A round of the selection takes this many samples from each rank, and narrows the search by half as many times.
+# A round of the selection takes this many samples from each rank. It narrows the search about 32-fold.
 _SAMPLES = 64
 
 

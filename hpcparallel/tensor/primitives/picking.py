@@ -70,7 +70,7 @@ def not_an_index(what: str) -> Exception:
     )
 
 
-def read_picked(t: ShardedTensor, index: Any) -> ShardedTensor:
+def read_picked(t: ShardedTensor, index: Any) -> Any:
     """Return `t[index]`. Collective."""
     entries = _agreed_entries("indexing", t, index)
     if (mask := _leading_mask(t, entries)) is not None:
@@ -250,7 +250,7 @@ def _sliced(t: ShardedTensor, picked: _ArrayIndex) -> Any:
     return t if all(entry == _WHOLE for entry in picked.slices) else unwatched(t[picked.slices])
 
 
-def _moved(t: ShardedTensor, source: Any, destination: Any) -> Any:
+def _moved(t: Any, source: Any, destination: Any) -> Any:
     return t if list(source) == list(destination) else unwatched(np.moveaxis(t, source, destination))
 
 

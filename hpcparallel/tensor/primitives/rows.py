@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def ascending(mesh: Mesh) -> Mesh:
     return mesh if all(a < b for a, b in itertools.pairwise(mesh.ranks)) else line_of(sorted(mesh.ranks))
 
 
-def row_layout(mesh: Mesh, sizes: Sequence[int] | None = None) -> Layout:
+def row_layout(mesh: Mesh, sizes: Array | None = None) -> Layout:
     """Return the layout in rows over the ranks of `mesh`, with even blocks unless `sizes` are given."""
     mesh = ascending(mesh)
     return Layout(mesh, Blocks(mesh.names, sizes=sizes))

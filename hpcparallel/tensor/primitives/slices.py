@@ -77,7 +77,7 @@ def with_dims(t: ShardedTensor, origins: Origins) -> ShardedTensor:
 
 
 def with_extents(t: ShardedTensor, shape: Shape) -> ShardedTensor:
-    """Return `t` under a `shape` that differs from its own only in dimensions of extent 1. It may be a view."""
+    """Return `t` under a `shape` that differs from its own only in extents of 1. It may be a view."""
     if shape == t.shape:
         return t
     if any(t.shape[dim] == 1 for dim in cut_dims(t.layout, t.shape)):
@@ -104,7 +104,7 @@ def index_along(dim: int, entry: Any) -> tuple[Any, ...]:
 
 
 def flat_or_along(t: Any, axis: Any) -> tuple[Any, int]:
-    """Return a tensor and the dimension that `axis` names. None flattens it, as in NumPy. It may be a view."""
+    """Return `t` and the dimension that `axis` names. None flattens it, as in NumPy, perhaps to a view."""
     if axis is None or not t.ndim:
         return t if t.ndim == 1 else as_rows(t, t.ndim), as_dimension(axis or 0, 1)
     return t, as_dimension(axis, t.ndim)
