@@ -151,7 +151,7 @@ def sliding_window_view(
 @operation(np.convolve)
 def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     """Return the convolution of two vectors. Every rank holds the shorter one."""
-    vectors = [np.atleast_1d(each) for each in as_tensors("convolve", a, v)]
+    vectors: list[Any] = [np.atleast_1d(each) for each in as_tensors("convolve", a, v)]
     first, second = (np.zeros([min(n, 1) for n in t.shape], t.dtype) for t in vectors)
     dtype = np.convolve(first, second, mode).dtype
     kernel, signal = sorted(vectors, key=len)
