@@ -3,6 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from differential import assert_like_numpy, lines
 from owner_map import numbered
 from random_tensors import DTYPES, assert_matches, random_values, sampled, spread
 
@@ -82,7 +83,75 @@ def test_bad_input_raises_on_every_rank(world):
     for other in (t, 2.0):
         with pytest.raises(hp.ArgumentError, match=r"shapes \(6, 4\) and"):
             t @ other
-    with pytest.raises(hp.UnsupportedError, match="not stacks"):
-        t[None] @ t.T
+    with pytest.raises(hp.ArgumentError, match="broadcast"):
+        np.stack([t, t]) @ np.ones((3, 4, 1))
+    with pytest.raises(hp.ArgumentError, match="must match"):
+        np.einsum("ij,ji", t, t)
     with pytest.raises(hp.ArgumentError, match="out= has shape"):
         t @= t.T
+
+
+def stacks(rng):
+    """Return operands named after their labels. `s` and `t` label stacks, and `o` has extent 1."""
+    extents = {label: rng.choice([0, 1, 2, 2, 3, 3, 4, 5, 5, 7, 8, 9]) for label in "stijk"} | {
+        "o": 1,
+        "c": 3,
+    }
+    dtypes = rng.choices(DTYPES, k=2)
+    names = ["sik", "skj", "stik", "tkj", "soik", "ik", "kj", "sk", "iji", "sii", "sc", "toc", "cs", "ij"]
+    return {
+        spelling: random_values(rng, [extents[label] for label in name], rng.choice(dtypes), 2)
+        for name in names
+        for spelling in (name, name.upper())
+    }
+
+
+@lines("""
+    sik @ SKJ, np.linalg.matmul(STIK, tkj), soik @ tkj
+    stik @ KJ, IK @ skj, sik @ np.ones(sik.shape[-1], "i1"), np.ones(skj.shape[1], "i1") @ skj
+    u = sii * 1; u @= SII; u
+    np.dot(sik, TKJ), np.dot(SIK, kj), np.inner(sik, SK), np.inner(ik, 2), np.inner(v, W)
+    np.outer(ik, SK), np.linalg.outer(W, v), np.kron(ik, SKJ), np.kron(SK, ik), np.kron(ik, 2)
+    np.tensordot(sik, SKJ, ([2, 0], [1, 0])), np.linalg.tensordot(sik, ik), np.tensordot(ik, KJ, pick(0, 1))
+    np.tensordot(ik, IK), np.tensordot(sik, kj, (0, 0))
+    np.vecdot(sik, IK), np.linalg.vecdot(SIK, skj[:, :1, :1], axis=0)
+    np.vecdot(v, w, keepdims=pick(True, False))
+    np.matvec(sik, SK), np.vecmat(SK, skj), np.vecmat(sk, KJ)
+    np.cross(sc * 1, TOC), np.cross(CS, toc * 1, 0, -1, pick(0, -1))
+    np.linalg.cross(cs * 1, [[1], [2], [4]], axis=0)
+    np.cross(sc[:, :2] * 1, pick([1, 2], [1, 2, 3])), np.cross(np.resize(v * 1, 3), [1, 2, 3])
+    u = ik * 1.0; np.linalg.multi_dot(pick([u, KJ, ij.T * 1.0, u], [u.sum(1), u, u.sum(0)]))
+    np.linalg.matrix_power(sii.astype("c16"), pick(0, 2, 3, 5))
+    np.einsum("sik,skj->" + pick("sij", "jis", "ij", "s", "", "sk", "sikj"), sik, SKJ)
+    np.einsum("...ik, ...kj", soik, TKJ), np.einsum("i...,i...->...", sik, sk[:, None])
+    np.einsum("Ba,aA", ik, KJ)
+    np.einsum(pick("iji", "iji->ij", "iji->", "i...i", "ijk->kji", "ijk->j"), iji)
+    np.einsum("sii,sik->ks", sii, SIK)
+    np.einsum("ik,kj,ij,sk->" + pick("", "s", "js", "ijk"), ik, KJ, ij, SK, optimize=False)
+    np.einsum("ik,sk,kj,->isj", ik, sk, KJ, 2)
+    np.einsum("ik,ik->i", ik, IK[:, :1], dtype="c16", optimize=False)
+    np.einsum(sik, [..., 30, 1], KJ, [1, 2]), np.einsum(sik, [0, 1, 2], SK, [0, 2], [1, 0])
+    np.einsum("ik,kj,jl->il", ik * 1.0, KJ * 1.0, ij.T * 1.0, optimize=pick(True, "optimal"))
+""")
+def test_products_like_numpy(line, world, monkeypatch):
+    assert_like_numpy(line, world, monkeypatch, extra=stacks)
+
+
+@pytest.mark.parametrize("count", [1, 2, 30])
+def test_a_stack_does_not_pile_on_a_few_ranks(world, count):
+    n, mesh = 420 if count < 30 else 90, world.mesh("x")
+    a = hp.full((count, n, n), 1.0, hp.Layout(mesh, None, "x"))
+    for product in (a @ a, np.einsum("sij,skj->sik", a, a)):
+        assert product.local.size <= 1.5 * product.size / world.size
+        assert (product.local == n).all()
+
+
+def test_einsum_makes_no_broadcast_intermediate(world):
+    t = hp.full((8000, 16), 1.0, hp.Layout(world.mesh("x"), "x"))
+    np.einsum("ia,ib,ic->abc", t[:9], t[:9], t[:9])
+    tracemalloc.start()
+    moments = np.einsum("ia,ib,ic->abc", t, t, t)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * t.nbytes / world.size + 300_000
+    assert_matches(moments, np.full((16,) * 3, 8000.0))

@@ -150,8 +150,6 @@ def test_bad_input_raises_on_every_rank(world):
         t.max(axis=(0, -2))
     with pytest.raises(hp.UnsupportedError, match="have no sum"):
         t.astype("S3").sum()
-    with pytest.raises(hp.UnsupportedError, match="singular values"):
-        np.linalg.norm(t, 2)
     with pytest.raises(hp.ArgumentError, match="no norm"):
         np.linalg.norm(t, 3)
     with pytest.raises(hp.ArgumentError, match="equal sizes"):

@@ -1,0 +1,144 @@
+"""The QR factorisation of a tall matrix, by a tree of Householder factorisations (TSQR).
+
+Each rank factors its rows in blocks that fit the cache, and then the stacked R factors, until one is left.
+Pairs of ranks do the same. To form Q, the tree multiplies a small matrix on the way back down.
+
+The first n rows join only in the last step. Householder's signs depend only on those rows and the inner
+products of the others, so R and Q get the signs that LAPACK gives for the whole matrix.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...comm import check_collective, propagate_errors
+from ...device import blocks
+from ...dtypes import Array, DType
+from ...layout import Layout
+from ..lost_writes import unwatched
+from ..sharded import ShardedTensor, in_layout
+from .operands import signatures_of
+from .replicated import on_device
+from .rows import as_rows, own_rows, row_borders, row_layout
+from .stacks import float_dtype, on_one_rank
+
+_BLOCK_ELEMENTS = 1 << 16
+_LEAST_ASPECT = 16  # Each level then has at most a sixteenth of the rows of the one below.
+
+_Product = Callable[[Array, Array], None]
+"""Writes Q times its first argument into its second."""
+
+
+def _factor_block(block: Array, dtype: DType) -> tuple[Array, _Product]:
+    geqrt = importlib.import_module("scipy.linalg.lapack").get_lapack_funcs("geqrt", dtype=dtype)
+    k = min(block.shape)
+    packed, t, _ = geqrt(k, np.array(block, dtype, order="F"), overwrite_a=True)
+    r, v = np.triu(packed[:k]), packed[:, :k]
+
+    def multiply(c: Array, out: Array) -> None:
+        v[:k] = np.tril(v[:k], -1) + np.eye(k)
+        w = -np.triu(t) @ (v[:k].conj().T @ c)  # Q is I - V T V^H
+        np.matmul(v[k:], w, out=out[k:])
+        out[:k] = c + v[:k] @ w
+
+    return r, multiply
+
+
+def _factor(rows: Array, dtype: DType, keeps_q: bool) -> tuple[Array, _Product]:
+    """Factor one rank's rows."""
+    n = rows.shape[1]
+    height = max(_LEAST_ASPECT * n, _BLOCK_ELEMENTS // n)
+    if not len(rows):
+        return np.empty((0, n), dtype), lambda c, out: None
+    if len(rows) <= height:
+        return _factor_block(rows, dtype)
+    starts, products = range(0, len(rows), height), []
+    stacked = np.empty(((len(starts) - 1) * n + min(n, len(rows) - starts[-1]), n), dtype)
+    for at, start in enumerate(starts):
+        stacked[at * n : (at + 1) * n], product = _factor_block(rows[start : start + height], dtype)
+        products += [product] * keeps_q
+    (r, above), count = _factor(stacked, dtype, keeps_q), len(stacked)
+
+    def multiply(c: Array, out: Array) -> None:
+        above(c, parts := np.empty((count, c.shape[1]), dtype))
+        for at, product in enumerate(products):
+            product(parts[at * n : (at + 1) * n], out[at * height : (at + 1) * height])
+
+    return r, multiply
+
+
+class _Level(NamedTuple):
+    """A step up the tree: how many rows each rank had before and after they moved, and this rank's Q."""
+
+    sent: Array
+    received: Array
+    multiply: _Product
+
+
+class TallQR:
+    """The factors of a matrix with at least as many rows as columns. All calls are collective.
+
+    As in NumPy, the work is in double precision. `r` lies on one rank.
+    """
+
+    def __init__(self, call: str, a: ShardedTensor, keeps_q: bool) -> None:
+        with check_collective(a.group.context, call) as agreement:
+            blocks.namespace(a.device)
+            self._dtype = dtype = np.result_type(float_dtype(a), np.float64)
+            agreement.update(matrix=signatures_of([a]), keeps_q=keeps_q)
+        rows, n = as_rows(a), a.shape[1]
+        self._call, self._group, self._device, self._layout = call, a.group, a.device, rows.layout
+        self._levels: list[_Level] = []
+        self._shape, ranks = a.shape, np.array(rows.layout.mesh.ranks)
+        borders = row_borders(rows.layout, len(a), a.group.size)
+        self._in_head = max(0, n - int(borders[a.group.rank]))
+        head = blocks.on_host(in_layout(rows[:n], on_one_rank(rows.layout.mesh)).local)
+        with propagate_errors(a.group.context, call):
+            r, self._multiply = _factor(blocks.on_host(own_rows(rows))[self._in_head :], dtype, keeps_q)
+        sent, width = np.minimum(np.diff(np.maximum(borders, n))[ranks], n), 1
+        while not self._levels or width < len(ranks):
+            width, received = 2 * width, np.zeros_like(sent)
+            received[::width] = np.add.reduceat(sent, range(0, len(ranks), width))
+            r = self._moved(r, sent, received)
+            with propagate_errors(a.group.context, call):
+                if width >= len(ranks) and a.group.rank == ranks[0]:
+                    r, multiply = _factor_block(np.concatenate([head, r]), dtype)
+                else:
+                    r, multiply = _factor(r, dtype, keeps_q)
+            self._levels.append(_Level(sent, received, multiply))
+            sent = np.minimum(received, n)
+        self.r = self._on_root(on_device(r, a.device))
+
+    def q_times(self, c: ShardedTensor | None, dtype: DType) -> ShardedTensor:
+        """Return Q times a square matrix that lies where `r` does, or Q itself. It is cut into rows."""
+        (m, n), group, mesh = self._shape, self._group, self._layout.mesh
+        at, head = mesh.position(group.rank), np.empty((0, n), dtype)
+        part = np.eye(n * (at == 0), n) if c is None else blocks.on_host(c.local).reshape(-1, n)
+        for level in reversed(self._levels):
+            extra = n * (at == 0 and level is self._levels[-1])
+            out = np.empty((extra + (0 if at is None else level.received[at]), n), self._dtype)
+            level.multiply(part, out)
+            head = out[:n].astype(dtype) if extra else head
+            part = self._moved(out[extra:], level.received, level.sent)
+        with propagate_errors(group.context, self._call):
+            own = np.empty(self._layout.local_shape((m, n), group.rank), dtype)
+            self._multiply(part, own[self._in_head :])
+            q = ShardedTensor(on_device(own, self._device), (m, n), self._layout, group)
+        q[:n] = self._on_root(on_device(head, self._device))
+        return unwatched(q)  # type: ignore[no-any-return]
+
+    def _tensor(self, block: Any, length: int, layout: Layout) -> ShardedTensor:
+        shape = (length, self._shape[1])
+        return ShardedTensor(
+            block.reshape(layout.local_shape(shape, self._group.rank)), shape, layout, self._group
+        )
+
+    def _on_root(self, block: Any) -> ShardedTensor:
+        return self._tensor(block, self._shape[1], on_one_rank(self._layout.mesh))
+
+    def _moved(self, block: Array, before: Array, after: Array) -> Array:
+        source, target = (row_layout(self._layout.mesh, sizes.tolist()) for sizes in (before, after))
+        moved: Array = own_rows(in_layout(self._tensor(block, int(before.sum()), source), target))
+        return moved
