@@ -19,7 +19,7 @@ from ..primitives.replicated import on_device
 from ..primitives.slices import allocate, flat_or_along, index_along, lined_up, read_overlapping
 from ..ranges import positions
 from ..registry import operation
-from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor, resolved
+from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor
 
 
 @operation(np.repeat, method="repeat")
@@ -134,18 +134,18 @@ def sliding_window_view(
     if writeable:
         raise UnsupportedError("The windows of a ShardedTensor are a copy, so they can't be writeable.")
     shape = stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), window_shape, axis).shape
-    t, places = resolved(x), shape[: x.ndim]
-    if t.layout.boxes is None:
-        layout = Layout(t.layout.mesh, *(cut and Blocks(cut.axes) for cut in t.layout.cuts))
+    places = shape[: x.ndim]
+    if x.layout.boxes is None:
+        layout = Layout(x.layout.mesh, *(cut and Blocks(cut.axes) for cut in x.layout.cuts))
     else:
-        layout = even_blocks(t.layout.mesh, places, range(t.ndim))
-    covered, held = read_overlapping(t, places, layout), layout.local_shape(shape, t.group.rank)
+        layout = even_blocks(x.layout.mesh, places, range(x.ndim))
+    covered, held = read_overlapping(x, places, layout), layout.local_shape(shape, x.group.rank)
     if not math.prod(held):
         return ShardedTensor(
-            np.broadcast_to(blocks.empty(held, t.dtype, t.device), held), shape, layout, t.group
+            np.broadcast_to(blocks.empty(held, x.dtype, x.device), held), shape, layout, x.group
         )
-    windows = blocks.namespace(t.device).lib.stride_tricks.sliding_window_view(covered, window_shape, axis)
-    return ShardedTensor(windows, shape, layout, t.group)
+    windows = blocks.namespace(x.device).lib.stride_tricks.sliding_window_view(covered, window_shape, axis)
+    return ShardedTensor(windows, shape, layout, x.group)
 
 
 @operation(np.convolve)

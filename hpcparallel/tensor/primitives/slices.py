@@ -16,7 +16,7 @@ from ...layout.planner.move import Move
 from ...layout.planner.transfer import Transfer
 from ...layout.propagation import Origins, cut_dims, propagate_layout
 from ...layout.shapes import as_dimension
-from ..sharded import ShardedTensor
+from ..sharded import ShardedTensor, resolved
 from .operands import NumpyErrors, Operand, signatures_of
 from .replicated import prepare_copy
 from .rows import as_rows
@@ -121,6 +121,7 @@ def read_overlapping(t: ShardedTensor, shape: Shape, layout: Layout) -> Block:
 
     `shape` counts the positions in each dimension, and `layout` cuts them into contiguous blocks.
     """
+    t = resolved(t)
     with check_collective(t.group.context, "a sliding window") as agreement:
         move = _to_overlapping_boxes(t.layout, t.shape, layout, shape)
         block = blocks.empty_shard(move.target.local_shape(t.group.rank), t.dtype, t.device)
