@@ -127,7 +127,7 @@ def alltoall(context: CommContext, value: Any, axis: int, sizes: Sequence[int] |
     with check_collective(context, "alltoall") as second:
         received, widest = agreement.result[:, 0], int(agreement.result[:, 1].max())
         move = _counted(context.rank, block.shape, axis, rows[:, 0].tobytes(), received.tobytes(), widest)
-        joined = blocks.empty(
+        joined = blocks.empty_shard(
             _with(block.shape, axis, int(received.sum())), block.dtype, blocks.device_of(block)
         )
         second.then(prepare(context, move, block, joined, what="the data of alltoall").run)

@@ -4,7 +4,7 @@ Other packages use blocks.py, which treats the arrays of all devices alike. User
 (tensor.py, with interop.py and kernel_inputs.py), `Stream` (devices.py) and `Pool` (pools.py).
 Each module of `backends` implements `Backend` (interface.py) and `Memory` (memory.py) for one kind of device,
 and copies.py moves whole arrays between them. Host memory is copied by host.py and _strided.c, reused by
-recycling.py, and mapped by addresses.py.
+recycling.py, and mapped by addresses.py. pivoting.py and _pivoting.c partition a block for sorting.
 """
 
 from .devices import Stream, pool_of

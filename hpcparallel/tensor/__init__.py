@@ -1,7 +1,8 @@
 """ShardedTensor: making one, moving it, and computing on it.
 
 `sharded` has the class and its moves. The array operations in `ops` are declared in the `registry`, and are
-built from a few `primitives`. `halo` and `map_blocks` run stencils and users' own functions.
+built from a few `primitives`. `halo`, `map_blocks` and `apply` run stencils and users' own functions, and
+`migration` moves rows where the data says.
 """
 
 from ..comm.messaging.channel import carriers

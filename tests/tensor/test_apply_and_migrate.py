@@ -123,3 +123,11 @@ def test_a_running_product_survives_a_shard_that_overflows(rows):
         expected = whole.cumprod()
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(hp.distribute(whole, rows).cumprod().gather(), expected, rtol=1e-14)
+
+
+def test_extreme_values_of_a_long_vector_are_exact(world, rows):
+    whole = np.random.default_rng(1).standard_normal(300_000 * world.size).astype("f4")
+    t = hp.distribute(whole, rows)
+    assert_matches(np.sort(t), np.sort(whole))
+    assert_matches(np.quantile(t, [0.001, 0.3]), np.quantile(whole, [0.001, 0.3]))
+    assert_matches(np.median(t.reshape(100, -1), axis=0), np.median(whole.reshape(100, -1), axis=0))

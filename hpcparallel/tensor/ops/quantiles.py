@@ -21,6 +21,8 @@ from ..registry import operation
 from ..sharded import ShardedTensor
 from .missing import can_be_nan
 
+_TILE_BYTES = 512 << 10
+
 # The constants alpha and beta of Hyndman and Fan's continuous estimators.
 _PLOTTING_POSITIONS = {
     "interpolated_inverted_cdf": (0, 1),
@@ -89,6 +91,16 @@ def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: 
     kept, count = tuple(n for dim, n in enumerate(a.shape) if dim not in dims), math.prod(np.shape(q))
 
     def local(block: Any, dim: int) -> Any:
+        # NumPy copies its input, and walks each lane by its stride. Both are faster for a tile in the cache.
+        across = max(
+            (each for each in range(block.ndim) if each != dim), key=block.shape.__getitem__, default=dim
+        )
+        tiles = min(block.nbytes // _TILE_BYTES, block.shape[across] // 8) if across != dim else 1
+        return np.concatenate(
+            [of_tile(tile, dim) for tile in np.array_split(block, max(1, tiles), across)], across
+        )
+
+    def of_tile(block: Any, dim: int) -> Any:
         lanes = block.shape[:dim] + block.shape[dim + 1 :]
         # Without values, the functions that skip NaN forget the dimensions of q.
         found = np.broadcast_to(by_numpy(block, dim), np.shape(q) + lanes)

@@ -12,6 +12,7 @@ import numpy as np
 from ...comm import Group
 from ...device import blocks
 from ...device.blocks import Block
+from ...device.pivoting import sort_window
 from ...dtypes import Array
 from ...layout import Layout
 from ..sharded import ShardedTensor
@@ -92,14 +93,10 @@ def _partition(group: Group, block: Block, targets: Array, total: int) -> tuple[
 
 
 def _sort_windows(block: Block, windows: list[tuple[int, int]]) -> None:
-    """Put in each window the values that a sort would. NumPy partitions fastest at one place at a time."""
+    """Put in each window the values that a sort would. They are apart, and ascend."""
     if windows:
         start, stop = windows[middle := len(windows) // 2]
-        if start:
-            block.partition(start)
-        if stop < len(block):
-            block[start:].partition(stop - start)
-        block[start:stop].sort()
+        sort_window(block, start, stop)
         _sort_windows(block[:start], windows[:middle])
         _sort_windows(block[stop:], [(a - stop, b - stop) for a, b in windows[middle + 1 :]])
 
