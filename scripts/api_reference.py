@@ -50,7 +50,7 @@ The examples are shown on 2 ranks, after `import numpy as np` and `world = hp.wo
 OPERATIONS_HEADING = """# Operations
 
 Every elementwise ufunc and operator works on a ShardedTensor, and so do these functions. NumPy's other
-functions, and its options that are not shown here, raise `UnsupportedError`, but `out=` always takes a tensor.
+functions, and its options that are not shown here, raise `UnsupportedError`, but `out=` takes a tensor.
 [Tensors](tensors.md) says how results are laid out, and [NumPy code](numpy.md) what a rank holds.
 `scripts/api_reference.py` makes this page from the registry.
 

@@ -12,10 +12,21 @@ import numpy
 from .. import random
 from . import creation, grids
 from . import fft as fft
-from .creation import *  # noqa: F403
-from .grids import *  # noqa: F403
+from .adapting import outside_callbacks, with_first_as_tensor
 
-__all__ = sorted({*numpy.__all__, *creation.__all__, *grids.__all__, "fft", "random"})
+_TAKING_LISTS = """
+all amax amin any argmax argmin argsort average corrcoef cov cumsum diff max mean median min nanmax nanmean
+nanmedian nanmin nanstd nansum nanvar percentile prod ptp quantile ravel repeat reshape sort squeeze std sum
+take transpose unique var
+"""
+
+for _module in (creation, grids):
+    globals().update(
+        {name: outside_callbacks(getattr(_module, name), getattr(numpy, name)) for name in _module.__all__}
+    )
+globals().update({name: with_first_as_tensor(getattr(numpy, name)) for name in _TAKING_LISTS.split()})
+
+__all__ = list(numpy.__all__)
 
 # These let `import hpcparallel.numpy.linalg` work.
 sys.modules |= {f"{__name__}.random": random, f"{__name__}.linalg": numpy.linalg}

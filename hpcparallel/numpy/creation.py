@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from .. import tensor
 from ..comm import Group, as_group
-from ..errors import ArgumentError
+from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout
 from ..layout.layout import slabs
 from ..layout.shapes import as_shape
@@ -230,6 +230,10 @@ def logspace(
     **placing: Any,
 ) -> Any:
     """Return the powers of `base` whose exponents are evenly spaced."""
+    if np.ndim(base):
+        raise UnsupportedError(
+            "logspace takes one base.\nFor several, raise them to the powers of np.linspace."
+        )
     result = np.power(base, linspace(start, stop, num, endpoint, axis=axis, **placing))
     return result if dtype is None else result.astype(dtype, copy=False)
 

@@ -1,7 +1,7 @@
 """NumPy's coordinate grids, as tensors. Each call is collective."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,11 @@ from numpy.typing import DTypeLike
 
 from ..errors import UnsupportedError
 from ..layout.shapes import as_shape
-from ..tensor import ShardedTensor
-from ..tensor.lost_writes import unwatched
 from ..tensor.primitives.operands import whole_value
+from ..tensor.unpacking import unpackable
 from .creation import arange, array, asarray
 
 __all__ = ["c_", "fromfunction", "indices", "meshgrid", "mgrid", "ogrid", "r_"]
-
-
-class StackedGrids(ShardedTensor):
-    """Coordinate grids along a short first dimension, which is whole. So `x, y = grids` gathers nothing."""
-
-    def __iter__(self) -> Iterator[ShardedTensor]:  # type: ignore[override]
-        return (unwatched(self[at]) for at in range(len(self)))
 
 
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
@@ -31,10 +23,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = 
 
 def _grids(vectors: Sequence[Any], sparse: bool) -> Any:
     grids = np.meshgrid(*vectors, copy=sparse, sparse=sparse, indexing="ij")
-    if sparse:
-        return grids
-    t: Any = np.stack(grids)
-    return StackedGrids(t.local, t.shape, t.layout, t.group)
+    return grids if sparse else unpackable(np.stack(grids))
 
 
 def indices(dimensions: Any, dtype: DTypeLike = int, sparse: bool = False, **placing: Any) -> Any:

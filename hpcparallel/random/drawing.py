@@ -23,6 +23,7 @@ from ..tensor.primitives.operands import (
     as_array_operand,
     common_group_and_device,
     signatures_of,
+    whole_value,
 )
 from ..tensor.sharded import check_out
 from .distributions import Distribution
@@ -93,7 +94,11 @@ def _target(
     """Return the tensor to fill. For a scalar, that is a 0-d one that every rank has."""
     shapes = [each.shape for each in parameters]
     tensors = [each for each in parameters if isinstance(each, ShardedTensor)]
-    shape = as_shape(size) if size is not None else getattr(out, "shape", np.broadcast_shapes(*shapes))
+    shape = (
+        as_shape(whole_value(size))
+        if size is not None
+        else getattr(out, "shape", np.broadcast_shapes(*shapes))
+    )
     if np.broadcast_shapes(shape, *shapes) != shape:
         raise ArgumentError(f"The parameters of {call} have shapes {shapes}, which don't fit size {shape}.")
     if tensors and common_group_and_device(call, tensors)[0] is not group:

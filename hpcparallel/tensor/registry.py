@@ -6,9 +6,11 @@ A NumPy function that is not declared raises, so that nothing gathers silently.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -85,6 +87,8 @@ class Operation:
 
     def _call_checked(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         taken, out = self.signature.parameters, None
+        if len(arguments) > self._most_positional:
+            arguments, options = self._named_as_in_numpy(arguments, options)
         if options and "kwargs" not in taken:
             options = {
                 key: value
@@ -98,10 +102,57 @@ class Operation:
                 f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n"
                 + USE_APPLY_OR_GATHER
             )
-        is_for_numpy = out is not None and not list(tensors_in([*arguments, *options.values()]))
         with NumpyErrors(name):
-            result = (self.numpy_functions[0] if is_for_numpy else self.function)(*arguments, **options)
-        return result if out is None else _write_out(name, result, out)
+            return (
+                self.function(*arguments, **options)
+                if out is None
+                else self._into(out, name, arguments, options)
+            )
+
+    @functools.cached_property
+    def _most_positional(self) -> float:
+        kinds = [each.kind for each in self.signature.parameters.values()]
+        return (
+            math.inf
+            if inspect.Parameter.VAR_POSITIONAL in kinds
+            else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        )
+
+    def _named_as_in_numpy(
+        self, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Turn the arguments that only NumPy takes by position, such as `out`, into keywords."""
+        count = int(self._most_positional)
+        with contextlib.suppress(ValueError):  # Before NumPy 2.4, compiled functions have no signature.
+            names = list(inspect.signature(self.numpy_functions[0]).parameters)
+            named = dict(zip(names[count:], arguments[count:], strict=False))
+            if count + len(named) == len(arguments) and named.keys().isdisjoint(options):
+                return arguments[:count], named | options
+        return arguments, options
+
+    def _into(self, out: Any, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> ShardedTensor:
+        """Run a function that takes no `out`, and assign its result."""
+        if not isinstance(out, ShardedTensor):
+            raise UnsupportedError(
+                f"out= takes a ShardedTensor, not a {type(out).__name__}.\n{MAKE_IT_A_TENSOR}"
+            )
+        bound, tensors = (
+            self.signature.bind(*arguments, **options),
+            list(tensors_in([*arguments, *options.values()])),
+        )
+        # NumPy adds up in the dtype of `out`, so a wider one must not overflow.
+        is_wider = all(np.can_cast(t.dtype, out.dtype) for t in tensors)
+        if is_wider and "dtype" in self.signature.parameters and bound.arguments.get("dtype") is None:
+            bound.arguments["dtype"] = out.dtype
+        result = (self.function if tensors else self.numpy_functions[0])(*bound.args, **bound.kwargs)
+        if out.shape != result.shape:
+            raise ArgumentError(f"out= has shape {out.shape}, but the result of {name} has {result.shape}.")
+        if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+            raise UnsupportedError(
+                f"out= has dtype {out.dtype}, which can't take the {result.dtype} of {name}."
+            )
+        out[...] = result
+        return out
 
 
 OPERATIONS: list[Operation] = []
@@ -203,17 +254,6 @@ def _make_method(
 def _is_inert(key: str, value: Any) -> bool:
     """Return whether one of NumPy's options asks for nothing. Other libraries pass its defaults along."""
     return isinstance(value, str | bool | None) and value in _INERT_OPTIONS.get(key, ())
-
-
-def _write_out(name: str, result: Any, out: Any) -> ShardedTensor:
-    if not isinstance(out, ShardedTensor):
-        raise UnsupportedError(f"out= takes a ShardedTensor, not a {type(out).__name__}.\n{MAKE_IT_A_TENSOR}")
-    if out.shape != result.shape:
-        raise ArgumentError(f"out= has shape {out.shape}, but the result of {name} has {result.shape}.")
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise UnsupportedError(f"out= has dtype {out.dtype}, which can't take the {result.dtype} of {name}.")
-    out[...] = result
-    return out
 
 
 @functools.lru_cache(maxsize=1024)

@@ -32,11 +32,11 @@ from .methods import ArrayMethods
 # This must hold for any function. `t.map(fn)` would be wrong for one that looks beyond a shard.
 USE_APPLY_OR_GATHER = (
     "Use t.apply(fn, axes), with every dimension that the function works along, or t.gather() for the whole "
-    "as a NumPy array."
+    "as a NumPy array. Neither changes or stores t: for that, assign to it or use hp.save."
 )
 MAKE_IT_A_TENSOR = (
     "To assign into a NumPy array, or to index one by a tensor, make that array a tensor: with "
-    "hp.distribute(array, layout), or by `import hpcparallel.numpy as np`."
+    "hp.distribute(array, layout), or with np.asarray(array) after `import hpcparallel.numpy as np`."
 )
 
 _LARGEST_MOVE_KEPT = 256 << 10
@@ -303,6 +303,7 @@ class ShardedTensor(ArrayMethods):
         (3, 2)
         """
         context = self.group.context
+        shape = shape.tolist() if isinstance(shape, ShardedTensor) else shape
         if order == "F":
             backwards = as_shape((shape, *more) if more else shape, -1)[::-1]  # type: ignore[arg-type]
             result = self.T.reshape(backwards, max_buffer=max_buffer).T
@@ -387,13 +388,14 @@ class ShardedTensor(ArrayMethods):
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise UnsupportedError(
             "A ShardedTensor never turns into an array by itself, as the whole may not fit on one rank.\n"
-            f"Use t.gather() for the whole, or t.local for this rank's shard. {MAKE_IT_A_TENSOR}"
+            f"Use t.gather() for the whole, t.local for this rank's shard, or np.stack to join a list of "
+            f"tensors. {MAKE_IT_A_TENSOR}"
         )
 
     def __iter__(self) -> NoReturn:
         raise UnsupportedError(
             "A ShardedTensor can't be iterated over, which would gather it piece by piece.\n"
-            "Index it as t[i], or iterate over t.local or t.gather()."
+            "Index it as t[i], or iterate over np.unstack(t), or over t.gather() for the whole."
         )
 
     if not TYPE_CHECKING:  # A type checker would conclude that a tensor has every attribute.

@@ -73,6 +73,25 @@ def test_a_script_needs_one_changed_line():
     assert set(np.__all__) <= set(hpcparallel.numpy.__all__)
 
 
+@lines("""
+    np.apply_along_axis(lambda x: np.sum(np.asarray(x) * np.arange(4)) + np.r_[x, 1].max(), 1, a)
+    np.mean([a, a * a], axis=0)
+    np.take([5, 6, 7], a.astype(int) % 3)
+    np.transpose(a.reshape(np.array([2, 3, 4])), np.argsort(np.array([2, 0, 1])))
+""")
+def test_arrays_made_along_the_way_suit_their_use(line):
+    ours, numpys = (eval(line, {"np": m, "a": m.arange(24.0).reshape(6, 4)}) for m in (hpcparallel.numpy, np))
+    assert_matches(ours, numpys)
+
+
+def test_a_function_of_shards_never_mixes_the_ranks_data(t):
+    assert_matches(t.map(lambda block: hpcparallel.numpy.array(block) * 2), t.gather() * 2)
+    weights = hpcparallel.numpy.ones(2)
+    with pytest.raises(hp.UnsupportedError, match="beforehand"):
+        t.apply(lambda block: np.dot(block, weights), 1)
+    assert str(xp.sum(t)) == "15.0"
+
+
 def test_ranges_take_a_layout(world):
     layout = hp.Layout(world.mesh("x"), hp.Cyclic("x", block=2))
     made = hp.ones(9, layout), hp.arange(9, layout=layout), hp.linspace(0, 1, 9, layout=layout)

@@ -117,12 +117,26 @@ def test_repeated_indices_are_written_in_global_order(world, rows):
     assert_matches(t, whole)
 
 
-def test_a_running_product_survives_a_shard_that_overflows(rows):
+def test_a_running_total_survives_a_shard_that_overflows(rows):
     whole = np.array([1e-300] * 1 + [1] * 6 + [1e200, 1e200, 1e-100, 0, 1e300, 1e300, 5])
     with np.errstate(all="raise"):
         expected = whole.cumprod()
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(hp.distribute(whole, rows).cumprod().gather(), expected, rtol=1e-14)
+        whole = np.array([-3e38, 0, 0, 0, 0, 3e38, 3e38], "f4")
+        assert_matches(hp.distribute(whole, rows).cumsum(), whole.cumsum())
+
+
+def test_a_large_result_of_a_small_replicated_tensor_is_cut(world):
+    whole = np.arange(30.0)
+    t = hp.distribute(whole, hp.Layout(world.mesh("x")))
+    for call in (
+        lambda t: np.pad(t, 9000),
+        lambda t: np.insert(t, 0, np.ones(9000)),
+        lambda t: np.tile(t, 900),
+    ):
+        assert_matches(result := call(t), call(whole))
+        assert world.allreduce(result.local.size) == result.size
 
 
 def test_extreme_values_of_a_long_vector_are_exact(world, rows):

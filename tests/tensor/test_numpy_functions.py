@@ -18,6 +18,8 @@ REAL = ("u1", "i2", "i8", "f4", "f8")
     np.subtract.accumulate(a, axis), np.subtract.accumulate(v)
     np.cumsum(a.real.astype("m8[s]"), axis), np.maximum.accumulate(v.real.astype("M8[D]"))
     u = np.zeros_like(n); np.cumsum(N, axis, out=u); u
+    u = np.zeros_like(v, float); np.cumsum(np.full_like(v, 2**62, int), 0, None, u); u, \
+        np.std(n, 0, None, None, 1)
     np.diff(a, pick(0, 1, 2), axis), np.diff(a, axis=axis, prepend=0, append=B), np.ediff1d(a, a[:1])
     np.trapezoid(n, axis=axis, dx=0.5), np.trapezoid(n, N, axis=axis), np.trapezoid(v * 1, s)
     np.gradient(n, axis=axes, edge_order=pick(1, 2)), np.gradient(v + 0, 0.5)
@@ -57,6 +59,7 @@ def test_statistics(line, world, monkeypatch):
     np.percentile(v, [0, 10, 25, 50, 75, 100], method=pick("lower", "higher", "nearest", "midpoint"))
     np.quantile(v, [0, 0.1, 0.25, 0.5, 1], \
         method=pick("inverted_cdf", "averaged_inverted_cdf", "closest_observation"))
+    np.quantile(v, np.linspace(0, 1, 101)), tuple(np.percentile(s, [5, 95])), 1 in v
     np.quantile(v, [0, 0.3, 0.5, 1], \
         method=pick("interpolated_inverted_cdf", "hazen", "weibull", "median_unbiased"))
     x = np.union1d(s, [0, 1]); np.interp(n, x, x**2, pick(None, -1), pick(None, 7)), \

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...device import blocks
 from ...errors import ArgumentError, IndexingError, UnsupportedError, also_a
 from ..primitives.operands import NumpyErrors, whole_value
 from ..registry import When, operation
@@ -57,10 +58,22 @@ def _index(t: ShardedTensor) -> int:
     return operator.index(whole_value(t))
 
 
+@operation(method="__contains__")
+def _contains(t: ShardedTensor, value: Any) -> bool:
+    return bool((t == value).any())
+
+
+@operation(method="__str__", collective=When.NEVER)
+def _str(t: ShardedTensor) -> str:
+    # One rank may print alone, so only a value that needs no other rank is shown.
+    is_here = not t.ndim and t.is_member and not t.layout.partial
+    return str(blocks.on_host(t.local)) if is_here else repr(t)
+
+
 @operation(method="__format__", collective=When.IF_MOVING)
 def _format(t: ShardedTensor, spec: str) -> str:
     if not spec:
-        return repr(t)
+        return str(t)
     return format(_only_element(t, "single value to format", "Use t.gather() for the whole."), spec)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from ...errors import ArgumentError, UnsupportedError
 from ...layout.shapes import as_dimension, whole_number
-from ..lost_writes import unwatched
+from ..lost_writes import unwatched, watch_copy
 from ..primitives.operands import (
     Axis,
     TensorOrScalar,
@@ -106,7 +106,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     """Return the n-th differences."""
     dim = as_dimension(axis, np.ndim(a))
     if not whole_number(n, "The order of diff"):
-        return a.copy()
+        return watch_copy(a.copy(), a, "the differences of order 0 of")
     if prepend is not None or append is not None:
         a = np.concatenate([_slab(each, a, dim) for each in (prepend, a, append) if each is not None], dim)
     for _ in range(n):

@@ -143,9 +143,8 @@ _declare_by_numpy("iscomplex", "Return where the imaginary parts are not 0.")
 @operation(np.real_if_close)
 def real_if_close(a: ShardedTensor, tol: float = 100) -> ShardedTensor:
     """Return the real parts if all imaginary parts are close to 0."""
-    if a.dtype.kind != "c":
-        return a.copy()
-    return a.real if np.all(abs(a.imag) < (np.finfo(a.dtype).eps * tol if tol > 1 else tol)) else a.copy()
+    is_real = a.dtype.kind != "c" or np.all(abs(a.imag) < (np.finfo(a.dtype).eps * tol if tol > 1 else tol))
+    return a.real if is_real else watch_copy(a.copy(), a, "the result of real_if_close of")
 
 
 @operation(np.polyval)

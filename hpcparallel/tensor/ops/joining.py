@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...device import blocks
 from ...errors import ArgumentError, IndexingError
 from ...layout.propagation import cut_dims, resized
 from ...layout.shapes import as_dimension, whole_number
-from ..lost_writes import watch_copy
+from ..lost_writes import unwatched, watch_copy
 from ..primitives.lanes import whole_along
 from ..primitives.operands import (
     NumpyErrors,
@@ -24,6 +25,7 @@ from ..primitives.operands import (
     common_group_and_device,
     first_tensor,
     signatures_of,
+    spread_if_growing,
     whole_value,
 )
 from ..primitives.slices import allocate, flat_or_along, index_along, with_dims, write_slices
@@ -138,7 +140,7 @@ def block(arrays: Any) -> Any:
         return np.concatenate(parts, -1 - depths[0]), depths[0] + 1
 
     ndim = np.block(stand_ins(arrays)).ndim  # This also checks the nesting.
-    return joined(arrays)[0]
+    return unwatched(joined(arrays)[0])
 
 
 @operation(np.append)
@@ -167,6 +169,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     places = np.where(places < 0, places + length, places)
     places[np.argsort(places, kind="stable")] += np.arange(len(places))
     shape = (*t.shape[:dim], length + len(places), *t.shape[dim + 1 :])
+    t = spread_if_growing(t, math.prod(shape))
     result: Any = allocate(t, shape, resized(t.layout.resolved(), t.shape, shape), t.dtype)
     result[index_along(dim, places)] = values
     result[index_along(dim, _all_but(places, shape[dim], t))] = t

@@ -11,7 +11,7 @@ from ...errors import ArgumentError
 from ...layout.shapes import whole_number
 from ..lost_writes import watch_copy
 from ..primitives.lanes import apply_whole
-from ..primitives.operands import TensorOrScalar, as_dimensions
+from ..primitives.operands import TensorOrScalar, as_dimensions, spread_if_growing
 from ..primitives.replicated import on_device
 from ..ranges import positions
 from ..registry import When, operation
@@ -130,4 +130,6 @@ def vander(x: ShardedTensor, N: int | None = None, increasing: bool = False) -> 
     """Return the powers of a vector as columns."""
     count = len(x) if N is None else N
     np.vander(np.zeros((0,) * x.ndim), count)  # This checks the arguments.
-    return apply_whole("vander", lambda block: np.vander(block, count, increasing), (), x)
+    return apply_whole(
+        "vander", lambda block: np.vander(block, count, increasing), (), spread_if_growing(x, len(x) * count)
+    )

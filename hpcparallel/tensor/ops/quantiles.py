@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ..primitives.rows import as_rows
 from ..primitives.slices import with_extents
 from ..registry import operation
 from ..sharded import ShardedTensor
+from ..unpacking import unpackable
 from .missing import can_be_nan
 
 _TILE_BYTES = 512 << 10
@@ -90,16 +92,6 @@ def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: 
         agreement.update(q=str(np.asarray(q).tolist()), method=method, axes=dims, keepdims=bool(keepdims))
     kept, count = tuple(n for dim, n in enumerate(a.shape) if dim not in dims), math.prod(np.shape(q))
 
-    def local(block: Any, dim: int) -> Any:
-        # NumPy copies its input, and walks each lane by its stride. Both are faster for a tile in the cache.
-        across = max(
-            (each for each in range(block.ndim) if each != dim), key=block.shape.__getitem__, default=dim
-        )
-        tiles = min(block.nbytes // _TILE_BYTES, block.shape[across] // 8) if across != dim else 1
-        return np.concatenate(
-            [of_tile(tile, dim) for tile in np.array_split(block, max(1, tiles), across)], across
-        )
-
     def of_tile(block: Any, dim: int) -> Any:
         lanes = block.shape[:dim] + block.shape[dim + 1 :]
         # Without values, the functions that skip NaN forget the dimensions of q.
@@ -110,11 +102,23 @@ def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: 
         return as_tensor(_of_vector(name, lane, q, method, dtype), lane)
 
     lanes, dim = _as_lanes(a, dims)
-    result = unwatched(np.moveaxis(along_lanes(name, lanes, dim, local, distributed), dim, 0))
+    result = unwatched(
+        np.moveaxis(along_lanes(name, lanes, dim, functools.partial(_by_tiles, of_tile), distributed), dim, 0)
+    )
     shape = np.shape(q) + (
         tuple(1 if dim in dims else n for dim, n in enumerate(a.shape)) if keepdims else kept
     )
-    return scalar_if_0d(unwatched(result.reshape(shape) if np.ndim(q) > 1 else with_extents(result, shape)))
+    result = unwatched(result.reshape(shape) if np.ndim(q) > 1 else with_extents(result, shape))
+    return unpackable(result) if np.ndim(q) else scalar_if_0d(result)
+
+
+def _by_tiles(fn: Callable[[Any, int], Any], block: Any, dim: int) -> Any:
+    """Call `fn` on a few lanes at a time. NumPy copies them and walks their stride, faster in the cache."""
+    if block.ndim == 1:
+        return fn(block, dim)
+    across = max(set(range(block.ndim)) - {dim}, key=block.shape.__getitem__)
+    count = max(1, min(block.nbytes // _TILE_BYTES, block.shape[across] // 8))
+    return np.concatenate([fn(tile, dim) for tile in np.array_split(block, count, across)], across)
 
 
 def _as_lanes(t: Any, dims: tuple[int, ...]) -> tuple[Any, int]:
@@ -130,7 +134,9 @@ def _as_lanes(t: Any, dims: tuple[int, ...]) -> tuple[Any, int]:
 
 def _of_vector(name: str, t: Any, q: Any, method: str, dtype: np.dtype[Any]) -> Array:
     """Return the estimates for a cut vector, from the two values around each."""
-    fractions = np.ravel(0.5 if "median" in name else np.true_divide(q, 100) if "percentile" in name else q)
+    fractions = np.ravel(
+        0.5 if "median" in name else np.true_divide(q, 100) if "percentile" in name else q
+    ).astype(float)
     missing = int(np.isnan(t).sum()) if can_be_nan(t) or t.dtype.kind in "mM" else 0
     if missing == len(t) and name.startswith("nan"):
         warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=2)

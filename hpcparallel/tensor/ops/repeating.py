@@ -10,16 +10,16 @@ from numpy.lib import stride_tricks
 
 from ...device import blocks
 from ...errors import ArgumentError, UnsupportedError
-from ...layout import Blocks, Layout
+from ...layout import Blocks, Layout, Shape
 from ...layout.propagation import even_blocks
 from ...layout.shapes import as_dimension, as_shape
 from ..lost_writes import unwatched
-from ..primitives.operands import as_tensor, as_tensors, whole_value
+from ..primitives.operands import as_tensor, as_tensors, spread_if_growing, whole_value
 from ..primitives.replicated import on_device
 from ..primitives.slices import allocate, flat_or_along, index_along, lined_up, read_overlapping
 from ..ranges import positions
 from ..registry import operation
-from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor
+from ..sharded import USE_APPLY_OR_GATHER, ShardedTensor, in_layout
 
 
 @operation(np.repeat, method="repeat")
@@ -40,8 +40,16 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     return t[index_along(dim, sources)]
 
 
+def _in_blocks(t: ShardedTensor, shape: Shape) -> Layout:
+    """Return even blocks of `shape`, over the mesh axes that cut each dimension of `t`."""
+    if t.layout.boxes is not None:
+        return even_blocks(t.layout.mesh, shape, range(t.ndim))
+    return Layout(t.layout.mesh, *(cut and Blocks(cut.axes) for cut in t.layout.cuts))
+
+
 def _stretched(t: Any, dim: int, new: int, count: int) -> Any:
     """Repeat `t` along a `new` dimension, and merge that with its neighbour `dim`."""
+    t = in_layout(t, _in_blocks(t, t.shape))  # The reshape of a cyclic cut would list every repeat.
     wide = np.broadcast_to(np.expand_dims(t, new), (*t.shape[:new], count, *t.shape[new:]))
     return unwatched(wide.reshape(*t.shape[:dim], count * t.shape[dim], *t.shape[dim + 1 :]))
 
@@ -75,13 +83,15 @@ def pad(array: ShardedTensor, pad_width: Any, mode: Any = "constant", **kwargs: 
             as_dimension(axis, array.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()
         }
         pad_width = [named.get(dim, (0, 0)) for dim in range(array.ndim)]
-    np.pad(
-        np.zeros([min(n, 1) for n in array.shape], array.dtype), np.minimum(pad_width, 1), mode, **options
-    )  # This checks the arguments.
+    tiny = np.zeros([min(n, 1) for n in array.shape], array.dtype)
+    np.pad(tiny, np.minimum(pad_width, 1), mode, **options)  # This checks the arguments.
     odd = options.pop("reflect_type", "even") == "odd"
     settings = np.broadcast_to(np.array(next(iter(options.values()), None), object), (array.ndim, 2))
-    result: Any = array
-    for dim, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
+    pairs = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    result = spread_if_growing(
+        array, math.prod(n + sum(pair) for n, pair in zip(array.shape, pairs, strict=True))
+    )
+    for dim, widths in enumerate(pairs):
         sides = [_margin(result, dim, side, widths[side], mode, settings[dim, side], odd) for side in (0, 1)]
         if any(widths):
             result = np.concatenate([sides[0], result, sides[1]], dim, dtype=array.dtype, casting="unsafe")
@@ -92,17 +102,13 @@ def _margin(t: Any, dim: int, side: int, width: int, mode: str, setting: Any, od
     """Return the values that come before dimension `dim`, or after it if `side` is 1."""
     length, shape = t.shape[dim], (*t.shape[:dim], width, *t.shape[dim + 1 :])
     if mode in ("constant", "empty") or not math.prod(shape):
-        value = (
-            np.zeros((), t.dtype)
-            if setting is None or mode != "constant"
-            else np.array(setting).astype(t.dtype)
-        )
-        return np.broadcast_to(value, shape)
+        value = np.array(0 if setting is None or mode != "constant" else setting)
+        return np.broadcast_to(value.astype(t.dtype), shape)
 
     def outermost(count: int) -> Any:
         return t[index_along(dim, slice(-count, None) if side else slice(count))]
 
-    beyond = np.arange(length, length + width) if side else np.arange(-width, 0)
+    beyond = positions(width, t) + (length if side else -width)
     if mode == "edge" or (length == 1 and mode in ("reflect", "symmetric")):
         return np.broadcast_to(outermost(1), shape)
     if mode == "wrap":
@@ -135,10 +141,7 @@ def sliding_window_view(
         raise UnsupportedError("The windows of a ShardedTensor are a copy, so they can't be writeable.")
     shape = stride_tricks.sliding_window_view(np.broadcast_to(False, x.shape), window_shape, axis).shape
     places = shape[: x.ndim]
-    if x.layout.boxes is None:
-        layout = Layout(x.layout.mesh, *(cut and Blocks(cut.axes) for cut in x.layout.cuts))
-    else:
-        layout = even_blocks(x.layout.mesh, places, range(x.ndim))
+    layout = _in_blocks(x, places)
     covered, held = read_overlapping(x, places, layout), layout.local_shape(shape, x.group.rank)
     if not math.prod(held):
         return ShardedTensor(

@@ -104,6 +104,7 @@ def _put_flat(t: Any, index: Any, values: Any) -> None:
 
 def _cycled(values: Any, count: int, like: Any) -> Any:
     """Return `count` values, by repeating or shortening the flattened `values`."""
+    values = values if hasattr(values, "dtype") else np.array(values, like.dtype)
     flat = np.ravel(as_tensor(values, _target(like)))
     if count and not flat.size:
         raise ArgumentError("There are places to fill, but no values.")
@@ -128,13 +129,8 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
 def putmask(a: Any, mask: Any, values: Any) -> None:
     """Assign the values of the same positions where a mask is true."""
     if np.size(values) and a.size:
-        values = _cycled(values, a.size, a)
-        copyto(
-            a,
-            values.reshape(a.shape if values.size > 1 else ()),
-            "unsafe",
-            np.reshape(as_tensor(mask, a).astype(bool), a.shape),
-        )
+        values, mask = _cycled(values, a.size, a), as_tensor(mask, a).astype(bool).reshape(a.shape)
+        copyto(a, values.reshape(a.shape if values.size > 1 else ()), "same_kind", mask)
 
 
 @operation(np.copyto, collective=When.IF_MOVING)

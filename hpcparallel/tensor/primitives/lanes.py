@@ -16,7 +16,7 @@ from ...errors import ArgumentError, MismatchError
 from ...layout import Layout, Shape
 from ...layout.propagation import Origins, also_cut_by, axes_of, cut_dims, even_blocks, propagate_layout
 from ..sharded import ShardedTensor, in_layout
-from .callbacks import holder_of_first_element
+from .callbacks import holder_of_first_element, without_collectives
 from .operands import NumpyErrors, is_small, signatures_of
 from .replicated import on_device
 
@@ -65,7 +65,7 @@ def apply_whole(
     has_lanes = all(t.shape[dim] for dim in kept)
     is_working = t.is_member and (not has_lanes or all(t.local.shape[dim] for dim in kept))
     results, own = [], None
-    with propagate_errors(context, call):
+    with propagate_errors(context, call), without_collectives(context, call):
         if is_working:
             returned = fn(*inputs)
             is_tuple = isinstance(returned, tuple)

@@ -115,6 +115,11 @@ def spread(t: ShardedTensor) -> ShardedTensor:
     return t.redistribute(even_blocks(t.layout.mesh, t.shape, range(t.ndim)))
 
 
+def spread_if_growing(t: ShardedTensor, size: int) -> Any:
+    """Return `t`, cut if a large result of `size` elements would otherwise be whole on every rank."""
+    return spread(t) if size > 2 * t.size and size * t.itemsize > SMALL_BYTES else t
+
+
 def whole_value(value: Any) -> Any:
     """Return an argument that NumPy needs whole, such as bin edges or a shape, with any tensor gathered.
 
@@ -174,6 +179,7 @@ def as_dimensions(axis: Any, ndim: int) -> tuple[int, ...]:
     """Return the dimensions that an `axis` argument names, in its order. None names all of them."""
     if axis is None:
         return tuple(range(ndim))
+    axis = axis.tolist() if isinstance(axis, ShardedTensor) else axis
     dims = tuple(as_dimension(each, ndim) for each in (axis if is_list(axis) else (axis,)))
     if len(set(dims)) < len(dims):
         raise ArgumentError(f"Axes {axis} name a dimension twice. Name each once.")

@@ -20,6 +20,7 @@ from .rows import as_rows, row_borders, row_layout, sums_before
 
 # A round of the selection takes this many samples from each rank. It narrows the search about 32-fold.
 _SAMPLES = 64
+_MOST_SELECTED = 64  # For more values, a sort is faster.
 
 
 def sort_vector(t: ShardedTensor) -> ShardedTensor:
@@ -46,8 +47,11 @@ def argsort_vector(t: ShardedTensor) -> ShardedTensor:
 
 
 def order_statistics(t: ShardedTensor, places: Array) -> Array:
-    """Return `np.sort(t)[places]` of a vector, on every rank. Collective. Only samples travel."""
+    """Return `np.sort(t)[places]` of a vector, on every rank. Collective."""
     targets, inverse = np.unique(places, return_inverse=True)
+    if len(targets) > _MOST_SELECTED:
+        result: Array = sort_vector(t)[places].gather()
+        return result
     return _partition(t.group, _own_copy(t), targets, len(t))[1][inverse].reshape(places.shape)
 
 

@@ -79,9 +79,7 @@ def _carry(call: str, ufunc: np.ufunc, scanned: ShardedTensor, dim: int) -> bool
     totals: Any = ShardedTensor(
         scanned.local[index_along(dim, slice(-1, None))], shape, layout, scanned.group
     )
-    # A shard's own product can overflow or vanish where the running product does neither.
-    is_float_product = ufunc is np.multiply and totals.dtype.kind in "fc"
-    if is_float_product and not np.all(np.isfinite(totals) & (abs(totals) >= np.finfo(totals.dtype).tiny)):
+    if _has_left_the_range(ufunc, totals):
         return False
     dtype = None if totals.dtype.kind in "mM" else totals.dtype
 
@@ -92,6 +90,15 @@ def _carry(call: str, ufunc: np.ufunc, scanned: ShardedTensor, dim: int) -> bool
     if _own_start(scanned, dim):
         ufunc(carries.local, scanned.local, out=scanned.local)
     return True
+
+
+def _has_left_the_range(ufunc: np.ufunc, totals: Any) -> bool:
+    """Return whether a shard's own total may have overflowed or vanished, where the running one need not."""
+    if totals.dtype.kind not in "fc" or ufunc not in (np.add, np.multiply):
+        return False
+    if ufunc is np.add:
+        return bool(np.isinf(totals).any())
+    return not np.all(np.isfinite(totals) & (abs(totals) >= np.finfo(totals.dtype).tiny))
 
 
 def _scan_in_turn(call: str, ufunc: np.ufunc, t: ShardedTensor, dim: int, result: ShardedTensor) -> None:

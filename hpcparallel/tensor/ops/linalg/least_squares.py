@@ -23,6 +23,7 @@ from ...primitives.rows import as_rows
 from ...primitives.stacks import float_dtype, matrix_shape, on_stack
 from ...registry import NO_VALUE, operation
 from ...sharded import ShardedTensor, in_layout
+from ...unpacking import unpackable
 from .tall import svd, svdvals
 
 
@@ -131,7 +132,7 @@ def polyfit(
     scale = whole_value(np.sqrt((powers * powers).sum(0)))
     powers /= scale
     scaled, residuals, rank, s = lstsq(powers, y, rcond)
-    coefficients = scaled / scale[column]
+    coefficients = unpackable(scaled / scale[column])
     if full:
         return coefficients, residuals, rank, s, rcond
     if rank != order:
