@@ -7,6 +7,7 @@ Every rank uses one thread. The data is float64, cut by rows.
 """
 
 import sys
+import tracemalloc
 
 import numpy as np
 import scipy.linalg  # noqa: F401 (its BLAS must be loaded before the threads are limited)
@@ -45,7 +46,12 @@ def memory(world, targets, name, work, shape, bound):
     t = hp.random.default_rng(0).random(shape)
     for kind, values in (("", t), (", 90% ties", np.where(t < 0.9, 0.75, t))):
         work(values[: len(t) // 16])  # The first call loads libraries, and sets up MPI's buffers.
-        shards = extra_peak_mib(world.comm, lambda values=values: work(values)) * MIB * world.size / t.nbytes
+        # Resident memory misses what malloc reuses, and tracemalloc what libraries allocate.
+        tracemalloc.start()
+        resident = extra_peak_mib(world.comm, lambda values=values: work(values)) * MIB
+        traced = max(world.comm.allgather(tracemalloc.get_traced_memory()[1]))
+        tracemalloc.stop()
+        shards = max(resident, traced) * world.size / t.nbytes
         targets.at_most(f"{name}{kind}, shards beside the input", shards, 6)
 
 

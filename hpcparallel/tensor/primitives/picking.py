@@ -31,6 +31,7 @@ from .rows import as_rows, balanced, counted_layout, from_rows, own_rows, writin
 from .slices import allocate, fitted_shape, with_extents
 
 _WHOLE = slice(None)
+_TILE = 1 << 15
 
 
 class _ArrayIndex(NamedTuple):
@@ -75,7 +76,7 @@ def read_picked(t: ShardedTensor, index: Any) -> Any:
     entries = _agreed_entries("indexing", t, index)
     if (mask := _leading_mask(t, entries)) is not None:
         rows = as_rows(t, mask.ndim)
-        kept = own_rows(rows).compress(_own_mask(mask, rows), 0)
+        kept = _compressed(own_rows(rows), _own_mask(mask, rows))
         return balanced(from_rows(kept, t.group, rows.layout.mesh))
     picked = _parse(entries, t.shape)
     part = resolved(_sliced(t, picked))
@@ -190,6 +191,18 @@ def _own_mask(mask: Operand, rows: ShardedTensor) -> Block:
     if cut_dims(mask.layout, mask.shape) or mask.ndim == 1:
         return in_layout(mask if mask.ndim == 1 else as_rows(mask, mask.ndim), rows.layout).local
     return mask.reshape(-1, layout=rows.layout).local
+
+
+def _compressed(rows: Block, mask: Block) -> Block:
+    """Return `rows[mask]`. NumPy first lists the places, so it gets a tile at a time that fits the cache."""
+    if not isinstance(rows, np.ndarray) or not rows.size:
+        return rows[mask]
+    kept, filled = blocks.empty_shard((int(np.count_nonzero(mask)), *rows.shape[1:]), rows.dtype, "cpu"), 0
+    for start in range(0, len(rows), step := max(1, _TILE * len(rows) // rows.size)):
+        tile = rows[start : start + step].compress(mask[start : start + step], 0)
+        kept[filled : filled + len(tile)] = tile
+        filled += len(tile)
+    return kept
 
 
 def _write_masked(t: ShardedTensor, mask: Operand, value: Operand) -> None:

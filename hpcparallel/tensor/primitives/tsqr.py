@@ -31,10 +31,15 @@ _Product = Callable[[Array, Array], None]
 """Writes Q times its first argument into its second."""
 
 
-def _factor_block(block: Array, dtype: DType) -> tuple[Array, _Product]:
+def _factor_block(block: Array, dtype: DType, room: Array | None = None) -> tuple[Array, _Product]:
+    """Factor a copy of `block`, which lies at the start of the vector `room` if that is given."""
+    copy = (np.empty(block.size, dtype) if room is None else room[: block.size]).reshape(
+        block.shape, order="F"
+    )
+    copy[...] = block
     geqrt = importlib.import_module("scipy.linalg.lapack").get_lapack_funcs("geqrt", dtype=dtype)
     k = min(block.shape)
-    packed, t, _ = geqrt(k, np.array(block, dtype, order="F"), overwrite_a=True)
+    packed, t, _ = geqrt(k, copy, overwrite_a=True)
     r, v = np.triu(packed[:k]), packed[:, :k]
 
     def multiply(c: Array, out: Array) -> None:
@@ -56,8 +61,11 @@ def _factor(rows: Array, dtype: DType, keeps_q: bool) -> tuple[Array, _Product]:
         return _factor_block(rows, dtype)
     starts, products = range(0, len(rows), height), []
     stacked = np.empty(((len(starts) - 1) * n + min(n, len(rows) - starts[-1]), n), dtype)
+    # One large allocation gets huge pages, and can be recycled.
+    room = blocks.empty_shard((rows.size if keeps_q else height * n,), dtype, "cpu")
     for at, start in enumerate(starts):
-        stacked[at * n : (at + 1) * n], product = _factor_block(rows[start : start + height], dtype)
+        block, offset = rows[start : start + height], start * n * keeps_q
+        stacked[at * n : (at + 1) * n], product = _factor_block(block, dtype, room[offset:])
         products += [product] * keeps_q
     (r, above), count = _factor(stacked, dtype, keeps_q), len(stacked)
 
@@ -123,7 +131,7 @@ class TallQR:
             head = out[:n].astype(dtype) if extra else head
             part = self._moved(out[extra:], level.received, level.sent)
         with propagate_errors(group.context, self._call):
-            own = np.empty(self._layout.local_shape((m, n), group.rank), dtype)
+            own = blocks.empty_shard(self._layout.local_shape((m, n), group.rank), dtype, "cpu")
             self._multiply(part, own[self._in_head :])
             q = ShardedTensor(on_device(own, self._device), (m, n), self._layout, group)
         q[:n] = self._on_root(on_device(head, self._device))
