@@ -109,7 +109,7 @@ def test_skewed_data_gives_balanced_results_in_a_few_shards(world, rows, kind, m
 
 
 def test_repeated_indices_are_written_in_global_order(world, rows):
-    places = np.random.default_rng(0).integers(0, 3, 50 * world.size)  # They reach one rank, in rounds.
+    places = np.random.default_rng(0).integers(0, 3, 5000 * world.size)  # They reach one rank, in rounds.
     t, whole = hp.zeros(1000, rows), np.zeros(1000)
     t[hp.distribute(places, rows)], whole[places] = hp.arange(len(places)), np.arange(len(places))
     np.add.at(t, hp.distribute(places + 3, rows), 1)

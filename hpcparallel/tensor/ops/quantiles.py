@@ -156,7 +156,9 @@ def _of_vector(name: str, t: Any, q: Any, method: str, dtype: np.dtype[Any]) -> 
     pairs = order_statistics(t, np.stack([below, above], 1))
     if "median" in name:
         return np.array([np.median(pairs[0, : 2 - count % 2])], dtype)
-    return np.array(pairs[:, 0] if is_exact else list(map(np.quantile, pairs, places - below)), dtype)
+    if is_exact:
+        return pairs[:, 0].astype(dtype)
+    return np.concatenate(list(map(np.quantile, pairs, (places - below)[:, None]))).astype(dtype)
 
 
 def _places(method: str, count: int, fractions: Array) -> Any:

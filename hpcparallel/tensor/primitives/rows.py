@@ -19,6 +19,7 @@ from ...dtypes import Array
 from ...layout import Blocks, Layout, Mesh
 from ...layout.mesh import line_of
 from ..sharded import ShardedTensor, in_layout, resolved
+from . import operands
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,12 +118,13 @@ class Routing:
         """Call `receive` with the rows of each of `columns` that arrive. Collective.
 
         What it returns goes back to the senders' `replies`. The rows travel in rounds, so that a rank that
-        is much in demand never gets more at once than twice what the busiest sends.
+        is much in demand gets less at once than the busiest sends in all.
         """
         group, sent = self.group, self._counts
         received = group.alltoall(sent)
         most_received, most_sent = group.allreduce(np.array([received.sum(), sent.sum()]), op="max").tolist()
-        limit = max(1, 2 * most_sent)
+        width = sum(x.itemsize * math.prod(x.shape[1:]) for x in (*columns, replies) if x is not None)
+        limit = 1 + max(most_sent * 2 // 3, operands.SMALL_BYTES // width)  # Even traffic takes two rounds.
         ahead = sums_before(group, sent) if most_received > limit else np.zeros_like(sent)
         for start in range(0, most_received, limit):
             first, last = (np.clip(end - ahead, 0, sent) for end in (start, start + limit))
