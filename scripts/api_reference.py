@@ -42,7 +42,8 @@ CONSTANTS = {
 REFERENCE_HEADING = """# API reference
 
 `import hpcparallel as hp`. A collective call is made by every rank of its group. What this manual doesn't
-name is internal, and may change. [Operations](operations.md) lists the NumPy functions that take a tensor.
+name is internal, and may change. [Operations](operations.md) lists the NumPy functions that take a tensor,
+and [NumPy code](numpy.md) describes `hpcparallel.numpy` and `hp.array_api`.
 
 The examples are shown on 2 ranks, after `import numpy as np` and `world = hp.world()`.
 `scripts/api_reference.py` makes this page from the docstrings.
