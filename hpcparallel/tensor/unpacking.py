@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..layout.propagation import cut_dims
 from .sharded import ShardedTensor
 
 
@@ -15,5 +16,5 @@ class UnpackableTensor(ShardedTensor):
 
 def unpackable(t: Any) -> Any:
     """Return a new result as an `UnpackableTensor`, unless its first dimension is cut."""
-    is_whole = t.ndim and t.layout.boxes is None and t.layout.cut(0) is None
+    is_whole = t.ndim and 0 not in cut_dims(t.layout, t.shape)
     return UnpackableTensor(t.local, t.shape, t.layout, t.group) if is_whole else t
