@@ -92,4 +92,4 @@ def test_a_long_run_leaks_nothing(world, steps):
     run(steps)
     memory_after, files_after = resources()
     assert memory_after < memory + 4
-    assert files_after == files
+    assert files_after <= files  # What earlier tests left may be closed meanwhile.
