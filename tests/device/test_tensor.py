@@ -123,6 +123,7 @@ def test_other_images_are_refused(shape, options, message):
 
 @pytest.mark.parametrize("ending", ["release", "with", "del", "cycle"])
 def test_all_that_it_owns_goes_with_it(device, pool, ending):
+    gc.collect()  # Earlier tests' garbage may hold some of the pool.
     before, destroyed = pool.in_use, []
     tensor = DeviceTensor.empty((3, 5), "f4", device)
     assert tensor.add_workspace(1000).nbytes == tensor.workspace.nbytes == 1000
