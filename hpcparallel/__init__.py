@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from . import array_api
     from . import numpy as numpy  # not in __all__, where it would hide NumPy
     from . import random as random  # not in __all__, where it would hide Python's own
+    from .fusion import fuse
     from .layout import mindspore
     from .pipeline import DROP, Pipeline, State
     from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
@@ -59,6 +60,7 @@ __version__ = "0.1.0"
 
 # Thousands of ranks import from one shared file system at once, so the heavy parts load on first use.
 _HOMES = {
+    "fusion": ["fuse"],
     "storage": ["create", "info", "load", "save"],
     "storage.resharding": ["reshard"],
     "split": ["SplitModel"],
@@ -112,6 +114,7 @@ __all__ = [
     "from_local",
     "fromfunction",
     "full",
+    "fuse",
     "group",
     "info",
     "linspace",

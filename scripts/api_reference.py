@@ -26,6 +26,7 @@ SECTIONS = {
     "ShardedTensor HaloTensor fft",
     "Random numbers": "random random:Generator",
     "Prepared moves": "Redistribution",
+    "Fused functions": "fuse fusion:FusedFunction",
     "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile "
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
     "storage.resharding.converting:TensorSummary",

@@ -97,6 +97,7 @@ CALLS = {
     "reshape": on_tensor(lambda t: t.reshape(t.shape[::-1])),
     "gather": on_tensor(lambda t: t.gather(), np.copy),
     "slice": on_tensor(lambda t: t[1:]),
+    "fuse": on_tensor(hp.fuse(lambda t: t[1:] - t[:-1])),
     "element": on_tensor(lambda t: t[2, 3]),
     "assignment": on_tensor(assigned),
     "roll": on_tensor(lambda t: np.roll(t, 2, 0)),

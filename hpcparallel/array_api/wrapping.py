@@ -35,7 +35,7 @@ def _as_result(value: Any, lead: ShardedTensor | None) -> Any:
         return getattr(type(value), "_make", type(value))(_as_result(each, lead) for each in value)
     if not isinstance(value, np.ndarray | np.generic):
         return value
-    group, device = (world(), "cpu") if lead is None else (lead.group, lead.device)
+    group, device = (world(), "cpu") if lead is None else (lead._group, lead.device)
     if value.ndim:
         return asarray(value, group=group, device=device)
     return ShardedTensor(on_device(np.array(value), device), (), Layout(line_of(range(group.size))), group)

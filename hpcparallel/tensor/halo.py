@@ -59,12 +59,13 @@ class HaloTensor(ShardedTensor):
     @property
     def padded(self) -> Block:
         """This rank's shard with its ghost cells, not a copy."""
+        self._touch()
         return self._padded
 
     @padded.setter
     def padded(self, values: Any) -> None:
         if values is not self._padded:  # `h.padded += 1` has already done its work
-            self._padded[...] = values
+            self.padded[...] = values
 
     def update_halo(self, *, wait: bool = True) -> Sending:
         """Fill the ghost cells again, corners included.
@@ -108,6 +109,7 @@ class HaloTensor(ShardedTensor):
             raise UnsupportedError(
                 f"Ghost cells of dtype {self.dtype} can't be added up. Use a numeric dtype."
             )
+        self._touch()
         self._ready(self._summing).run()
 
     def _ready(self, move: PreparedMove) -> PreparedMove:

@@ -171,6 +171,7 @@ class Redistribution:
         if self._task:
             raise ArgumentError("This Redistribution is in flight. Call wait() before you run it again.")
         self._move.context.require_usable()
+        self._out._touch()
         return self._move
 
 

@@ -104,6 +104,8 @@ class ShardedTensor(ArrayMethods):
     _remedies = _REMEDIES
     _watch: WriteWatch | None = None
     _last_small_move: _SmallMove | None = None
+    _before_use: Callable[[], None] | None = None
+    """Called before the shard may be written, by whoever has removed the cached `_block` to hear of that."""
 
     def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
         own = self.__dict__
@@ -124,9 +126,22 @@ class ShardedTensor(ArrayMethods):
 
     @functools.cached_property
     def _block(self) -> Block:
-        """The shard. This runs only after `note_write` has removed the cached value, and notes a read."""
+        """The shard. This runs only after the cached value was removed, as `note_write` does."""
+        shard = self._shard
         note_read(self)
-        return self._shard
+        if self._before_use:
+            self._before_use()
+        return shard
+
+    @functools.cached_property
+    def _group(self) -> Group:
+        """The same as `group`, but asking for it doesn't compute a value that `fuse` has deferred."""
+        return self.group
+
+    def _touch(self) -> None:
+        """Announce a write to the shard through a reference that was taken earlier."""
+        if self._before_use:
+            self._before_use()
 
     @property
     def local(self) -> Block:

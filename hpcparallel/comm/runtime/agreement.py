@@ -121,6 +121,25 @@ def agree(context: CommContext, call: Fingerprint, action: Callable[[], Any] | N
         raise
 
 
+def agree_on_detail(
+    context: CommContext, call: Fingerprint, detail: int, action: Callable[[], Any] | None = None
+) -> bool:
+    """Vote, and return whether all ranks also have the same `detail`. Only then run `action`. Collective.
+
+    `detail` has up to 62 bits. Unlike a difference in the calls, one in it is no error.
+    """
+    if context.refusal or context.limits_threads:
+        context.require_usable()
+    try:
+        is_alike = context.size == 1 or _vote(context, call, detail=detail)
+        if is_alike and action:
+            action()
+        return is_alike
+    except BaseException as error:
+        context.abandon(error, call[1])
+        raise
+
+
 def share_failure(
     context: CommContext, call: str, error: BaseException, votes: bool, patience: float | None = None
 ) -> None:
@@ -152,14 +171,18 @@ def leave(context: CommContext) -> tuple[MPI.Request, array.array[int]]:
     """Join the next vote as a rank that has ended. Once all ranks have ended, the result starts with 0."""
     if board := context.node.board:
         board.vote.arrive(_DISSENT)
-    votes = array.array("q", (0, 0, 0, context.rank + 1))
+    votes = array.array("q", (0, 0, 0, context.rank + 1, 0, 0))
     return context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX), votes
 
 
 def _vote(
-    context: CommContext, call: Fingerprint, error: BaseException | None = None, timeout: float | None = None
-) -> None:
-    """Vote, and raise on every rank unless all agree.
+    context: CommContext,
+    call: Fingerprint,
+    error: BaseException | None = None,
+    timeout: float | None = None,
+    detail: int = 0,
+) -> bool:
+    """Vote, and raise on every rank unless all agree. Return whether their details are equal too.
 
     One small reduction tells every rank whether all make the same call, and whether one has failed or left.
 
@@ -168,14 +191,15 @@ def _vote(
     number, what = call
     if board := context.node.board:
         vote = board.vote
-        if not vote.arrive(number) or observers:
+        if not vote.arrive(number ^ detail << 1) or observers:
             wait_until(context, vote.test, what, idle=True, timeout=timeout)
         if vote.is_unanimous and not error:
-            return
-    votes = array.array("q", (number, ~number, context.size - context.rank if error else 0, 0))
+            return True
+    failed = context.size - context.rank if error else 0
+    votes = array.array("q", (number, ~number, failed, 0, detail, ~detail))
     request = context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX)
     complete(context, request, what, votes, idle=True, timeout=timeout)
-    highest, lowest, failed, left = votes
+    highest, lowest, failed, left, most, least = votes
     if left:
         gone = RankLeftError(
             f"rank {left - 1} has finished and left the job, "
@@ -187,6 +211,7 @@ def _vote(
         _raise_failure(context, context.size - failed, error)
     if highest != ~lowest:
         _raise_mismatch(context, what.removeprefix(_WAITING_FOR))
+    return most == ~least
 
 
 def _raise_failure(context: CommContext, rank: int, own: BaseException | None) -> NoReturn:

@@ -4,15 +4,13 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-_MAX_ENTRIES = 256
-
 
 class WeightedCache:
     """A cache that drops the least recently used values once there are too many, or they weigh too much."""
 
-    def __init__(self, most_weight: int) -> None:
+    def __init__(self, most_weight: int, most_entries: int = 256) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._room = most_weight
+        self._room, self._most_entries = most_weight, most_entries
 
     def get(self, key: Hashable) -> Any:
         """Return the value for `key`, or None."""
@@ -24,7 +22,7 @@ class WeightedCache:
     def add(self, key: Hashable, value: Any, weight: int) -> None:
         self._entries[key] = value, weight
         self._room -= weight
-        while len(self._entries) > _MAX_ENTRIES or (self._room < 0 and len(self._entries) > 1):
+        while len(self._entries) > self._most_entries or (self._room < 0 and len(self._entries) > 1):
             self._room += self._entries.popitem(last=False)[1][1]
 
     def clear(self) -> None:

@@ -50,6 +50,7 @@ class CommContext:
         self.refusal: Callable[[], Exception] | None = None
         self.tags = Tags()
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
+        self.fused = WeightedCache((1 << 18) + 64 * self.size, 1024)
         self.kept_moves: dict[Hashable, Any] = {}  # unlike `prepared`, this has the same keys on all ranks
         self.subcomms: dict[SubMeshes, MPI.Intracomm] = {}
         self.leased_comms: list[tuple[weakref.ref[Lease], MPI.Intracomm]] = []
@@ -136,8 +137,10 @@ class CommContext:
         leased = [comm for _, comm in self.leased_comms]
         for comm in (*self.subcomms.values(), *leased, self.p2p_comm, self.comm):
             comm.free()
-        for held in (self.subcomms, self.leased_comms, self.prepared, self.kept_moves, self.at_close):
+        for held in (self.subcomms, self.leased_comms, self.kept_moves, self.at_close):
             held.clear()
+        self.prepared.clear()
+        self.fused.clear()
 
 
 def describe_loss(count: int) -> str:

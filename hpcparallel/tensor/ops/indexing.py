@@ -30,7 +30,7 @@ from ..registry import operation
 from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor, resolved
 
 
-class _BasicIndex(NamedTuple):
+class BasicIndex(NamedTuple):
     picks: Picks
     origins: Origins
     """Where each dimension of the result comes from. An integer drops one, and None adds one."""
@@ -39,6 +39,17 @@ class _BasicIndex(NamedTuple):
     @property
     def shape(self) -> Shape:
         return tuple(1 if dim is None else len(self.picks[dim]) for dim in self.origins)
+
+    def entries(self) -> tuple[Any, ...]:
+        """Return an index that selects the same, if no step is negative."""
+        entries: list[Any] = [
+            slice(pick.start, pick.stop, pick.step) if dim in self.origins else pick.start
+            for dim, pick in enumerate(self.picks)
+        ]
+        for at in (at for at, dim in enumerate(self.origins) if dim is None):
+            kept = [place for place, entry in enumerate(entries) if type(entry) is not int]
+            entries.insert(kept[at - 1] + 1 if at else 0, None)
+        return tuple(entries)
 
 
 @operation(method="__getitem__")
@@ -57,7 +68,7 @@ def get_item(t: ShardedTensor, index: Any) -> TensorOrScalar:
             return picked
     with check_collective(t.group.context, "indexing") as agreement:
         blocks.namespace(t.device)
-        selection = _select(index, t.shape)
+        selection = select(index, t.shape)
         agreement.update(tensor=signatures_of([t]), selection=selection)
     with guard_collective(t.group.context, "indexing"):
         summed, picks = resolved(t), selection.picks
@@ -89,7 +100,7 @@ def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
         return
     with check_collective(t.group.context, "assignment") as agreement:
         blocks.namespace(t.device)
-        selection = _select(index, t.shape)
+        selection = select(index, t.shape)
         value = _assignable(value, t)
         shape = fitted_shape(value.shape, selection.shape)
         operands = [t, value] if isinstance(value, ShardedTensor) else [t]
@@ -108,7 +119,7 @@ def set_item(t: ShardedTensor, index: Any, value: Any) -> None:
     note_write(t)
 
 
-def _select(index: Any, shape: Shape) -> _BasicIndex:
+def select(index: Any, shape: Shape) -> BasicIndex:
     entries, has_ellipsis = expand_index(index, shape, "The index")
     picks: list[range] = []
     origins: list[int | None] = []
@@ -117,7 +128,7 @@ def _select(index: Any, shape: Shape) -> _BasicIndex:
             origins.append(entry and len(picks))
         if entry is not None:
             picks.append(_pick(entry, len(picks), shape))
-    return _BasicIndex(tuple(picks), tuple(origins), not origins and not has_ellipsis)
+    return BasicIndex(tuple(picks), tuple(origins), not origins and not has_ellipsis)
 
 
 def _pick(entry: Any, dim: int, shape: Shape) -> range:

@@ -123,7 +123,7 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
         return roll(a.reshape(-1), shift).reshape(a.shape, layout=a.layout.resolved())
     with check_collective(a.group.context, "roll") as agreement:
         shifts = [0] * a.ndim
-        for each_shift, each_axis in _paired(whole_value(shift), 0 if axis is None else axis):
+        for each_shift, each_axis in paired_shifts(whole_value(shift), 0 if axis is None else axis):
             dim = as_dimension(each_axis, a.ndim)
             shifts[dim] = (shifts[dim] + whole_number(each_shift, "A shift", None)) % max(1, a.shape[dim])
         agreement.update(tensor=signatures_of([a]), shifts=tuple(shifts))
@@ -137,7 +137,7 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
     return result
 
 
-def _paired(shift: Any, axis: Any) -> list[tuple[Any, Any]]:
+def paired_shifts(shift: Any, axis: Any) -> list[tuple[Any, Any]]:
     shifts, axes = (list(each) if is_list(each) else [each] for each in (shift, axis))
     if len(shifts) == 1 or len(axes) == 1:
         return [(each_shift, each_axis) for each_shift in shifts for each_axis in axes]

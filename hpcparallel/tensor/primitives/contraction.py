@@ -36,7 +36,7 @@ _MOST_IMBALANCE = 1.5
 _MINOR_SHARE = 0.25  # A rank may hold any part that is this small beside a shard of the largest tensor.
 
 
-class _Term(NamedTuple):
+class _Factor(NamedTuple):
     tensor: Any
     labels: Labels
 
@@ -58,7 +58,7 @@ def contract(
     dtype: DType,
 ) -> Any:
     """Sum the product over the labels that `output` lacks. Collective. Extents of 1 broadcast."""
-    terms, kept = [_Term(t, tuple(own)) for t, own in zip(tensors, labels, strict=True)], tuple(output)
+    terms, kept = [_Factor(t, tuple(own)) for t, own in zip(tensors, labels, strict=True)], tuple(output)
     with check_collective(tensors[0].group.context, call) as agreement:
         blocks.namespace(tensors[0].device)
         extents = _extents(call, terms)
@@ -76,7 +76,7 @@ def contract(
         )
         a, b, needed = terms[pair[0]], terms[pair[1]], _needed(terms, pair, kept)
         product = contract(call, [a.tensor, b.tensor], [a.labels, b.labels], needed, working)
-        terms = [term for at, term in enumerate(terms) if at not in pair] + [_Term(product, needed)]
+        terms = [term for at, term in enumerate(terms) if at not in pair] + [_Factor(product, needed)]
     if result is None:
         result = _as_matrices(terms[0], terms[1], kept, extents, working)
     return unwatched(result).astype(dtype, copy=False)
@@ -98,7 +98,7 @@ def each_matrix(stack: ShardedTensor) -> Iterator[ShardedTensor]:
     return (stack[index] for index in np.ndindex(stack.shape[:-2]))
 
 
-def _extents(call: str, terms: list[_Term]) -> Extents:
+def _extents(call: str, terms: list[_Factor]) -> Extents:
     extents: Extents = {}
     for t, labels in terms:
         for label, n in zip(labels, t.shape, strict=True):
@@ -114,13 +114,13 @@ def _size(labels: Sequence[Hashable], extents: Extents) -> int:
     return math.prod(extents[label] for label in labels)
 
 
-def _needed(terms: list[_Term], chosen: Sequence[int], kept: Labels) -> Labels:
+def _needed(terms: list[_Factor], chosen: Sequence[int], kept: Labels) -> Labels:
     """Return the labels of the chosen terms that the result or another term has too."""
     elsewhere = set(kept).union(*(term.labels for at, term in enumerate(terms) if at not in chosen))
     return tuple(dict.fromkeys(label for at in chosen for label in terms[at].labels if label in elsewhere))
 
 
-def _without_repeats(term: _Term, extents: Extents) -> _Term:
+def _without_repeats(term: _Factor, extents: Extents) -> _Factor:
     """Drop the dimensions that broadcast, and take the diagonal where a label is repeated."""
     labels = [label for label, n in zip(term.labels, term.tensor.shape, strict=True) if n == extents[label]]
     t = with_extents(resolved(term.tensor), tuple(extents[label] for label in labels))
@@ -128,15 +128,15 @@ def _without_repeats(term: _Term, extents: Extents) -> _Term:
         dims = labels.index(labels[repeated[0]]), repeated[0]
         t = t.diagonal(0, *dims)
         labels = [label for dim, label in enumerate(labels) if dim not in dims] + [labels[dims[0]]]
-    return _Term(t, tuple(labels))
+    return _Factor(t, tuple(labels))
 
 
-def _summed(term: _Term, needed: Labels, dtype: DType) -> _Term:
+def _summed(term: _Factor, needed: Labels, dtype: DType) -> _Factor:
     t, dims = term.tensor, tuple(dim for dim, label in enumerate(term.labels) if label not in needed)
-    return _Term(as_tensor(t.sum(dims, dtype), t), needed) if dims else term
+    return _Factor(as_tensor(t.sum(dims, dtype), t), needed) if dims else term
 
 
-def _frames(terms: list[_Term], kept: Labels) -> Iterator[_Frame]:
+def _frames(terms: list[_Factor], kept: Labels) -> Iterator[_Frame]:
     """Yield the operands' own frames, which move the least, and then those that cut one label."""
     ranked = sorted(terms, key=lambda term: (not _is_cut(term.tensor), -term.tensor.size))
     for t, labels in ranked:
@@ -152,7 +152,7 @@ def _is_cut(t: ShardedTensor) -> bool:
     return bool(cut_dims(t.layout, t.shape))
 
 
-def _on_shards(terms: list[_Term], kept: Labels, extents: Extents, dtype: DType) -> ShardedTensor | None:
+def _on_shards(terms: list[_Factor], kept: Labels, extents: Extents, dtype: DType) -> ShardedTensor | None:
     """Contract in the first frame that gives no rank too much, or return None if there is none."""
     tensors, shape = [term.tensor for term in terms], tuple(extents[label] for label in kept)
     size, largest = math.prod(shape), max(t.size for t in tensors)
@@ -223,15 +223,15 @@ def _contract_blocks(parts: list[Block], labels: list[Labels], kept: Labels) -> 
     return xp.asarray(block, order="C")
 
 
-def _as_matrices(a: _Term, b: _Term, kept: Labels, extents: Extents, dtype: DType) -> Any:
+def _as_matrices(a: _Factor, b: _Factor, kept: Labels, extents: Extents, dtype: DType) -> Any:
     stack, rows, _, columns = roles = _roles(a.labels, b.labels, kept)
     merged: Extents = {at: _size(role, extents) for at, role in enumerate(roles)}
     first = (0,) if stack else ()
 
-    def arranged(term: _Term, dims: tuple[int, ...]) -> _Term:
+    def arranged(term: _Factor, dims: tuple[int, ...]) -> _Factor:
         order = [term.labels.index(label) for dim in dims for label in roles[dim]]
         t = term.tensor if order == sorted(order) else term.tensor.transpose(order)
-        return _Term(reshaped_evenly(t, tuple(merged[dim] for dim in dims)), dims)
+        return _Factor(reshaped_evenly(t, tuple(merged[dim] for dim in dims)), dims)
 
     a, b = arranged(a, (*first, 1, 2)), arranged(b, (*first, 2, 3))
     product: Any = _on_shards([a, b], (*first, 1, 3), merged, dtype)

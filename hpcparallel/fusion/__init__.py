@@ -1,0 +1,11 @@
+"""`fuse`: runs slices and elementwise operations as compiled loops over the shards.
+
+`hooks` catches the operations that user code makes in a fused function, and `operations` records them as a
+`graph` of typed `forms`, behind `deferred` tensors. `evaluation` computes a graph: it makes a plan (`plans`)
+of one move for each tensor, and one of the `kernels`. `scope` has the state of a call, and `decorator` the
+public side.
+"""
+
+from .decorator import FusedFunction, fuse
+
+__all__ = ["FusedFunction", "fuse"]

@@ -1,0 +1,51 @@
+"""The state of a thread's fused call, and the notes that `explain` collects."""
+
+import sys
+import threading
+import weakref
+from collections import Counter
+from typing import Any
+
+from ..comm import Group
+from ..tensor.lost_writes import is_user_code
+
+
+class Scope:
+    """One call of a fused function, with all that it calls."""
+
+    def __init__(self) -> None:
+        self.groups: dict[Group, int] = {}
+        """How many collective values it has made in each group."""
+        self.has_returned = False
+
+    def number(self, group: Group) -> int:
+        """Return the number of a new collective value, which is the same on all ranks."""
+        self.groups[group] = count = self.groups.get(group, 0) + 1
+        return count
+
+
+class ThreadState(threading.local):
+    scope: Scope | None = None
+    notes: Counter[tuple[str, str]] | None = None
+    """While a call is explained: how often each place did what."""
+
+    def __init__(self) -> None:
+        self.deferred: list[weakref.ref[Any]] = []
+        """The values that may not have been computed yet. Some may be left from a call that raised."""
+        self.names: list[tuple[str, object]] = []
+
+    def note(self, text: str) -> None:
+        if self.notes is None:
+            return
+        frame = sys._getframe()
+        while frame.f_back and not is_user_code(frame):
+            frame = frame.f_back
+        place = f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+        self.notes["at the return" if self.scope and self.scope.has_returned else place, text] += 1
+
+    def name_of(self, link: object) -> str:
+        """Return the name of the argument whose tensor has this link."""
+        return next((name for name, each in self.names if link and each is link), "a tensor")
+
+
+current = ThreadState()
