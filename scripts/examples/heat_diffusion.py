@@ -38,27 +38,28 @@ def analytic(time):
     return hp.fromfunction(temperature, (args.size,) * 3, pencils)
 
 
+@hp.fuse
+def diffused(u):
+    """Return the temperature a step later. With the `fuse` extra, this is one pass over the shard."""
+    change = 0
+    for axis, cell in enumerate(np.ogrid[: args.size, : args.size, : args.size]):
+        # This is what flows in from the next cell. The last one has the wall there instead.
+        flux = np.where(cell < args.size - 1, np.roll(u, -1, axis) - u, 0)
+        change += flux - np.roll(flux, 1, axis)
+    return u + RATE * change
+
+
 pipe = hp.Pipeline(args.out / "checkpoints", params={"size": args.size})
 
 
 @pipe.stage
 def start(state):
-    # A ghost cell that reflects its neighbour lets no heat through the wall.
-    return {"u": analytic(0).with_halo(1, boundary="reflect")}
+    return {"u": analytic(0)}
 
 
 @pipe.stage(layouts={"u": pencils}, steps=args.steps)
 def diffuse(state):
-    u = state["u"]
-    update = u.update_halo(wait=False)
-    change = -6 * u.local  # needs no ghost cells, so it goes on while they travel
-    update.wait()
-    for sides in (slice(None, -2), slice(2, None)):
-        change += u.padded[sides, 1:-1, 1:-1]
-        change += u.padded[1:-1, sides, 1:-1]
-        change += u.padded[1:-1, 1:-1, sides]
-    u.local += RATE * change
-    return {"u": u}
+    return {"u": diffused(state["u"])}
 
 
 u = pipe.run()["u"]

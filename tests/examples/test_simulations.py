@@ -3,6 +3,8 @@
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
+import scipy.sparse.linalg
 from jobs import ROOT, python_on, succeeded
 from matplotlib.image import imread
 
@@ -41,6 +43,16 @@ def test_heat_diffusion_converges_to_the_analytic_solution(tmp_path, exhaustive)
     assert heat_error(coarse) / heat_error(fine) == pytest.approx(9, rel=0.2)  # second order
     assert printed_error(job) == pytest.approx(heat_error(fine), rel=0.01)
     assert imread(fine / "temperature.png").std() > 0
+
+
+def test_conjugate_gradients_find_scipys_solution(tmp_path):
+    job = run("poisson", 2, tmp_path, size=23)
+    with h5py.File(tmp_path / "potential.h5") as file:
+        u, charge = file["u"][...], file["charge"][1:-1, 1:-1]
+    second = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (21, 21)) * 22**2
+    solution = scipy.sparse.linalg.spsolve(scipy.sparse.kronsum(second, second, "csc"), charge.ravel())
+    np.testing.assert_allclose(u, np.pad(solution.reshape(21, 21), 1), rtol=0, atol=1e-9)
+    assert 1e-3 < printed_error(job) < 4e-3
 
 
 def test_the_taylor_green_vortex_drifts_and_decays(tmp_path, exhaustive):
