@@ -1,9 +1,9 @@
 """`fuse`: runs slices and elementwise operations as compiled loops over the shards.
 
 `hooks` catches the operations that user code makes in a fused function, and `operations` records them as a
-`graph` of typed `forms`, behind `deferred` tensors. `evaluation` computes a graph: it makes a plan (`plans`)
-of one move for each tensor, and one of the `kernels`. `scope` has the state of a call, and `decorator` the
-public side.
+`graph` of typed `forms`, behind `deferred` tensors. `storing` says when one must be computed. `evaluation`
+does that, by a plan (`passes`) of one move for each tensor and one of the `kernels`. `scope` has the state of
+a call, and `decorator` the public side.
 """
 
 from .decorator import FusedFunction, fuse

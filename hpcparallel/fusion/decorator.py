@@ -17,10 +17,10 @@ from ..errors import MissingExtraError, UnsupportedError, import_extra
 from ..report import one_line
 from ..tensor import HaloTensor, ShardedTensor
 from . import hooks
-from .deferred import finish
 from .forms import Unfusable
 from .graph import link_of
 from .scope import Scope, current
+from .storing import finish
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

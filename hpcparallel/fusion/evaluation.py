@@ -43,7 +43,6 @@ def assign(graph: Flattened, t: ShardedTensor, view: Form, is_read_later: bool, 
     shared = [each for each in graph.sources if each is not own and np.may_share_memory(each.block, block)]
     if own and is_read_later:
         shared.append(own)
-        current.note(f"copied the shard of {current.name_of(link)}, whose old values are still referred to")
     if shared:
         with _Together(group, is_collective or graph.terms[-1].is_collective):
             for each in shared:
@@ -53,8 +52,10 @@ def assign(graph: Flattened, t: ShardedTensor, view: Form, is_read_later: bool, 
     destination = Destination(link.form.result, view, block.dtype, block.strides)
     if _run(graph, group, destination, block, link.address, "assigned", overwritten, is_collective):
         note_write(t)
-    else:
+    elif is_collective or any(form.is_collective for form, *_ in graph.steps):
         t[view.option.entries()] = replay(graph, group)
+    else:  # Only this rank may be without a kernel.
+        t.local = replay(graph, group).local
 
 
 def reduce(graph: Flattened, job: Reducer, op: str, dtype: DType) -> Array:
@@ -128,7 +129,7 @@ def _describe(plan: Pass, graph: Flattened, destination: Destination, what: str,
     current.note(f"fused {counts}, {what}: {_text_of(destination.view.result)}")
     for each in plan.imports:
         source = graph.sources[each.source]
-        name = current.name_of(source.link and source.link()) + f" {_text_of(source.form.result)}"
+        name = f"{source.name} {_text_of(source.form.result)}"
         current.note(f"moved {each.length * source.block.itemsize:,} bytes to this rank, of {name}")
 
 

@@ -26,6 +26,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BAD_ARGUMENTS = (TypeError, ValueError, OverflowError)
 
+THIN = 4
+"""A value is thin if what it reads is at least this many times as large."""
+_LARGE_SHARD = 512 << 10
+
+# NumPy's other functions of floats, such as `sin`, take longer than a pass over memory.
+_CHEAP = "ceil copysign divide fabs floor fmax fmin heaviside reciprocal rint sign trunc"
+
 
 class Unfusable(Exception):
     """An operation must run as usual. The message says why."""
@@ -53,6 +60,10 @@ class ValueType:
     is_contiguous: bool
     """Whether every shard is one box."""
 
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 OperandType: TypeAlias = Any
 """A `ValueType`, or the class of a scalar."""
@@ -74,6 +85,26 @@ class Form:
     """Whether the operation may need other ranks."""
     stretched: tuple[int, ...] = ()
     """The operands that are broadcast to a larger size."""
+    thinning: int = 1
+    """How many times as large as the result the operand of a slice is."""
+
+    @functools.cached_property
+    def is_thin(self) -> bool:
+        return self.thinning >= THIN
+
+    @functools.cached_property
+    def weight(self) -> float:
+        """How soon its value might keep much memory alive: 1 for a large one, and more for a thin one."""
+        result = self.result
+        ranks = result.layout.mesh.size if result.layout else 1
+        shard_bytes = self.thinning * result.size * result.dtype.itemsize / ranks
+        return min(1, shard_bytes / _LARGE_SHARD) * min(self.thinning, THIN)
+
+    @functools.cached_property
+    def is_costly(self) -> bool:
+        if self.kind != "ufunc" or self.result.dtype.kind not in "fc":
+            return False
+        return not is_inline(name := self.option.__name__, self.inputs) and name not in _CHEAP.split()
 
     @functools.cached_property
     def is_view(self) -> bool:
@@ -174,7 +205,8 @@ def _slice_form(operand: ValueType, *key: Any) -> Form:
     kept = tuple(dim if dim in selection.origins else None for dim in range(len(shape)))
     layout = propagate_layout(operand.layout, shape, kept, lengths)
     layout = propagate_layout(layout, lengths, selection.origins, selection.shape)
-    return Form("slice", type_of(selection.shape, operand.dtype, layout), selection, is_collective=True)
+    result = type_of(selection.shape, operand.dtype, layout)
+    return Form("slice", result, selection, is_collective=True, thinning=operand.size // result.size)
 
 
 @_cached
@@ -247,9 +279,7 @@ def _elementwise(
         raise Unfusable("no operand is a tensor with a dimension")
     _check_together(values)
     stretched = tuple(
-        at
-        for at, each in enumerate(operands)
-        if isinstance(each, ValueType) and math.prod(each.shape) < math.prod(shape)
+        at for at, each in enumerate(operands) if isinstance(each, ValueType) and each.size < math.prod(shape)
     )
     layout = broadcast_layout(tensors, shape)
     is_collective = any(each != (layout, shape) for each in tensors)

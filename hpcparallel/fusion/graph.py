@@ -16,6 +16,7 @@ from ..device.addresses import address_of
 from ..dtypes import Array
 from ..tensor import ShardedTensor
 from .forms import Form, Unfusable, source_form, type_of, whole_form
+from .scope import current
 
 Steps: TypeAlias = tuple[tuple[Any, ...], ...]
 """A graph's structure, operands first. A step is a form and the numbers of its operands' steps. Scalar k has
@@ -82,7 +83,7 @@ class Source(Term):
     It is an orphan once no tensor has those values, since it alone then keeps their memory in use.
     """
 
-    __slots__ = ("address", "block", "link")
+    __slots__ = ("address", "block", "link", "name")
 
     orphanings = 0
     """A number that changes whenever a source becomes an orphan."""
@@ -92,6 +93,7 @@ class Source(Term):
         self.form, self.operands, self.is_collective = form, (), False
         self.size = self.passes = self.views = 0
         self.block, self.address, self.link = block, address, link and weakref.ref(link)
+        self.name = "a tensor" if current.notes is None else current.name_of(link)
 
     @classmethod
     def note_orphan(cls) -> None:
@@ -105,6 +107,7 @@ class Source(Term):
         """Keep the values in a copy, as the shard may be written. Not collective."""
         copy = blocks.empty_shard(self.block.shape, self.block.dtype, "cpu")
         copy[...] = self.block
+        current.note(f"copied the shard of {self.name}, whose old values are still referred to")
         self.form = source_form(self.form.result, copy.strides)
         self.block, self.address = copy, address_of(copy)
         if link := self.link and self.link():
@@ -200,7 +203,7 @@ def _visit(
 
 
 def replay(graph: Flattened, group: Group) -> Any:
-    """Compute a graph by the usual operations, one at a time, into new memory. Collective if they are."""
+    """Compute a graph by the usual operations, one at a time. Collective if they are."""
     uses = Counter(each for _, *operands in graph.steps for each in operands)
     values = {~at: scalar for at, scalar in enumerate(graph.scalars)}
     for number, (form, *operands) in enumerate(graph.steps):
@@ -225,7 +228,7 @@ def _as_usual(form: Form, first: Any, *others: Any) -> Any:
         case "roll":
             return np.roll(first, form.option, range(first.ndim))
         case "slice":
-            return first[form.option.entries()]
+            return first[form.option.entries()] if form.is_collective else first
         case "scalar":
             return first
     return getattr(first, form.kind)

@@ -132,7 +132,7 @@ def _array_function(t: ShardedTensor, function: Any, types: Any, arguments: Any,
 
 
 def _array_ufunc(t: ShardedTensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    if method == "reduce" and ufunc in _REDUCING_UFUNCS and "out" not in options:
+    if method == "reduce" and ufunc in _REDUCING_UFUNCS and options.keys() <= {"axis", "keepdims"}:
         return _FUNCTIONS[getattr(np, _REDUCING_UFUNCS[ufunc])](*inputs, **{"axis": 0} | options)
     if method != "__call__" or options.keys() - {"out"}:
         raise Unfusable("there is no kernel for these arguments")
@@ -140,6 +140,19 @@ def _array_ufunc(t: ShardedTensor, ufunc: np.ufunc, method: str, *inputs: Any, *
         return reductions.dot(*inputs)
     result = apply(ufunc, *inputs)
     return write(options["out"][0], result) if options else result
+
+
+def _get_item(t: ShardedTensor, index: Any) -> Any:
+    try:
+        return operations.get_item(t, index)
+    except Unfusable as error:
+        if type(t) is DeferredTensor or "_block" in vars(t):
+            raise
+        _note("getitem", (), error)
+    # Through a second tensor, the read causes no copy of the shard.
+    twin = ShardedTensor(t._shard, t.shape, t.layout, t.group)
+    twin.__dict__["_watch"] = t._watch
+    return twin[index]
 
 
 def _is_from_user(frame: FrameType) -> bool:
@@ -216,7 +229,7 @@ def install() -> None:
     for name in ("conj", "conjugate"):
         _divert(name, operations.conjugate)
     _divert("__matmul__", reductions.dot)
-    _divert("__getitem__", operations.get_item)
+    _divert("__getitem__", _get_item)
     _divert_assignment("__setitem__", operations.set_item)
     _divert("__array_ufunc__", _array_ufunc)
     _divert("__array_function__", _array_function)

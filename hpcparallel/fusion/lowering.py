@@ -1,6 +1,7 @@
 """Turns a graph into a kernel's instructions, by pushing its views down to its sources."""
 
 import functools
+from typing import TypeAlias
 
 from ..dtypes import DType
 from ..layout.placement import Box
@@ -10,11 +11,14 @@ from .forms import Form, whole_form
 from .graph import Source, Steps, Term, flatten
 from .kernels.text import Instruction, is_inline
 
+Read: TypeAlias = tuple[int, Access]
+"""A source's number, and an access to it."""
+
 
 class Lowering:
     """The instructions that compute a graph in `dtype`, for the part of a target that `view` selects.
 
-    Pointer k + 1 is `reads[k]`, which is a source's number and the access to it.
+    Pointer k + 1 is `reads[k]`.
     """
 
     def __init__(self, steps: Steps, view: Form, dtype: DType) -> None:
@@ -24,7 +28,7 @@ class Lowering:
         leaves = [at for at, (form, *_) in enumerate(steps) if form.kind == "source"]
         self._sources = {at: number for number, at in enumerate(leaves)}
         self.sources: list[Form] = [steps[at][0] for at in leaves]
-        self.reads: list[tuple[int, Access]] = []
+        self.reads: list[Read] = []
         scalars = {at: each for form, *ats in steps for at, each in zip(ats, form.inputs, strict=False)}
         self.scalars: list[DType] = [scalars[at] for at in sorted(scalars, reverse=True) if at < 0]
 

@@ -19,16 +19,19 @@ from ..tensor import ShardedTensor
 from ..tensor.lost_writes import WriteWatch, note_read, note_write
 from ..tensor.primitives.replicated import is_replicated
 from . import forms
-from .deferred import DeferredTensor, assign, compute, defer, record, redefine
+from .deferred import DeferredTensor, compute, defer, redefine
 from .forms import BAD_ARGUMENTS, Form, Unfusable
 from .graph import Term, array_source, link_of, source_of
 from .kernels.text import DTYPES
+from .storing import assign, before_broadcast, record
 
 LARGEST_ARRAY = 1 << 20
 """An array operand is copied when it is used, so a larger one is not worth deferring."""
 
 _NUMBERS = frozenset({bool, int, float, complex, *(each.type for each in DTYPES)})
 _FLOAT64 = np.dtype(np.float64)
+# Before NumPy 2.3, `**` takes its shortcuts for NumPy's scalars too, and then ignores their dtype.
+_SHORTENS_ANY_POWER = (np.ones(1, np.float32) ** np.float64(2)).dtype == np.float32
 
 
 def term_of(t: ShardedTensor) -> tuple[Term, Group]:
@@ -91,9 +94,10 @@ def apply(ufunc: np.ufunc, *values: Any) -> DeferredTensor:
 def power(base: Any, exponent: Any) -> DeferredTensor:
     """Defer `**`, which for some exponents is another ufunc, as in NumPy."""
     kind = base.dtype.kind if isinstance(base, ShardedTensor) else ""
-    if kind == "b":
-        raise Unfusable("NumPy's versions differ on the powers of booleans")
-    if kind and type(exponent) in (int, float) and (kind in "fc" or type(exponent) is int):
+    is_typed = isinstance(exponent, np.generic | np.ndarray) and not exponent.ndim
+    if kind == "b" or (is_typed and _SHORTENS_ANY_POWER and exponent in (-1, 0, 0.5, 1, 2)):
+        raise Unfusable("NumPy's versions differ on this power")
+    if kind and (type(exponent) is int or (type(exponent) is float and kind in "fc")):
         if exponent == 2:
             return apply(np.square, base)
         if exponent == 0.5:
@@ -101,7 +105,7 @@ def power(base: Any, exponent: Any) -> DeferredTensor:
         if exponent in (3, 4) and kind != "c":
             square = apply(np.square, base)
             return apply(np.multiply, square, base if exponent == 3 else square)
-        if exponent == -1 and kind in "fc":
+        if exponent == -1 and (kind == "f" or (kind == "c" and type(exponent) is int)):
             return apply(np.reciprocal, base)
     return apply(np.power, base, exponent)
 
@@ -111,7 +115,7 @@ def where(condition: Any, x: Any, y: Any, /) -> DeferredTensor:
     return defer(_elementwise(forms.where_form(*types), operands, group), group)
 
 
-def clip(a: Any, min: Any = None, max: Any = None) -> DeferredTensor:
+def clip(a: Any, min: Any = None, max: Any = None) -> Any:
     if not isinstance(a, ShardedTensor) or a.dtype.kind not in "iuf":
         raise Unfusable("it clips no tensor of real numbers")
     result = copy(a)
@@ -122,16 +126,16 @@ def clip(a: Any, min: Any = None, max: Any = None) -> DeferredTensor:
     return result
 
 
-def astype(x: ShardedTensor, dtype: Any) -> DeferredTensor:
+def astype(x: ShardedTensor, dtype: Any, *, copy: bool = True) -> Any:
     term, group = term_of(x)
     try:
         form = forms.cast_form(term.form.result, as_dtype(dtype))
     except BAD_ARGUMENTS as error:
         raise Unfusable(str(error)) from None
-    return defer(record(form, (term,), group), group)
+    return defer(record(form, (term,), group), group) if copy or form.result.dtype != x.dtype else x
 
 
-def copy(a: ShardedTensor) -> DeferredTensor:
+def copy(a: ShardedTensor) -> Any:
     return astype(a, a.dtype)
 
 
@@ -187,6 +191,8 @@ def set_item(spent: Sequence[DeferredTensor], t: ShardedTensor, index: Any, valu
         if not isinstance(term, Term) or group not in (None, t.group):
             raise Unfusable("the value has no dimensions, or is of another group")
         forms.check_assignable(view, term.form.result)
+        if term.form.result.size < view.result.size:
+            before_broadcast(term, t.group)
     assign(t, view, term, spent, True)
 
 

@@ -1,8 +1,9 @@
 """One rank's plan for computing graphs of one structure: a move for each tensor, and then a kernel."""
 
 import math
+import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -21,7 +22,7 @@ from .forms import Form, Unfusable, ValueType
 from .graph import Flattened, Source, Steps
 from .kernels.binding import BoundKernel, Tiles
 from .kernels.text import Instruction
-from .lowering import Lowering
+from .lowering import Lowering, Read
 from .tiling import Holdings, Slab, WriteBehind, tile
 
 _LARGEST_WORKSPACE_KEPT = 256 << 10
@@ -59,15 +60,23 @@ class Pass:
     def __init__(
         self, context: CommContext, graph: Flattened, destination: Destination, overwritten: int | None
     ) -> None:
-        self._context, self._destination = context, destination
+        self._context, self._destination, self._lock = context, destination, threading.Lock()
         self.lowering = lowering = Lowering(graph.steps, destination.view, destination.dtype)
         self.call = _fingerprint(graph.steps, destination)
-        self._structure = xxhash.xxh3_64_intdigest(str([step[1:] for step in graph.steps]).encode())
+        structure = str([(form.text, *operands) for form, *operands in graph.steps])
+        self._structure = xxhash.xxh3_64_intdigest(structure.encode(errors="backslashreplace"))
         self._scalars = np.zeros((), [("", each) for each in lowering.scalars])
         self._arrays = [at for at, form in enumerate(lowering.sources) if form.result.layout is None]
         self._workspace_bytes = 0
         self.imports: list[Import] = []
-        holdings = [self._plan_source(at, source) for at, source in enumerate(graph.sources)]
+        # Reads that cross, as a row and a column do, move apart: together they would span the whole shard.
+        kinds: dict[tuple[Any, ...], list[Access]] = {}
+        for at, access in lowering.reads:
+            kinds.setdefault((at, *(each.dim for each in access)), []).append(access)
+        holdings: dict[Read, Holdings] = {}
+        for (at, *_), accesses in kinds.items():
+            held = self._plan_source(at, graph.sources[at], accesses)
+            holdings |= {(at, access): held for access in accesses}
         self.is_collective = bool(self.imports) or any(step[0].is_collective for step in graph.steps)
 
         self.obstacle: str | None = None
@@ -105,15 +114,17 @@ class Pass:
     def compute(self, graph: Flattened, workspace: "Workspace", block: Array, address: int) -> None:
         if (kernel := self._kernel) is None:
             return
-        kernel.bind([address, *[each.address for each in graph.sources], workspace.address], graph.scalars)
-        if not self.slabs:
-            kernel.run(0, kernel.count)
-            return
-        slots = np.ndarray(self._slots_shape, block.dtype, workspace.memory, self._slots_offset)
-        for first, last, finished in self.slabs:
-            kernel.run(first, last)
-            for into, slot in finished:
-                block[into] = slots[slot]
+        addresses = [address, *[each.address for each in graph.sources], workspace.address]
+        with self._lock:  # Threads may share a pass that needs no other rank.
+            kernel.bind(addresses, graph.scalars)
+            if not self.slabs:
+                kernel.run(0, kernel.count)
+                return
+            slots = np.ndarray(self._slots_shape, block.dtype, workspace.memory, self._slots_offset)
+            for first, last, finished in self.slabs:
+                kernel.run(first, last)
+                for into, slot in finished:
+                    block[into] = slots[slot]
 
     def _reserve(self, nbytes: int) -> int:
         offset = self._workspace_bytes
@@ -127,13 +138,12 @@ class Pass:
         ]
         return Workspace(memory, address_of(memory), ghosts)
 
-    def _plan_source(self, number: int, source: Source) -> Holdings:
+    def _plan_source(self, number: int, source: Source, accesses: list[Access]) -> Holdings:
         """Plan the move of a source if any rank needs one, and return what this rank then has of it."""
         kind, whole, lowering = source.form.result, self._destination.whole, self.lowering
         rank, itemsize = self._context.rank, kind.dtype.itemsize
         own = _box_of(kind, rank)
         holdings = [(1 + number, Holding(own, 0, source.block.strides))] if own else []
-        accesses = [access for at, access in lowering.reads if at == number]
         if self._context.size == 1 or _is_at_hand(kind, accesses, whole, lowering.identity):
             return holdings
         assert kind.layout
@@ -147,7 +157,7 @@ class Pass:
         self.imports.append(Import(number, UnboundMove(prepared), offset, length))
         return holdings + [(base, each._replace(offset=each.offset + offset)) for each in ghosts]
 
-    def _plan_kernel(self, holdings: list[Holdings], overwritten: int | None) -> None:
+    def _plan_kernel(self, holdings: dict[Read, Holdings], overwritten: int | None) -> None:
         destination, lowering = self._destination, self.lowering
         own = _box_of(destination.whole, self._context.rank)
         if not (own and (box := intersection(own, lowering.window))):
@@ -157,19 +167,24 @@ class Pass:
         if not hazards and overwritten is not None and (overwritten, identity) in reads:
             reads, program = _through_result(reads, program, reads.index((overwritten, identity)))
         target = identity, [(0, Holding(own, 0, destination.strides))]
-        starts, tiles = tile(box, [target, *((access, holdings[at]) for at, access in reads)])
+        starts, tiles = tile(box, [target, *((access, holdings[at, access]) for at, access in reads)])
         dims = [dim for dim, (start, stop) in enumerate(lowering.window) if stop - start > 1] or [0]
         if hazards:
             itemsize = destination.dtype.itemsize
             behind = WriteBehind(box, [start for start, _ in own], hazards, itemsize)
             self._slots_shape = behind.shape
             self._slots_offset = self._reserve(math.prod(behind.shape) * itemsize)
-            tiles, self.slabs = behind.apply(starts, tiles, 1 + len(holdings), self._slots_offset)
+            tiles, self.slabs = behind.apply(starts, tiles, 1 + len(lowering.sources), self._slots_offset)
         elif not destination.combine:
             dims.sort(key=lambda dim: -abs(destination.strides[dim]))
         tiles = Tiles(tiles.extents[:, dims], tiles.bases, tiles.offsets, tiles.strides[:, dims])
         self._kernel = BoundKernel(
-            program, lowering.scalars, tiles, 2 + len(holdings), destination.combine, destination.banks
+            program,
+            lowering.scalars,
+            tiles,
+            2 + len(lowering.sources),
+            destination.combine,
+            destination.banks,
         )
         if not self._kernel.is_compiled:
             raise Unfusable("the limit on compiled kernels has been reached")
@@ -213,8 +228,8 @@ def _is_at_hand(source: ValueType, accesses: list[Access], target: ValueType, id
 
 
 def _through_result(
-    reads: list[tuple[int, Access]], program: list[Instruction], number: int
-) -> tuple[list[tuple[int, Access]], list[Instruction]]:
+    reads: list[Read], program: list[Instruction], number: int
+) -> tuple[list[Read], list[Instruction]]:
     """Make a read use the result's pointer. Two equal pointers would keep the loop from being vectorised."""
     pointers = [0, *range(1, number + 1), 0, *range(number + 1, len(reads))]
     return reads[:number] + reads[number + 1 :], [
@@ -224,10 +239,18 @@ def _through_result(
 
 
 def _fingerprint(steps: Steps, destination: Destination) -> Fingerprint:
-    """Return the call that the ranks compare. Which sources are the same is left to the detail."""
+    """Return the call that the ranks compare. It has only the operations that take them all.
+
+    The others, and which sources are the same, are left to the detail.
+    """
     hashes: list[str] = []
-    for form, *operands in steps:
-        text = f"{form.text} {[at >= 0 and hashes[at] for at in operands]}"
+    collective: set[int] = set()
+    for number, (form, *operands) in enumerate(steps):
+        if form.is_collective or not collective.isdisjoint(operands):
+            collective.add(number)
+            text = f"{form.text} {[at >= 0 and hashes[at] for at in operands]}"
+        else:
+            text = f"{form.result.shape} {form.result.dtype} {form.result.layout}"
         hashes.append(xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace")))
     whole, picks = destination.whole, destination.view.option.picks
     signature = {"shape": whole.shape, "dtype": destination.dtype, "layout": whole.layout, "part": picks}

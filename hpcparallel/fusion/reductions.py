@@ -20,7 +20,9 @@ _OPS = {"sum": "sum", "mean": "sum", "min": "min", "max": "max", "any": "max", "
 
 def reduce(call: str, a: DeferredTensor, axis: Any = None, *, keepdims: Any = False) -> Any:
     """Return what NumPy's function `call` gives."""
-    job = _reducer(call, a.term.form.result, a._group, axis, bool(keepdims))
+    if not isinstance(keepdims, bool):
+        raise Unfusable("keepdims is no boolean")
+    job = _reducer(call, a.term.form.result, a._group, axis, keepdims)
     op, dtype = _OPS[call], job.dtype
     if op == "sum" and dtype.kind in "fc":
         dtype = np.result_type(dtype, np.float64)  # Values are added one after another, not in pairs.

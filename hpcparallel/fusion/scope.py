@@ -3,25 +3,37 @@
 import sys
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from ..comm import Group
 from ..tensor.lost_writes import is_user_code
 
 
+@dataclass(slots=True)
+class Activity:
+    """What a call has done in one group. It is the same on all its ranks."""
+
+    values: int = 0
+    """How many collective values it has made, which numbers them."""
+    since_vote: float = 0
+    """The weight of its operations since the ranks last looked for values to store."""
+    has_thin_values: bool = False
+
+
 class Scope:
     """One call of a fused function, with all that it calls."""
 
     def __init__(self) -> None:
-        self.groups: dict[Group, int] = {}
-        """How many collective values it has made in each group."""
+        self.groups: dict[Group, Activity] = defaultdict(Activity)
         self.has_returned = False
 
     def number(self, group: Group) -> int:
-        """Return the number of a new collective value, which is the same on all ranks."""
-        self.groups[group] = count = self.groups.get(group, 0) + 1
-        return count
+        """Return the number of a new collective value."""
+        activity = self.groups[group]
+        activity.values += 1
+        return activity.values
 
 
 class ThreadState(threading.local):

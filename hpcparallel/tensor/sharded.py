@@ -101,6 +101,8 @@ class ShardedTensor(ArrayMethods):
     group: Group
     _shard: Block
     """The same array as `_block`. Using it does not count as reading the values: see `lost_writes`."""
+    _group: Group
+    """The same as `group`, but asking for it doesn't compute a value that `fuse` has deferred."""
     _remedies = _REMEDIES
     _watch: WriteWatch | None = None
     _last_small_move: _SmallMove | None = None
@@ -110,7 +112,8 @@ class ShardedTensor(ArrayMethods):
     def __init__(self, block: Block, shape: Shape, layout: Layout, group: Group) -> None:
         own = self.__dict__
         own["_block"] = own["_shard"] = block
-        own["shape"], own["layout"], own["group"] = shape, layout, group
+        own["shape"], own["layout"] = shape, layout
+        own["group"] = own["_group"] = group
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._check_changeable(name)
@@ -132,11 +135,6 @@ class ShardedTensor(ArrayMethods):
         if self._before_use:
             self._before_use()
         return shard
-
-    @functools.cached_property
-    def _group(self) -> Group:
-        """The same as `group`, but asking for it doesn't compute a value that `fuse` has deferred."""
-        return self.group
 
     def _touch(self) -> None:
         """Announce a write to the shard through a reference that was taken earlier."""
@@ -190,12 +188,12 @@ class ShardedTensor(ArrayMethods):
     @property
     def is_member(self) -> bool:
         """Whether this rank is in the layout's mesh."""
-        return self.layout.mesh.position(self.group.rank) is not None
+        return self.layout.mesh.position(self._group.rank) is not None
 
     @property
     def index(self) -> tuple[Any, ...]:
         """The index of this rank's shard: `whole[t.index]` equals `t.local`."""
-        return self.layout.index(self.shape, self.group.rank)
+        return self.layout.index(self.shape, self._group.rank)
 
     def coords(self, dim: int) -> Array:
         """Return the global indices that this rank holds along a dimension.
@@ -212,7 +210,7 @@ class ShardedTensor(ArrayMethods):
         numpy.ndarray
         """
         dim = as_dimension(dim, self.ndim)
-        region = self.layout.place(self.shape).region_of(self.group.rank)
+        region = self.layout.place(self.shape).region_of(self._group.rank)
         return indices_of(region[dim] if region else ())
 
     def redistribute(

@@ -6,7 +6,7 @@ from fused_programs import RandomProgram, interpret_kernels
 from random_tensors import assert_matches, quietly, random_values, sampled, spread
 
 import hpcparallel as hp
-from hpcparallel.fusion import deferred, tiling
+from hpcparallel.fusion import storing, tiling
 
 pytestmark = pytest.mark.mpi
 
@@ -36,7 +36,9 @@ def test_random_programs_with_interpreted_kernels(world, monkeypatch):
     for rng in sampled(100):
         monkeypatch.setattr(tiling, "_SLAB_BYTES", rng.choice([1, 64, 1 << 18]))
         monkeypatch.setattr(tiling, "_MOST_TILES", rng.choice([2, 8192, 8192, 8192]))
-        monkeypatch.setattr(deferred, "MOST_OPERATIONS", rng.choice([3, 160, 160]))
+        monkeypatch.setattr(storing, "MOST_OPERATIONS", rng.choice([3, 160, 160]))
+        monkeypatch.setattr(storing, "MOST_PENDING", rng.choice([1, 32]))
+        monkeypatch.setattr(storing, "_WEIGHT_BETWEEN_VOTES", rng.choice([0, 8]))
         check_program(rng, world, 7)
 
 

@@ -75,6 +75,54 @@ def test_a_sum_over_a_loop_keeps_few_old_shards(world, monkeypatch):
     assert (total.local == 465).all()
 
 
+def record_in_place(u, rows):
+    u += np.roll(u, 1, 0)
+    rows.append(u[5])
+    return u
+
+
+def record_unshifted(u, rows):
+    u += 1
+    rows.append(u[5])
+    return u
+
+
+def record_anew(u, rows):
+    rows.append(u[5])
+    return np.flip(u, 0)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("step", [record_in_place, record_unshifted, record_anew])
+def test_rows_that_a_loop_records_keep_no_old_shards(world, step, monkeypatch):
+    def run(u):
+        rows = []
+        for _ in range(16):
+            u = step(u, rows)
+        return rows
+
+    monkeypatch.setattr(recycling, "MAX_BYTES", 0)
+    whole = np.random.default_rng(0).random((256 * world.size, SIZE))
+    t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
+    hp.fuse(run)(t.copy())
+    rows, peak = peak_bytes(lambda: hp.fuse(run)(t))
+    assert peak < 6 * t.local.nbytes
+    expected = []
+    for _ in rows:
+        whole = step(whole, expected)
+        expected[-1] = expected[-1].copy()
+    assert_matches(np.stack(rows), np.stack(expected))
+
+
+@pytest.mark.mpi
+def test_a_row_and_a_column_move_no_more_than_themselves(world):
+    a, b = (hp.ones((300, 300), hp.Layout(world.mesh("x"), "x")) for _ in range(2))
+    before = world.context.bytes_received
+    hp.fuse(lambda: b.__setitem__(-1, a[0] + a[:, 0]))()
+    assert world.context.bytes_received - before <= 2 * 300 * 8
+    assert b.sum() == 300 * 301
+
+
 @pytest.mark.mpi
 def test_a_rank_that_has_no_room_for_a_kernel(world, monkeypatch):
     if world.rank == 0:
@@ -85,6 +133,9 @@ def test_a_rank_that_has_no_room_for_a_kernel(world, monkeypatch):
     t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
     with pytest.warns(RuntimeWarning, match="its limit") if world.rank == 0 else np.errstate():
         result = hp.fuse(lambda: (t[2:] ^ t[:-2]) * t[1:-1])()
+        if world.rank == 0:
+            hp.fuse(lambda: t.__ixor__(t * t))()
+            np.testing.assert_array_equal(t.local, (whole ^ whole * whole)[t.index])
     assert_matches(result, (whole[2:] ^ whole[:-2]) * whole[1:-1])
 
 

@@ -6,6 +6,7 @@ import gc
 import operator
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from random_tensors import assert_matches, without_communication
 
 import hpcparallel as hp
 import hpcparallel.numpy as hnp
-from hpcparallel.fusion import deferred
+from hpcparallel.fusion import storing
 
 pytestmark = pytest.mark.mpi
 
@@ -161,8 +162,70 @@ def test_a_scalar_that_differs_between_ranks_applies_to_the_shard_as_it_does_unf
         t[...] = np.roll(t * world.rank, 1, 0)
         return total
 
+    assert hp.fuse(lambda: (a ** (2 + world.rank % 2)).sum())() == (WHOLE ** (2 + factors[:, None] % 2)).sum()
     assert step(a) == (WHOLE * factors[:, None])[3:].sum()
     assert_matches(a, np.roll(WHOLE * factors[:, None], 1, 0))
+
+
+def test_ranks_may_differ_in_what_keeps_old_shards_alive(a, world, monkeypatch):
+    monkeypatch.setattr(storing, "_WEIGHT_BETWEEN_VOTES", 0)
+
+    @hp.fuse
+    def step(tensors):
+        total = sum(each[1:] for each in tensors)
+        for each in tensors if world.rank == 0 else ():
+            each.local[...] = 0
+        for _ in range(10):
+            total = total + 1
+        return total
+
+    assert_matches(step([a.copy() for _ in range(4)]), 4 * WHOLE[1:] + 10)
+
+
+def test_threads_may_do_unshifted_work_at_once(rows):
+    @hp.fuse
+    def add(t, by):
+        for _ in range(20):
+            t += by
+
+    tensors = [hp.zeros((11, 9), rows) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(add, tensors, [1.0, 2.0, 3.0]))
+    for t, total in zip(tensors, (20.0, 40.0, 60.0), strict=True):
+        assert_matches(t, np.full((11, 9), total))
+
+
+def test_what_is_costly_or_broadcast_is_computed_once(a):
+    def differences(t):
+        pressure = t**1.4
+        return pressure[1:] - pressure[:-1]
+
+    def two_results(t):
+        rate = np.exp(-t / 1000)
+        return rate * t, rate + 1
+
+    def broadcast(t):
+        t[...] = np.sqrt(t[3] + 1)
+
+    for step, why in [
+        (differences, "several offsets"),
+        (two_results, "several results"),
+        (broadcast, "broadcast"),
+    ]:
+        assert hp.fuse(step).explain(a).count(why) == 1
+
+
+def test_a_small_value_is_stored_instead_of_the_shard_that_it_reads(a):
+    @hp.fuse
+    def swap(t):
+        top = t[0]
+        t[0] = t[-1] + t[0, 0]
+        t[-1] = top
+
+    assert "copied" not in swap.explain(a)
+    swap(a)
+    assert_matches(a, WHOLE[[10, *range(1, 10), 0]])
+    assert "copied the shard of t" in hp.fuse(lambda t: (t + 1, t.local)).explain(a)
 
 
 def test_unshifted_work_needs_no_other_rank(a, world):
@@ -270,6 +333,13 @@ def test_an_error_is_the_usual_one(a, text):
     assert_matches(a, WHOLE)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+def test_powers_take_the_shortcuts_of_this_numpy(a, dtype):
+    t, whole = (a + 1).astype(dtype), (WHOLE + 1).astype(dtype)
+    for exponent in (2, 2.0, 0.5, -1.0, 3, np.float64(2), np.array(0.5), np.int64(2)):
+        assert_matches(hp.fuse(operator.pow)(t, exponent), whole**exponent, 1e-6 * (dtype == "f4"))
+
+
 def test_a_read_only_shard_is_not_written(a):
     a.local.flags.writeable = False
     with pytest.raises(hp.ArgumentError, match="read-only"):
@@ -368,7 +438,7 @@ def test_long_loops_and_chains_need_few_small_kernels(rows):
         u = hp.distribute(whole := np.arange(7.0), rows)
         sizes = kernel_sizes(hp.fuse(function).explain(u))
         assert len(set(sizes)) <= 6
-        assert max(sizes) <= (deferred.MOST_OPERATIONS if function is chain else 64)
+        assert max(sizes) <= (storing.MOST_OPERATIONS if function is chain else 64)
         assert_matches(hp.fuse(function)(u), function(whole))
 
 

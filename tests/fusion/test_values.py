@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from random_tensors import quietly
+from random_tensors import assert_matches, quietly
 
 import hpcparallel as hp
 from hpcparallel.fusion.kernels import compiler, numpy_loops, text
@@ -127,6 +127,18 @@ def test_reductions_in_many_chunks(world):
     for found, expected in zip(hp.fuse(totals)(t), totals(whole), strict=True):
         found = found.gather() if isinstance(found, hp.ShardedTensor) else found
         np.testing.assert_allclose(found, expected, rtol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(2 * text.CHUNK, 3), (5 * text.CHUNK + 3, 3), (2, 700, 3)])
+def test_short_rows(world, shape):
+    def step(p, box):
+        p[..., 1:, :] += np.exp(-p[..., :-1, :] * box)
+        return p * box, (p * box).sum(), (p * box).max(-1), (p * box).max(-2)
+
+    whole, box = np.random.default_rng(0).random(shape), np.array([1.0, 2, 3])
+    t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
+    for found, expected in zip(hp.fuse(step)(t, box), step(whole, box), strict=True):
+        assert_matches(found, expected, 1e-14)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -12,6 +12,9 @@ from . import text
 from .numpy_loops import loop_of
 from .text import Instruction, Listing
 
+# In rows up to these lengths, starting a row takes longer than computing it.
+_SHORT_ROW, _SHORT_FOR_A_CALL = 4, 24
+
 
 class Tiles(NamedTuple):
     """Boxes in which each pointer of a kernel has constant strides. The first index is the tile's."""
@@ -35,6 +38,21 @@ class Tiles(NamedTuple):
             extents, strides = np.insert(extents, 0, 1, 1), np.insert(strides, 0, 0, 1)
         return self._replace(extents=extents, strides=strides)
 
+    def by_columns(self) -> "Tiles":
+        """Return tiles that take short rows a chunk of them at a time, column by column.
+
+        Each tile becomes two: its whole chunks, and the rest.
+        """
+        *outer, rows, columns = self.extents.T
+        chunks, rest = divmod(rows, text.CHUNK)
+        whole = np.column_stack([*outer, chunks, columns, np.full_like(rows, text.CHUNK)])
+        extents = np.stack([whole, np.column_stack([*outer, rest > 0, columns, rest])], 1)
+        down = self.strides[:, -2:-1]
+        strides = np.concatenate([self.strides[:, :-2], down * text.CHUNK, self.strides[:, -1:], down], 1)
+        offsets = np.stack([self.offsets, self.offsets + down[:, 0] * text.CHUNK * chunks[:, None]], 1)
+        extents, offsets = (each.reshape(2 * len(rows), -1) for each in (extents, offsets))
+        return Tiles(extents, self.bases.repeat(2, 0), offsets, strides.repeat(2, 0))
+
 
 class BoundKernel:
     """A kernel with its table of tiles and its frame.
@@ -52,7 +70,11 @@ class BoundKernel:
         banks: int,
     ) -> None:
         compiler = importlib.import_module(".compiler", __package__)
-        tiles = tiles.with_long_rows()
+        tiles, self.count = tiles.with_long_rows(), len(tiles.extents)
+        rows, length = tiles.extents[:, -2:].max(0)
+        has_calls = combine or any(each.op == "call" for each in program)
+        if rows >= text.CHUNK // 4 and length <= (_SHORT_FOR_A_CALL if has_calls else _SHORT_ROW):
+            tiles = tiles.by_columns()
         ending = "add" if banks else "call" if combine else "store"
         listing = Listing(program, _steps(program, tiles, ending != "store"), len(scalars), ending)
         kernel = compiler.kernel_for(listing.text)
@@ -80,14 +102,14 @@ class BoundKernel:
         formats = [np.int64] * bases + [*scalars, np.int64]
         fields: Any = {"names": list(map(str, offsets)), "formats": formats, "offsets": offsets}
         self._arguments = np.ndarray((), np.dtype(fields), memory)
-        self.count, self.nbytes = count, memory.nbytes + self._table.nbytes
+        self._parts, self.nbytes = count // self.count, memory.nbytes + self._table.nbytes
 
     def bind(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
         self._arguments[()] = (*addresses, *scalars, 0)
 
     def run(self, first: int, last: int) -> None:
         """Compute a range of the tiles."""
-        self._run(self._header, first, last)
+        self._run(self._header, first * self._parts, last * self._parts)
 
 
 def _steps(program: list[Instruction], tiles: Tiles, reduces: bool) -> tuple[str, ...]:
