@@ -56,9 +56,9 @@ class DeferredTensor(ShardedTensor):
         return "cpu"
 
 
-def defer(term: Term, group: Group, watch: WriteWatch | None = None) -> DeferredTensor:
+def defer(term: Term, group: Group, scope: Scope, serial: int, watch: WriteWatch | None) -> DeferredTensor:
     """Return a tensor for a term."""
-    value, kind, scope = object.__new__(DeferredTensor), term.form.result, current.scope or Scope()
+    value, kind = object.__new__(DeferredTensor), term.form.result
     attributes = {
         "shape": kind.shape,
         "layout": kind.layout,
@@ -66,18 +66,13 @@ def defer(term: Term, group: Group, watch: WriteWatch | None = None) -> Deferred
         "_term": term,
         "_group": group,
         "_scope": scope,
-        "_serial": term.is_collective and scope.number(group),
+        "_serial": serial,
     }
     object.__setattr__(value, "__dict__", attributes)
-    (known := current.deferred).append(weakref.ref(value))
+    (known := scope.deferred).append(weakref.ref(value))
     if not len(known) % 256:
         pending()
     return value
-
-
-def redefine(value: DeferredTensor, term: Term) -> None:
-    """Give a tensor new values, as an in-place operator does."""
-    vars(value).update(_term=term, _serial=term.is_collective and value._scope.number(value._group))
 
 
 def pending() -> list[DeferredTensor]:

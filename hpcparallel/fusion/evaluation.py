@@ -36,26 +36,33 @@ def to_shard(graph: Flattened, group: Group, why: str) -> Array:
     return block
 
 
-def assign(graph: Flattened, t: ShardedTensor, view: Form, is_read_later: bool, is_collective: bool) -> None:
-    """Write the result into part of `t`, whose old values are kept if another graph reads them later."""
+def assign(
+    graph: Flattened, t: ShardedTensor, view: Form, is_read_later: bool, is_collective: bool, claim: bool
+) -> bool:
+    """Write the result into part of `t`, whose old values are kept if another graph reads them later.
+
+    Return whether it was fused. If it `is_collective`, all ranks have then made the same `claim`.
+    """
     link, block, group = link_of(t), t._shard, t.group
     own = link.source()
     shared = [each for each in graph.sources if each is not own and np.may_share_memory(each.block, block)]
     if own and is_read_later:
         shared.append(own)
     if shared:
-        with _Together(group, is_collective or graph.terms[-1].is_collective):
+        with _Together(group, is_collective):
             for each in shared:
                 each.detach()
         graph, own = flatten(graph.terms[-1]), link.source()
     overwritten = graph.sources.index(own) if own and own in graph.sources else None
     destination = Destination(link.form.result, view, block.dtype, block.strides)
-    if _run(graph, group, destination, block, link.address, "assigned", overwritten, is_collective):
+    if _run(graph, group, destination, block, link.address, "assigned", overwritten, is_collective, claim):
         note_write(t)
-    elif is_collective or any(form.is_collective for form, *_ in graph.steps):
+        return True
+    if is_collective:
         t[view.option.entries()] = replay(graph, group)
     else:  # Only this rank may be without a kernel.
         t.local = replay(graph, group).local
+    return False
 
 
 def reduce(graph: Flattened, job: Reducer, op: str, dtype: DType) -> Array:
@@ -100,6 +107,7 @@ def _run(
     what: str,
     overwritten: int | None = None,
     is_collective: bool = False,
+    claim: bool = False,
 ) -> bool:
     """Run a pass, or return False on every rank if the graph must be replayed instead."""
     context, sources, key = group.context, graph.sources, (graph.steps, destination, overwritten)
@@ -111,7 +119,7 @@ def _run(
     is_fused = not plan.obstacle
     if is_collective or plan.is_collective:
         exchange = functools.partial(plan.exchange, sources, workspace) if is_fused else None
-        is_fused &= agree_on_detail(context, plan.call, plan.detail(graph), exchange)
+        is_fused &= agree_on_detail(context, plan.call, plan.detail(graph) ^ claim << 1, exchange)
     if is_fused:
         plan.compute(graph, workspace, block, address)
     if current.notes is not None:
@@ -121,7 +129,7 @@ def _run(
 
 def _describe(plan: Pass, graph: Flattened, destination: Destination, what: str, is_fused: bool) -> None:
     if not is_fused:
-        differences = "the ranks differ in a scalar, an array or their use of .local"
+        differences = "the ranks differ in a scalar, an array, the values they keep or their use of .local"
         current.note(f"not fused: an expression, because {plan.obstacle or differences}")
         return
     operations = sum(each.op not in ("load", "scalar") for each in plan.lowering.program)

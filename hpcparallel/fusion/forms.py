@@ -85,6 +85,8 @@ class Form:
     """Whether the operation may need other ranks."""
     stretched: tuple[int, ...] = ()
     """The operands that are broadcast to a larger size."""
+    scalars: tuple[int, ...] = ()
+    """The operands that are scalars."""
     thinning: int = 1
     """How many times as large as the result the operand of a slice is."""
 
@@ -283,4 +285,5 @@ def _elementwise(
     )
     layout = broadcast_layout(tensors, shape)
     is_collective = any(each != (layout, shape) for each in tensors)
-    return Form(kind, type_of(shape, dtype, layout), option, inputs, is_collective, stretched)
+    scalars = tuple(at for at, each in enumerate(operands) if not isinstance(each, ValueType))
+    return Form(kind, type_of(shape, dtype, layout), option, inputs, is_collective, stretched, scalars)

@@ -38,14 +38,13 @@ class Term:
     stamp: int
     """The value of `Source.orphanings` when its orphans were last counted."""
 
-    def __init__(self, form: Form, operands: tuple[Any, ...]) -> None:
-        size, is_collective = 1, form.is_collective
-        for each in operands:
-            if isinstance(each, Term):
-                size += each.size
-                is_collective |= each.is_collective
-        self.form, self.operands, self.is_collective = form, operands, is_collective
-        self.size, self.passes, self.views, self.stamp = size, 0, 0, Source.orphanings
+    def __init__(self, form: Form, operands: tuple[Any, ...], size: int, is_collective: bool) -> None:
+        self.form = form
+        self.operands = operands
+        self.is_collective = is_collective
+        self.size = size
+        self.passes = self.views = 0
+        self.stamp = Source.orphanings
 
     def become(self, source: Source) -> None:
         """Read stored values from now on, in every graph that has this term."""
@@ -152,7 +151,8 @@ def link_of(t: ShardedTensor) -> Link:
 
 def source_of(t: ShardedTensor) -> Source:
     """Return the source of a tensor's present values."""
-    link = link_of(t)
+    if type(link := t._before_use) is not Link:
+        link = link_of(t)
     if (source := link.source()) is None:
         source = Source(link.form, t._shard, link.address, link)
         link._source = weakref.ref(source)
@@ -190,11 +190,13 @@ def _visit(
 ) -> int:
     step: list[Any] = [term.form]
     for each in term.operands:
-        if not isinstance(each, Term):
+        if type(each) is not Term and type(each) is not Source:
             step.append(~len(scalars))
             scalars.append(each)
+        elif (number := numbers.get(each)) is None:
+            step.append(_visit(each, steps, numbers, sources, scalars))
         else:
-            step.append(numbers[each] if each in numbers else _visit(each, steps, numbers, sources, scalars))
+            step.append(number)
     if not term.operands:
         sources.append(term)
     numbers[term] = number = len(steps)

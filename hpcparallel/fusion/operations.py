@@ -19,7 +19,7 @@ from ..tensor import ShardedTensor
 from ..tensor.lost_writes import WriteWatch, note_read, note_write
 from ..tensor.primitives.replicated import is_replicated
 from . import forms
-from .deferred import DeferredTensor, compute, defer, redefine
+from .deferred import DeferredTensor, compute
 from .forms import BAD_ARGUMENTS, Form, Unfusable
 from .graph import Term, array_source, link_of, source_of
 from .kernels.text import DTYPES
@@ -73,11 +73,11 @@ def _whole_operand(value: Any) -> Any:
     return value[()] if not value.ndim and value.dtype in DTYPES else array_source(value)
 
 
-def _elementwise(form: Form, operands: list[Any], group: Group) -> Term:
-    for at, dtype in enumerate(form.inputs):
-        if not (isinstance(each := operands[at], Term) or (type(each) is float and dtype is _FLOAT64)):
+def _elementwise(form: Form, operands: list[Any], group: Group) -> DeferredTensor:
+    for at in form.scalars:
+        if type(operands[at]) is not float or form.inputs[at] is not _FLOAT64:
             try:
-                operands[at] = dtype.type(each)
+                operands[at] = form.inputs[at].type(operands[at])
             except BAD_ARGUMENTS as error:
                 raise Unfusable(str(error)) from None
     return record(form, tuple(operands), group)
@@ -88,7 +88,7 @@ def apply(ufunc: np.ufunc, *values: Any) -> DeferredTensor:
     form = forms.ufunc_form(ufunc, *types)
     if ufunc is np.power and form.inputs[1].kind == "i" and operands[1] < 0:
         raise Unfusable("an integer exponent is negative")
-    return defer(_elementwise(form, operands, group), group)
+    return _elementwise(form, operands, group)
 
 
 def power(base: Any, exponent: Any) -> DeferredTensor:
@@ -112,7 +112,7 @@ def power(base: Any, exponent: Any) -> DeferredTensor:
 
 def where(condition: Any, x: Any, y: Any, /) -> DeferredTensor:
     operands, types, group = _operands((condition, x, y))
-    return defer(_elementwise(forms.where_form(*types), operands, group), group)
+    return _elementwise(forms.where_form(*types), operands, group)
 
 
 def clip(a: Any, min: Any = None, max: Any = None) -> Any:
@@ -132,7 +132,7 @@ def astype(x: ShardedTensor, dtype: Any, *, copy: bool = True) -> Any:
         form = forms.cast_form(term.form.result, as_dtype(dtype))
     except BAD_ARGUMENTS as error:
         raise Unfusable(str(error)) from None
-    return defer(record(form, (term,), group), group) if copy or form.result.dtype != x.dtype else x
+    return record(form, (term,), group) if copy or form.result.dtype != x.dtype else x
 
 
 def copy(a: ShardedTensor) -> Any:
@@ -143,14 +143,14 @@ def part(name: str, t: ShardedTensor) -> DeferredTensor:
     """Defer `.real` or `.imag`."""
     term, group = term_of(t)
     watch = _watch(t, "the real part of" if name == "real" else "the imaginary part of")
-    return defer(record(forms.part_form(name, term.form.result), (term,), group), group, watch)
+    return record(forms.part_form(name, term.form.result), (term,), group, watch)
 
 
 def roll(a: Any, shift: Any, axis: Any = None) -> DeferredTensor:
     if not isinstance(a, ShardedTensor):
         raise Unfusable("it rolls no tensor")
     term, group = term_of(a)
-    return defer(record(forms.roll_form(term.form.result, shift, axis), (term,), group), group)
+    return record(forms.roll_form(term.form.result, shift, axis), (term,), group)
 
 
 def diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
@@ -166,8 +166,7 @@ def diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
 
 def get_item(t: ShardedTensor, index: Any) -> DeferredTensor:
     term, group = term_of(t)
-    view = record(forms.slice_form(term.form.result, index), (term,), group)
-    return defer(view, group, _watch(t, "a slice of"))
+    return record(forms.slice_form(term.form.result, index), (term,), group, _watch(t, "a slice of"))
 
 
 def _watch(original: ShardedTensor, what: str) -> WriteWatch:
@@ -185,7 +184,7 @@ def set_item(spent: Sequence[DeferredTensor], t: ShardedTensor, index: Any, valu
         return
     view = forms.slice_form(_target_type(t), index)
     if type(value) in _NUMBERS or (type(value) is np.ndarray and not value.ndim):
-        term = Term(forms.scalar_form(t.dtype), (_assignable(value, t),))
+        term = Term(forms.scalar_form(t.dtype), (_assignable(value, t),), 1, False)
     else:
         (term,), _, group = _operands([value])
         if not isinstance(term, Term) or group not in (None, t.group):
@@ -218,19 +217,18 @@ def write(out: Any, result: DeferredTensor, spent: Sequence[DeferredTensor] = ()
         raise Unfusable("out= is no tensor of the result's shape")
     if result.dtype != out.dtype and not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise Unfusable("the result doesn't fit the dtype of out=")
-    term, group = result.term, result._group
-    result.__dict__["_term"] = None
-    if type(out) is DeferredTensor and out._group is group and out.layout == result.layout:
-        if term.form.result.dtype != out.dtype:
-            term = Term(forms.cast_form(term.form.result, out.dtype), (term,))
-        redefine(out, term)
-        note_write(out)
-        return out
+    if type(out) is DeferredTensor and out._group is result._group and out.layout == result.layout:
+        result = astype(result, out.dtype, copy=False)
+        if type(out) is type(result) is DeferredTensor:  # Neither has been stored meanwhile.
+            vars(out).update(_term=result.term, _serial=result._serial, _scope=result._scope)
+            note_write(out)
+            return out
+    term, group = term_of(result)
     kind = _target_type(out)
     if out.group is not group:
         raise Unfusable("the tensors are of different groups")
     forms.check_assignable(view := forms.whole_form(kind), term.form.result)
-    assign(out, view, term, spent, out.layout != result.layout)
+    assign(out, view, term, [*spent, result], out.layout != result.layout)
     return out
 
 

@@ -20,20 +20,17 @@ class Activity:
     since_vote: float = 0
     """The weight of its operations since the ranks last looked for values to store."""
     has_thin_values: bool = False
+    used_up: int = 0
+    """The number of the last value at a time when the ranks agreed that none was still referred to."""
 
 
 class Scope:
     """One call of a fused function, with all that it calls."""
 
     def __init__(self) -> None:
+        self.deferred = current.deferred
         self.groups: dict[Group, Activity] = defaultdict(Activity)
         self.has_returned = False
-
-    def number(self, group: Group) -> int:
-        """Return the number of a new collective value."""
-        activity = self.groups[group]
-        activity.values += 1
-        return activity.values
 
 
 class ThreadState(threading.local):

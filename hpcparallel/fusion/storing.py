@@ -17,8 +17,9 @@ from ..comm.runtime.agreement import Fingerprint, agree_on_detail, fingerprint
 from ..comm.runtime.failures import mark_shared
 from ..errors import MismatchError
 from ..tensor import ShardedTensor
+from ..tensor.lost_writes import WriteWatch
 from . import evaluation
-from .deferred import DeferredTensor, next_pass, pending, store
+from .deferred import DeferredTensor, defer, next_pass, pending, store
 from .forms import THIN, Form
 from .graph import Source, Term, link_of
 from .lowering import reads_part
@@ -41,31 +42,47 @@ _RETURN = fingerprint("the return of a fused function", {})
 _TO_FREE = "to free the old shards that it reads"
 
 
-def record(form: Form, operands: tuple[Any, ...], group: Group) -> Term:
-    """Return the term of an operation. This first stores the values that are better not left deferred."""
+def record(
+    form: Form, operands: tuple[Any, ...], group: Group, watch: WriteWatch | None = None
+) -> DeferredTensor:
+    """Return the result of an operation. This first stores the values that are better not left deferred.
+
+    On small tensors, most of a fused call's time is spent here and in the callers.
+    """
     for at in form.stretched:
         before_broadcast(operands[at], group)
+    size, is_collective = 1, form.is_collective
     for each in operands:
-        if type(each) is Term and each.stamp != Source.orphanings and not each.is_collective:
-            each.stamp = Source.orphanings
-            if _keeps_too_much(each):
-                store(each, group, _TO_FREE)
-    if form.is_view and type(viewed := operands[0]) is Term:
-        repeats, viewed.views = viewed.views, viewed.views + 1
-        if repeats and (repeats * (viewed.recount() - 1) > MOST_REPEATED or _is_costly(viewed)):
-            store(viewed, group, "as it is read at several offsets")
-    term = Term(form, operands)
-    if term.size > MOST_OPERATIONS:
+        if type(each) is Term:
+            if each.stamp != Source.orphanings or form.is_view:
+                _before_reuse(each, form, group)
+            size += each.size
+            is_collective |= each.is_collective
+    term = Term(form, operands, size, is_collective)
+    if size > MOST_OPERATIONS:
         for each in sorted((each for each in operands if type(each) is Term), key=Term.recount, reverse=True):
             if term.recount() > MOST_OPERATIONS:
                 store(each, group, "to keep the kernel small")
-    if term.is_collective and (scope := current.scope):
+    scope, serial = current.scope, 0
+    assert scope
+    if is_collective:
         activity = scope.groups[group]
+        serial = activity.values = activity.values + 1
         activity.has_thin_values |= form.is_thin
         activity.since_vote += form.weight
         if activity.since_vote >= _WEIGHT_BETWEEN_VOTES:
             _tidy(group, lambda value: False)
-    return term
+    return defer(term, group, scope, serial, watch)
+
+
+def _before_reuse(term: Term, form: Form, group: Group) -> None:
+    term.stamp = Source.orphanings
+    if not term.is_collective and _keeps_too_much(term):
+        store(term, group, _TO_FREE)
+    if form.is_view:
+        repeats, term.views = term.views, term.views + 1
+        if repeats and (repeats * (term.recount() - 1) > MOST_REPEATED or _is_costly(term)):
+            store(term, group, "as it is read at several offsets")
 
 
 def before_broadcast(term: Term, group: Group) -> None:
@@ -77,20 +94,25 @@ def assign(
     t: ShardedTensor, view: Form, term: Term, spent: Sequence[DeferredTensor], is_collective: bool
 ) -> None:
     """Write a term into part of `t`. `spent` are temporaries, which nothing can use afterwards."""
-    link, group, scope = link_of(t), t.group, current.scope
+    is_collective |= term.is_collective
+    link, group, scope, used = link_of(t), t.group, current.scope, list(map(id, spent))
+    assert scope
 
     def is_reader(value: DeferredTensor) -> bool:
         own = link.source()
-        return own is not None and id(value) not in map(id, spent) and reads_part(value.term, own, view)
+        return own is not None and id(value) not in used and reads_part(value.term, own, view)
 
-    if (is_collective or term.is_collective) and scope and scope.groups[group].has_thin_values:
+    if is_collective and scope.groups[group].has_thin_values:
         # Storing a small value is cheaper than copying the shard that it reads.
         _tidy(group, lambda value: value.size * THIN <= t.size and is_reader(value))
-    elif len(current.deferred) > MOST_PENDING:
+    elif len(scope.deferred) > MOST_PENDING:
         _tidy_alone(pending())
-    graph = next_pass(term, group)
-    has_source = link.source() is not None
-    evaluation.assign(graph, t, view, has_source and any(map(is_reader, pending())), is_collective)
+    graph, has_source = next_pass(term, group), link.source() is not None
+    others = [each for each in pending() if id(each) not in used]
+    is_last = not any(each._serial and each._scope is scope for each in others)
+    is_read_later = has_source and any(map(is_reader, others))
+    if evaluation.assign(graph, t, view, is_read_later, is_collective, is_last) and is_collective and is_last:
+        scope.groups[group].used_up = scope.groups[group].values
     for each in spent if has_source else ():
         if type(each) is DeferredTensor:
             each.__dict__["_term"] = None
@@ -100,8 +122,12 @@ def finish(scope: Scope) -> None:
     """Compute the values that outlive a call. Collective over the groups that it used."""
     scope.has_returned = True
     kept = _kept_by(scope)
-    for group in scope.groups:
-        if group.context.checks and not _are_the_same(kept, group, _RETURN):
+    for group, activity in scope.groups.items():
+        if (
+            activity.used_up < activity.values
+            and group.context.checks
+            and not _are_the_same(kept, group, _RETURN)
+        ):
             del kept
             gc.collect()  # Garbage may refer to a value, and only some ranks may have collected it.
             if not _are_the_same(kept := _kept_by(scope), group, _RETURN):

@@ -378,7 +378,8 @@ def test_ranks_that_differ_all_raise_and_stay_in_step(a, world):
     assert a.sum() == WHOLE.sum()
 
 
-def test_garbage_that_only_some_ranks_have_collected(a, world):
+@pytest.mark.parametrize("assigns", [False, True])
+def test_garbage_that_only_some_ranks_have_collected(a, world, assigns):
     @hp.fuse
     def step(t):
         cycle = [t[1:]]
@@ -386,9 +387,11 @@ def test_garbage_that_only_some_ranks_have_collected(a, world):
         del cycle
         if world.rank == 0:
             gc.collect()
-        return t[2:]
+        if assigns:
+            t[:-2] = t[2:]
+        return t if assigns else t[2:]
 
-    assert_matches(step(a), WHOLE[2:])
+    assert_matches(step(a)[:9], WHOLE[2:])
 
 
 def test_a_lost_write_still_warns(a):
