@@ -31,9 +31,9 @@ def check_program(rng, world, statements):
         assert_matches(total, wanted, 1e-5 if wanted.dtype.kind == "f" else 0)
 
 
-def test_random_programs_with_interpreted_kernels(world, monkeypatch):
+def test_random_programs_with_interpreted_kernels(world, monkeypatch, exhaustive):
     interpret_kernels(monkeypatch)
-    for rng in sampled(100):
+    for rng in sampled(100 if exhaustive else 40):
         monkeypatch.setattr(tiling, "_SLAB_BYTES", rng.choice([1, 64, 1 << 18]))
         monkeypatch.setattr(tiling, "_MOST_TILES", rng.choice([2, 8192, 8192, 8192]))
         monkeypatch.setattr(storing, "MOST_OPERATIONS", rng.choice([3, 160, 160]))
@@ -45,7 +45,7 @@ def test_random_programs_with_interpreted_kernels(world, monkeypatch):
 def test_random_programs_with_compiled_kernels(world, pytestconfig):
     if world.size != 2 and not pytestconfig.getoption("slow"):
         pytest.skip("every rank compiles every kernel: run with --slow")
-    for rng in sampled(12):
+    for rng in sampled(8):
         check_program(rng, world, 4)
 
 

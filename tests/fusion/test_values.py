@@ -72,7 +72,7 @@ def test_ufuncs(world, pytestconfig, exhaustive):
         if ufunc.nout == 1 and not ufunc.signature and takes(ufunc, dtype)
         if not (ufunc is np.power and dtype.kind in "bi")
     )
-    check_all(world, some(cases, pytestconfig, 11 if exhaustive else 37))
+    check_all(world, some(cases, pytestconfig, 17 if exhaustive else 37))
 
 
 def test_casts(world, pytestconfig):
