@@ -6,12 +6,15 @@ import sys
 import weakref
 from typing import Any
 
+import numpy as np
+
 from ..comm import Group
 from ..dtypes import DType
 from ..errors import UnsupportedError
 from ..tensor import ShardedTensor
 from ..tensor.lost_writes import WriteWatch, is_user_code
 from . import evaluation
+from .forms import ValueType
 from .graph import Flattened, Term, flatten, source_of
 from .scope import Scope, current
 
@@ -75,6 +78,13 @@ def defer(term: Term, group: Group, scope: Scope, serial: int, watch: WriteWatch
     return value
 
 
+def placeholder(kind: ValueType, group: Group) -> ShardedTensor:
+    """Return a tensor of a type, for a call that reads no values. It takes no memory."""
+    assert kind.layout
+    block = np.broadcast_to(np.zeros((), kind.dtype), kind.layout.local_shape(kind.shape, group.rank))
+    return ShardedTensor(block, kind.shape, kind.layout, group)
+
+
 def pending() -> list[DeferredTensor]:
     """Return the values that are still referred to and not computed, oldest first."""
     values = [each for ref in current.deferred if type(each := ref()) is DeferredTensor and each._term]
@@ -114,10 +124,8 @@ def store(term: Term, group: Group, why: str) -> None:
     if owners := [each for each in pending() if each._term is term]:
         compute(value := owners[0], why)
     else:
-        block, kind = (
-            evaluation.to_shard(next_pass(term, group, stores_root=True), group, why),
-            term.form.result,
-        )
+        kind = term.form.result
+        block = evaluation.to_shard(next_pass(term, group, stores_root=True), group, why)
         assert kind.layout
         value = ShardedTensor(block, kind.shape, kind.layout, group)
     term.become(source_of(value))

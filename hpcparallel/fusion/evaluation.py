@@ -13,14 +13,13 @@ from ..dtypes import Array, DType
 from ..layout.shapes import c_strides
 from ..tensor import ShardedTensor
 from ..tensor.lost_writes import note_write
-from ..tensor.primitives.reduction import Reducer, identity_of
+from ..tensor.primitives.reduction import UFUNC_OF_OP, Reducer, identity_of
 from .forms import Form, ValueType, whole_form
 from .graph import Flattened, flatten, link_of, replay
 from .kernels.text import CHUNK, CHUNKS_IN_A_BANK
 from .passes import Destination, Pass
 from .scope import current
 
-_COMBINERS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _MOST_BANKS = 256
 
 
@@ -67,7 +66,7 @@ def assign(
 
 def reduce(graph: Flattened, job: Reducer, op: str, dtype: DType) -> Array:
     """Return the "sum", "min" or "max" of the result in `dtype`, as `Reducer.reduce` does. Collective."""
-    kind, group, combine = graph.steps[-1][0].result, job.tensor.group, _COMBINERS[op]
+    kind, group, combine = graph.steps[-1][0].result, job.tensor.group, UFUNC_OF_OP[op]
     shape, banks = (1,) if job.is_total else job.outline.own_shape, 0
     if job.is_total and op == "sum" and dtype.kind in "fc":
         banks = min(_MOST_BANKS, 1 + job.tensor.local.size // (CHUNK * CHUNKS_IN_A_BANK))

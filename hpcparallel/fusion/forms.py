@@ -15,9 +15,9 @@ import numpy as np
 from ..dtypes import DType
 from ..layout import Blocks, Layout, Shape
 from ..layout.propagation import broadcast_layout, cut_dims, propagate_layout
-from ..layout.shapes import as_dimension, whole_number
+from ..layout.shapes import whole_number
 from ..tensor.ops.indexing import select
-from ..tensor.ops.manipulation import paired_shifts
+from ..tensor.ops.manipulation import net_shifts, paired_shifts
 from ..tensor.primitives.slices import fitted_shape
 from .kernels.numpy_loops import loop_of
 from .kernels.text import DTYPES, is_inline
@@ -203,10 +203,8 @@ def _slice_form(operand: ValueType, *key: Any) -> Form:
     assert operand.layout
     if selection.shape != shape or None in selection.origins:
         _check_contiguous(operand)
-    lengths = tuple(map(len, selection.picks))
-    kept = tuple(dim if dim in selection.origins else None for dim in range(len(shape)))
-    layout = propagate_layout(operand.layout, shape, kept, lengths)
-    layout = propagate_layout(layout, lengths, selection.origins, selection.shape)
+    picked, lengths = selection.picked_layout(operand.layout, shape), tuple(map(len, selection.picks))
+    layout = propagate_layout(picked, lengths, selection.origins, selection.shape)
     result = type_of(selection.shape, operand.dtype, layout)
     return Form("slice", result, selection, is_collective=True, thinning=operand.size // result.size)
 
@@ -238,11 +236,7 @@ def roll_form(operand: ValueType, shift: Any, axis: Any) -> Form:
 @_cached
 def _roll_form(operand: ValueType, *pairs: tuple[int, ...]) -> Form:
     _check_contiguous(operand)
-    shifts = [0] * len(shape := operand.shape)
-    for shift, axis in pairs:
-        dim = as_dimension(axis, len(shape))
-        shifts[dim] = (shifts[dim] + shift) % shape[dim]
-    return Form("roll", operand, tuple(shifts), is_collective=True)
+    return Form("roll", operand, net_shifts(operand.shape, pairs), is_collective=True)
 
 
 @_cached

@@ -151,8 +151,7 @@ def link_of(t: ShardedTensor) -> Link:
 
 def source_of(t: ShardedTensor) -> Source:
     """Return the source of a tensor's present values."""
-    if type(link := t._before_use) is not Link:
-        link = link_of(t)
+    link = link_of(t)
     if (source := link.source()) is None:
         source = Source(link.form, t._shard, link.address, link)
         link._source = weakref.ref(source)

@@ -18,9 +18,10 @@ import numpy as np
 from ..tensor import ShardedTensor
 from ..tensor.lost_writes import is_user_code, note_read
 from ..tensor.methods import ArrayMethods
-from ..tensor.registry import numpy_name
+from ..tensor.primitives.reduction import UFUNC_OF_OP
+from ..tensor.registry import accepts, numpy_name
 from . import operations, reductions
-from .deferred import DeferredTensor
+from .deferred import DeferredTensor, placeholder
 from .forms import Unfusable
 from .operations import apply, write
 from .scope import current
@@ -53,8 +54,8 @@ _WITHOUT_OTHER_FORMS = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-_REDUCTIONS = ("sum", "mean", "min", "max", "any", "all")
-_REDUCING_UFUNCS = {np.add: "sum", np.minimum: "min", np.maximum: "max"}
+_REDUCTIONS = tuple(reductions.OPS)
+_REDUCING_UFUNCS = {ufunc: op for op, ufunc in UFUNC_OF_OP.items()}
 
 # These only pass on their caller's call.
 _WRAPPERS = ("hpcparallel.array_api.wrapping", "hpcparallel.numpy.adapting")
@@ -68,13 +69,11 @@ def _reading(function: Callable[..., Any], deferred: Diverted | None = None) -> 
         if not isinstance(a, ShardedTensor):
             raise Unfusable("its first argument is no tensor")
         note_read(a)
-        if type(a) is DeferredTensor and deferred:
+        if type(a) is not DeferredTensor:
+            return function(ShardedTensor(a._shard, a.shape, a.layout, a.group), *arguments, **options)
+        if deferred:
             return _checked_call(deferred, (a, *arguments), options)
-        if type(a) is DeferredTensor:
-            block = np.broadcast_to(np.zeros((), a.dtype), a.layout.local_shape(a.shape, a._group.rank))
-        else:
-            block = a._shard
-        return function(ShardedTensor(block, a.shape, a.layout, a._group), *arguments, **options)
+        return function(placeholder(a.term.form.result, a._group), *arguments, **options)
 
     return call
 
@@ -94,7 +93,6 @@ _FUNCTIONS: dict[Any, Diverted] = {
     np.imag: functools.partial(operations.part, "imag"),
     np.vdot: reductions.vdot,
     np.dot: reductions.dot,
-    np.matmul: reductions.dot,
     np.linalg.norm: reductions.norm,
     np.copy: _reading(np.copy, operations.copy),
     **{each: _reading(each) for each in (np.empty_like, np.zeros_like, np.ones_like, np.full_like)},
@@ -106,17 +104,8 @@ _FUNCTIONS: dict[Any, Diverted] = {
 _ATTRIBUTES = (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
 
 
-@functools.lru_cache(maxsize=256)
-def _takes(function: Diverted, count: int, names: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(names))
-    except TypeError:
-        return False
-    return True
-
-
 def _checked_call(function: Diverted, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if not _takes(function, len(arguments), tuple(options)):
+    if not accepts(function, len(arguments), tuple(options)):
         raise Unfusable("there is no kernel for these arguments")
     return function(*arguments, **options)
 

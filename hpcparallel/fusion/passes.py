@@ -11,12 +11,14 @@ import xxhash
 from ..comm import CommContext, prepare
 from ..comm.exchange.prepared import UnboundMove
 from ..comm.runtime.agreement import Fingerprint, fingerprint
+from ..comm.runtime.cache import BYTES_IN_A_WEIGHT
 from ..device import blocks
 from ..device.addresses import address_of
 from ..dtypes import Array, DType
+from ..layout.boxes import intersection
 from ..layout.mesh import same_members
 from ..layout.placement import Box
-from ..layout.planner.stencil import Access, Holding, StencilMove, bounds_of, intersection, reads_within
+from ..layout.planner.stencil import Access, Holding, StencilMove, bounds_of, reads_within
 from ..layout.propagation import cut_dims
 from .forms import Form, Unfusable, ValueType
 from .graph import Flattened, Source, Steps
@@ -26,7 +28,6 @@ from .lowering import Lowering, Read
 from .tiling import Holdings, Slab, WriteBehind, tile
 
 _LARGEST_WORKSPACE_KEPT = 256 << 10
-_BYTES_IN_A_WEIGHT = 64
 
 
 class Destination(NamedTuple):
@@ -90,7 +91,7 @@ class Pass:
         is_small = self._workspace_bytes <= _LARGEST_WORKSPACE_KEPT
         self._workspace = self._allocate(graph.sources) if is_small else None
         nbytes = self._workspace_bytes * is_small + (self._kernel.nbytes if self._kernel else 0)
-        self.weight = nbytes // _BYTES_IN_A_WEIGHT + 8 * (len(graph.steps) + len(self.slabs))
+        self.weight = nbytes // BYTES_IN_A_WEIGHT + 8 * (len(graph.steps) + len(self.slabs))
         self.weight += sum(each.move.weight for each in self.imports)
 
     def detail(self, graph: Flattened) -> int:
@@ -171,7 +172,7 @@ class Pass:
         dims = [dim for dim, (start, stop) in enumerate(lowering.window) if stop - start > 1] or [0]
         if hazards:
             itemsize = destination.dtype.itemsize
-            behind = WriteBehind(box, [start for start, _ in own], hazards, itemsize)
+            behind = WriteBehind(box, own, hazards, itemsize)
             self._slots_shape = behind.shape
             self._slots_offset = self._reserve(math.prod(behind.shape) * itemsize)
             tiles, self.slabs = behind.apply(starts, tiles, 1 + len(lowering.sources), self._slots_offset)

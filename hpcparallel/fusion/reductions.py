@@ -11,11 +11,11 @@ from ..tensor import ShardedTensor
 from ..tensor.primitives.operands import as_dimensions
 from ..tensor.primitives.reduction import Reducer
 from . import evaluation
-from .deferred import DeferredTensor, next_pass
+from .deferred import DeferredTensor, next_pass, placeholder
 from .forms import BAD_ARGUMENTS, Unfusable, ValueType
 from .operations import apply, astype, part
 
-_OPS = {"sum": "sum", "mean": "sum", "min": "min", "max": "max", "any": "max", "all": "min"}
+OPS = {"sum": "sum", "mean": "sum", "min": "min", "max": "max", "any": "max", "all": "min"}
 
 
 def reduce(call: str, a: DeferredTensor, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -23,7 +23,7 @@ def reduce(call: str, a: DeferredTensor, axis: Any = None, *, keepdims: Any = Fa
     if not isinstance(keepdims, bool):
         raise Unfusable("keepdims is no boolean")
     job = _reducer(call, a.term.form.result, a._group, axis, keepdims)
-    op, dtype = _OPS[call], job.dtype
+    op, dtype = OPS[call], job.dtype
     if op == "sum" and dtype.kind in "fc":
         dtype = np.result_type(dtype, np.float64)  # Values are added one after another, not in pairs.
     total = evaluation.reduce(next_pass(a.term, a._group), job, op, dtype)
@@ -39,8 +39,7 @@ def _reducer(call: str, kind: ValueType, group: Group, axis: Any, keepdims: bool
         assert kind.layout
         if kind.layout.boxes is not None and len(dims) < len(kind.shape):
             raise Unfusable("a layout of boxes is reduced along only some dimensions")
-        unread = np.broadcast_to(np.zeros((), kind.dtype), kind.layout.local_shape(kind.shape, group.rank))
-        job = Reducer(call, ShardedTensor(unread, kind.shape, kind.layout, group), dims, keepdims)
+        job = Reducer(call, placeholder(kind, group), dims, keepdims)
         group.context.fused.add(key, job, 8)
     return job  # type: ignore[no-any-return]
 

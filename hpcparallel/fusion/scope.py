@@ -1,6 +1,5 @@
 """The state of a thread's fused call, and the notes that `explain` collects."""
 
-import sys
 import threading
 import weakref
 from collections import Counter, defaultdict
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..comm import Group
-from ..tensor.lost_writes import is_user_code
+from ..tensor.lost_writes import user_frame
 
 
 @dataclass(slots=True)
@@ -46,9 +45,7 @@ class ThreadState(threading.local):
     def note(self, text: str) -> None:
         if self.notes is None:
             return
-        frame = sys._getframe()
-        while frame.f_back and not is_user_code(frame):
-            frame = frame.f_back
+        frame = user_frame()
         place = f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
         self.notes["at the return" if self.scope and self.scope.has_returned else place, text] += 1
 

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ..dtypes import Array
+from ..layout.boxes import intersection, shape_of, slices_within, with_interval
 from ..layout.placement import Box
-from ..layout.planner.stencil import Access, Holding, intersection
+from ..layout.planner.stencil import Access, Holding
 from ..layout.shapes import Shape, c_strides
 from .forms import Unfusable
 from .kernels.binding import Tiles
@@ -77,12 +78,12 @@ class WriteBehind:
     """A schedule for a pass that overwrites what it reads at other places, as `a[1:] += a[:-1]` does.
 
     The box is computed slab by slab into a few slots. A slab is copied to the shard once the last slab that
-    reads its old values is done. `corner` is the shard's first index.
+    reads its old values is done. `shard` is the box of the whole shard.
     """
 
-    def __init__(self, box: Box, corner: Sequence[int], hazards: list[Access], itemsize: int) -> None:
-        self._box, self._corner, self._itemsize = box, corner, itemsize
-        extents = [stop - start for start, stop in box]
+    def __init__(self, box: Box, shard: Box, hazards: list[Access], itemsize: int) -> None:
+        self._box, self._shard, self._itemsize = box, shard, itemsize
+        extents = shape_of(box)
         self._dim = dim = next((dim for dim, extent in enumerate(extents) if extent > 1), 0)
         (low, high), plane = box[dim], math.prod(extents[dim + 1 :]) * itemsize
         rows = min(high - low, max(_SLAB_BYTES // plane, -((low - high) // _MOST_SLABS)))
@@ -90,7 +91,7 @@ class WriteBehind:
 
         last_readers = list(range(len(self._ends)))
         for number, ends in enumerate(self._ends):
-            slab = (*box[:dim], ends, *box[dim + 1 :])
+            slab = with_interval(box, dim, ends)
             for start, stop in (part for access in hazards for part in access[dim].image(slab)):
                 for read in range((max(start, low) - low) // rows, -((low - min(stop, high)) // rows)):
                     last_readers[read] = max(last_readers[read], number)
@@ -125,8 +126,5 @@ class WriteBehind:
         return Tiles(*map(np.concatenate, zip(*parts, strict=True))), slabs
 
     def _copy(self, number: int) -> tuple[tuple[slice, ...], tuple[int | slice, ...]]:
-        box = (*self._box[: self._dim], self._ends[number], *self._box[self._dim + 1 :])
-        into = tuple(
-            slice(start - at, stop - at) for (start, stop), at in zip(box, self._corner, strict=True)
-        )
-        return into, (self._slots[number], *(slice(stop - start) for start, stop in box))
+        box = with_interval(self._box, self._dim, self._ends[number])
+        return slices_within(self._shard, box), (self._slots[number], *map(slice, shape_of(box)))

@@ -4,7 +4,7 @@
 Below them, each folder uses only those before it: `graph` loads the model, `rules` says how each operator
 can be cut, `planning` decides which rank computes which rows, and `runtime` carries that out.
 
-A "row" is an index along the dimension that is cut, and intervals.py has the arithmetic on rows. A "piece" is
+A "row" is an index along the dimension that is cut, and layout/intervals.py has the arithmetic. A "piece" is
 a chain of operators between two exchanges. A "tile" is the part of a piece that a rank computes at once.
 """
 

@@ -16,12 +16,12 @@ from ..tensor import ShardedTensor
 from ..tensor.sharded import resolved
 from .graph.nodes import Graph
 from .graph.sessions import SessionConfig, check_graph
-from .intervals import ValueInfo
 from .planning.explain import explain
 from .planning.settings import CHANNEL_MODES, Settings, checked_count, checked_mode, checked_rates
 from .runtime.arguments import by_name, check_input, require_all
 from .runtime.executor import Executor
 from .runtime.resources import share_of_node
+from .value_info import ValueInfo
 
 
 class SplitModel:

@@ -81,9 +81,7 @@ def note_write(t: Watchable) -> None:
     if not watch.is_armed:
         watch.is_armed, watch.process = True, os.getpid()
         weakref.finalize(t, watch.report)
-    frame = sys._getframe(1)
-    while frame.f_back and not is_user_code(frame):
-        frame = frame.f_back
+    frame = user_frame()
     watch.unread = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
     t.__dict__.pop("_block", None)
 
@@ -103,6 +101,14 @@ def unwatched(t: Any) -> Any:
     """Return a tensor that NumPy too makes as a copy, so that no write to it counts as lost."""
     stop_watching(t)
     return t
+
+
+def user_frame() -> FrameType:
+    """Return the innermost frame of the user's own code."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_user_code(frame):
+        frame = frame.f_back
+    return frame
 
 
 def is_user_code(frame: FrameType) -> bool:

@@ -96,7 +96,7 @@ class Operation:
                 if value is not NO_VALUE and (key in taken or not _is_inert(key, value))
             }
             out = None if "out" in taken else options.pop("out", None)
-        if not _accepts(self, len(arguments), tuple(options)):
+        if not accepts(self.function, len(arguments), tuple(options)):
             given = ", ".join(["..."] * len(arguments) + [f"{key}=..." for key in options])
             raise UnsupportedError(
                 f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n"
@@ -257,9 +257,10 @@ def _is_inert(key: str, value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _accepts(declared: Operation, count: int, names: tuple[str, ...]) -> bool:
+def accepts(function: Callable[..., Any], count: int, names: tuple[str, ...]) -> bool:
+    """Return whether a function takes `count` arguments by position, and these by name."""
     try:
-        declared.signature.bind(*[None] * count, **dict.fromkeys(names))
+        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(names))
     except TypeError:
         return False
     return True

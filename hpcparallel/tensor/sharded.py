@@ -132,12 +132,11 @@ class ShardedTensor(ArrayMethods):
         """The shard. This runs only after the cached value was removed, as `note_write` does."""
         shard = self._shard
         note_read(self)
-        if self._before_use:
-            self._before_use()
+        self._touch()
         return shard
 
     def _touch(self) -> None:
-        """Announce a write to the shard through a reference that was taken earlier."""
+        """Announce a possible write. Code that writes through an older reference calls this itself."""
         if self._before_use:
             self._before_use()
 

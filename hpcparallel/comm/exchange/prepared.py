@@ -17,6 +17,7 @@ from ...layout import Plan
 from ...layout.planner.move import DEFAULT_MAX_BUFFER, AlltoallvMove, Call, Move, Summation
 from ...layout.shapes import c_strides
 from ..runtime.agreement import check_collective
+from ..runtime.cache import BYTES_IN_A_WEIGHT
 from ..runtime.context import CommContext
 from ..runtime.progress import Steps, Task, run_to_completion
 from ..runtime.shared_memory import BOARD_SLOT_BYTES
@@ -29,8 +30,6 @@ from .shared import AcrossBoard, BoardAllreduce
 from .transport import Route, Transport
 
 Stage: TypeAlias = tuple[Transport, Memory, Memory]
-
-_BYTES_IN_A_WEIGHT = 64
 
 
 class PreparedMove(Route):
@@ -119,7 +118,7 @@ class UnboundMove(Route):
         self.context, self.what = prepared.context, prepared.what
         self.board, self.staging = prepared.board, prepared.staging
         ((self._transport, _, _),) = prepared.stages
-        self.weight = self._transport.weight + len(self.staging) // _BYTES_IN_A_WEIGHT
+        self.weight = self._transport.weight + len(self.staging) // BYTES_IN_A_WEIGHT
 
     def bind(self, source: Array, target: Array) -> Callable[[], None]:
         """Return a function that runs the move between these blocks."""

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
+BYTES_IN_A_WEIGHT = 64
+
 
 class WeightedCache:
     """A cache that drops the least recently used values once there are too many, or they weigh too much."""

@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
+from ..boxes import intersection
+from ..intervals import Interval, Intervals, length, merged
 from ..placement import Box, Placement
 from ..runs import Region, interval
 from ..shapes import c_strides
 from .index_maps import IndexMap
 from .move import Move
 from .transfer import LocalIndexer, Product, Span, Transfer, transfer_of
-
-Interval: TypeAlias = tuple[int, int]
 
 
 class Subscript(NamedTuple):
@@ -70,11 +70,6 @@ def bounds_of(region: Region) -> Box:
     return tuple((runs[0].start, runs[-1].stop) if runs else (0, 0) for runs in region)
 
 
-def intersection(a: Box, b: Box) -> Box | None:
-    common = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
-    return common if all(start < stop for start, stop in common) else None
-
-
 class StencilMap(IndexMap):
     """The map in which each index in a window of the target reads the source at several places.
 
@@ -85,7 +80,7 @@ class StencilMap(IndexMap):
     def __init__(self, window: Box, accesses: Sequence[Access]) -> None:
         self.window, self.accesses = window, accesses
 
-    def needed(self, source: Region, target: Region) -> list[list[Interval]]:
+    def needed(self, source: Region, target: Region) -> list[Intervals]:
         """Return intervals for each dimension, whose product has all that `target` reads of `source`."""
         found: list[list[Interval]] = [[] for _ in source]
         if box := intersection(bounds_of(target), self.window):
@@ -94,7 +89,7 @@ class StencilMap(IndexMap):
                 parts = [_clipped(each.image(box), *ends) for each, ends in zip(access, held, strict=True)]
                 if all(parts):
                     found = [known + new for known, new in zip(found, parts, strict=True)]
-        return [_merged(each) for each in found]
+        return [merged(each) for each in found]
 
     def match(self, source: Region, target: Region) -> Product:
         needed = self.needed(source, target)
@@ -153,40 +148,30 @@ class StencilMove(Move):
 
     def ghosts(self, rank: int, itemsize: int) -> tuple[list[Holding], int]:
         """Return the boxes in the buffer of `rank`, with offsets and strides in bytes, and its length."""
-        holdings, length = [], 0
+        holdings, size = [], 0
         for got in super().receives(rank):
             held, wanted = self.source.region_of(got.peer), self.target.region_of(rank)
             needed = self.index_map.needed(held or (), wanted or ())
             steps = _packing(needed)
             for parts in itertools.product(*map(_end_to_end, needed)):
                 box, places = zip(*parts, strict=True)
-                offset = length + sum(map(math.prod, zip(places, steps, strict=True)))
+                offset = size + sum(map(math.prod, zip(places, steps, strict=True)))
                 holdings.append(Holding(box, offset * itemsize, tuple(n * itemsize for n in steps)))
-            length += got.size
-        return holdings, length
+            size += got.size
+        return holdings, size
 
 
 def _clipped(parts: list[Interval], low: int, high: int) -> list[Interval]:
     return [(max(start, low), min(stop, high)) for start, stop in parts if max(start, low) < min(stop, high)]
 
 
-def _merged(parts: list[Interval]) -> list[Interval]:
-    merged: list[Interval] = []
-    for start, stop in sorted(parts):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
-        else:
-            merged.append((start, stop))
-    return merged
-
-
 def _region(dims: Iterable[list[Interval]]) -> Region:
-    return tuple(tuple(run for part in _merged(parts) for run in interval(*part)) for parts in dims)
+    return tuple(tuple(run for part in merged(parts) for run in interval(*part)) for parts in dims)
 
 
-def _end_to_end(parts: list[Interval]) -> Iterator[tuple[Interval, int]]:
+def _end_to_end(parts: Intervals) -> Iterator[tuple[Interval, int]]:
     return zip(parts, itertools.accumulate((stop - start for start, stop in parts), initial=0), strict=False)
 
 
-def _packing(needed: list[list[Interval]]) -> tuple[int, ...]:
-    return c_strides(tuple(sum(stop - start for start, stop in parts) for parts in needed))
+def _packing(needed: list[Intervals]) -> tuple[int, ...]:
+    return c_strides(tuple(map(length, needed)))

@@ -11,8 +11,9 @@ from onnx import helper
 
 from ...dtypes import Array
 from ...layout.boxes import contains, shape_of, slices_within
+from ...layout.intervals import Intervals
 from ...layout.placement import Box
-from ..intervals import Intervals, ValueInfo
+from ..value_info import ValueInfo
 from .nodes import Node
 from .values import ValueTable
 

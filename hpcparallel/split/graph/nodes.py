@@ -13,7 +13,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from ...dtypes import Array, DType
 from ...errors import UnsupportedError
-from ..intervals import ValueInfo
+from ..value_info import ValueInfo
 from .weights import ModelSource, Weights
 
 # Shape inference reads constants such as pads and scales, so these must be inside a model.

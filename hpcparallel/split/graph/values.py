@@ -7,7 +7,7 @@ from onnx import helper
 from ...dtypes import Array
 from ...layout.boxes import part_of
 from ...layout.placement import Box
-from ..intervals import ValueInfo
+from ..value_info import ValueInfo
 from .nodes import MAX_INLINE_BYTES, Graph, Node
 
 

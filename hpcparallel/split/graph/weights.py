@@ -17,7 +17,7 @@ from ...errors import CorruptionError, Error, StorageError, UnsupportedError, al
 from ...layout.boxes import contains, part_of
 from ...layout.limits import MAX_DIMENSIONS
 from ...layout.placement import Box
-from ..intervals import ValueInfo
+from ..value_info import ValueInfo
 from .lazy_onnx import check_parts, parse_lazily
 
 _MAX_SPARSE_BYTES = 256 << 20

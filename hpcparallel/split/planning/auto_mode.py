@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..intervals import length
+from ...layout.intervals import length
 from .cut_dims import CutDims
 from .schedule import Domain, Schedule, search_pieces
 from .settings import Settings

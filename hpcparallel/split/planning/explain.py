@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...layout.intervals import Intervals, length
 from ...layout.planner.costs import show_bytes
-from ..intervals import Intervals, length
 from ..rules import SUM, Rule, Unknown
 from .schedule import Schedule, Usage, lacking
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..intervals import Intervals
+from ...layout.intervals import Intervals
 from ..rules import SUM, Rule, Unknown
 from .cut_dims import CutDims
 from .receptive_field import CostEstimate

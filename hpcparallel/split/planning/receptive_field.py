@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ..intervals import Intervals, length, merged, portion
+from ...layout.intervals import Intervals, length, merged, portion
 from ..rules import SUM, Rule, Unknown
 from .cut_dims import CutDims
 from .settings import Settings

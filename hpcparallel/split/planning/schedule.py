@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from ...layout import Layout, Plan, plan
 from ...layout.boxes import shape_of
+from ...layout.intervals import Interval, Intervals, length, merged, portion, without
 from ...layout.mesh import line_of
 from ...layout.placement import Box, Boxes, Placement
 from ...layout.planner.move import Move
-from ..intervals import Interval, Intervals, ValueInfo, length, merged, portion, without
 from ..rules import SUM, Rule
+from ..value_info import ValueInfo
 from .cut_dims import CutDims
 from .pieces import Piece, PieceSearch
 from .receptive_field import CostEstimate, receptive_field

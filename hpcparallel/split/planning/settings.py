@@ -7,9 +7,9 @@ from typing import Any
 
 from ...errors import ArgumentError
 from ...layout import Blocks, Layout
+from ...layout.intervals import Intervals, length, portion
 from ...layout.mesh import line_of
 from ...layout.shapes import is_list, whole_number
-from ..intervals import Intervals, length, portion
 
 MODES = ("N", "H", "W", "CIN", "COUT", "auto", None)
 CHANNEL_MODES = ("CIN", "COUT")

@@ -10,8 +10,8 @@ from ...dtypes import Array
 from ..graph.nodes import Graph, Node
 from ..graph.sessions import Session, SessionConfig
 from ..graph.values import ValueTable
-from ..intervals import ValueInfo
 from ..rules import PARAMETERS, Rule, Unknown, rule_for
+from ..value_info import ValueInfo
 
 # Every rank holds all of a constant. So one that grows with the image, such as a mask, is not folded.
 _MAX_GROWTH = 1 << 20

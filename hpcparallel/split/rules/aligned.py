@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Iterable
 
 from ...layout.boxes import shape_of
+from ...layout.intervals import Interval
 from ..graph.builder import TileBuilder
-from ..intervals import Interval
 from .base import SUM, Rule, Sources
 
 _ELEMENTWISE = """

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from ...errors import ArgumentError
+from ...layout.intervals import Interval, Intervals
 from ...layout.placement import Box
 from ..graph.builder import TileBuilder
 from ..graph.nodes import Node
 from ..graph.values import ValueTable
-from ..intervals import Interval, Intervals, ValueInfo
+from ..value_info import ValueInfo
 
 SUM = -1
 """A value for `dim`: the operator's inner sum is cut, and each rank computes one addend."""

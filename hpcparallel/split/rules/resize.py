@@ -9,8 +9,9 @@ import math
 import numpy as np
 
 from ...dtypes import Array
+from ...layout.intervals import Interval, Intervals
 from ..graph.builder import TileBuilder
-from ..intervals import Interval, Intervals, ValueInfo
+from ..value_info import ValueInfo
 from .base import Rule, Sources
 from .sampling import Sampling
 

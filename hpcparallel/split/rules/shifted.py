@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...layout.boxes import shape_of
+from ...layout.intervals import Interval, Intervals, clamp, merged
 from ...layout.placement import Box
 from ..graph.builder import TileBuilder
-from ..intervals import Interval, Intervals, ValueInfo, clamp, merged
+from ..value_info import ValueInfo
 from .base import Rule, Sources
 
 

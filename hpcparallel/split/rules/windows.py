@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...layout.boxes import with_interval
+from ...layout.intervals import Interval, Intervals, clamp
 from ...layout.placement import Box
 from ..graph.builder import TileBuilder
-from ..intervals import Interval, Intervals, ValueInfo, clamp
+from ..value_info import ValueInfo
 from .base import SUM, Rule, Sources, dim_of
 
 _CHANNEL_BLOCK = 16  # this is for AVX-512; other processors use smaller blocks

@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import ArgumentError, also_a
 from ...layout import Shape
 from ..graph.nodes import Graph, InputSpec
-from ..intervals import ValueInfo
+from ..value_info import ValueInfo
 
 
 def by_name(graph: Graph, given: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from ...layout.shapes import as_shape
 from ...tensor import ShardedTensor
 from ..graph.nodes import Graph
 from ..graph.sessions import SessionConfig
-from ..intervals import ValueInfo
 from ..planning.auto_mode import schedule_for
 from ..planning.schedule import Schedule
 from ..planning.settings import Settings
 from ..planning.tracing import Trace, shaping_inputs
+from ..value_info import ValueInfo
 from .arguments import check_input, fixed_shape, require_all
 from .runner import LocalBlocks, Runner
 

@@ -14,8 +14,8 @@ from ...layout.placement import Box, Placement
 from ...storage.creating import create_several
 from ...tensor import ShardedTensor
 from ..graph.nodes import Graph, InputSpec
-from ..intervals import ValueInfo
 from ..planning.schedule import box_of
+from ..value_info import ValueInfo
 from .arguments import check_input
 from .runner import LocalBlocks
 

@@ -12,10 +12,10 @@ from ...comm import CommContext, broadcast_json, check_collective, prepare, prop
 from ...dtypes import Array
 from ...errors import UnsupportedError
 from ...layout.boxes import contains, intersection, part_of, shape_of, slices_within
+from ...layout.intervals import Interval, Intervals
 from ...layout.placement import Box, Placement
 from ..graph.builder import TileBuilder
 from ..graph.sessions import Session, SessionConfig
-from ..intervals import Interval, Intervals
 from ..planning.cut_dims import CutDims
 from ..planning.pieces import Piece
 from ..planning.receptive_field import receptive_field

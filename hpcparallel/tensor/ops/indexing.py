@@ -10,7 +10,7 @@ import numpy as np
 from ...comm import check_collective, guard_collective
 from ...device import blocks
 from ...errors import ArgumentError, IndexingError, UnsupportedError
-from ...layout import Shape
+from ...layout import Layout, Shape
 from ...layout.propagation import Origins, propagate_layout
 from ...layout.shapes import expand_index
 from ..lost_writes import note_write, watch_copy
@@ -39,6 +39,11 @@ class BasicIndex(NamedTuple):
     @property
     def shape(self) -> Shape:
         return tuple(1 if dim is None else len(self.picks[dim]) for dim in self.origins)
+
+    def picked_layout(self, layout: Layout, shape: Shape) -> Layout:
+        """Return the layout of what it picks from a tensor, before dimensions are added or dropped."""
+        kept = tuple(dim if dim in self.origins else None for dim in range(len(shape)))
+        return propagate_layout(layout, shape, kept, tuple(map(len, self.picks)))
 
     def entries(self) -> tuple[Any, ...]:
         """Return an index that selects the same, if no step is negative."""
@@ -71,11 +76,8 @@ def get_item(t: ShardedTensor, index: Any) -> TensorOrScalar:
         selection = select(index, t.shape)
         agreement.update(tensor=signatures_of([t]), selection=selection)
     with guard_collective(t.group.context, "indexing"):
-        summed, picks = resolved(t), selection.picks
-        kept = tuple(dim if dim in selection.origins else None for dim in range(t.ndim))
-        part = read_slices(
-            summed, picks, propagate_layout(summed.layout, t.shape, kept, tuple(map(len, picks)))
-        )
+        summed = resolved(t)
+        part = read_slices(summed, selection.picks, selection.picked_layout(summed.layout, t.shape))
     result = with_dims(part, selection.origins)
     return result.gather()[()] if selection.is_scalar else watch_copy(result, t, "a slice of")
 

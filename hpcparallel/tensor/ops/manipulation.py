@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ...comm import check_collective
 from ...device import blocks
 from ...errors import ArgumentError
+from ...layout import Shape
 from ...layout.planner.index_maps import AffineRange
 from ...layout.propagation import propagate_layout
 from ...layout.shapes import as_dimension, is_list, whole_number
@@ -122,11 +124,8 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
     if axis is None and a.ndim != 1:
         return roll(a.reshape(-1), shift).reshape(a.shape, layout=a.layout.resolved())
     with check_collective(a.group.context, "roll") as agreement:
-        shifts = [0] * a.ndim
-        for each_shift, each_axis in paired_shifts(whole_value(shift), 0 if axis is None else axis):
-            dim = as_dimension(each_axis, a.ndim)
-            shifts[dim] = (shifts[dim] + whole_number(each_shift, "A shift", None)) % max(1, a.shape[dim])
-        agreement.update(tensor=signatures_of([a]), shifts=tuple(shifts))
+        shifts = net_shifts(a.shape, paired_shifts(whole_value(shift), 0 if axis is None else axis))
+        agreement.update(tensor=signatures_of([a]), shifts=shifts)
     a = resolved(a)
     result = allocate(a, a.shape, a.layout, a.dtype)
     pattern = tuple(
@@ -135,6 +134,15 @@ def roll(a: ShardedTensor, shift: Any, axis: Any = None) -> ShardedTensor:
     )
     copy_pattern(result, a, pattern)
     return result
+
+
+def net_shifts(shape: Shape, pairs: Iterable[tuple[Any, ...]]) -> tuple[int, ...]:
+    """Return how far each dimension is rolled, from 0 up to its extent, given (shift, axis) pairs."""
+    shifts = [0] * len(shape)
+    for shift, axis in pairs:
+        dim = as_dimension(axis, len(shape))
+        shifts[dim] = (shifts[dim] + whole_number(shift, "A shift", None)) % max(1, shape[dim])
+    return tuple(shifts)
 
 
 def paired_shifts(shift: Any, axis: Any) -> list[tuple[Any, Any]]:

@@ -21,7 +21,7 @@ from ...layout.propagation import axes_of, cut_dims, even_blocks, propagate_layo
 from ..sharded import ShardedTensor, in_layout
 from .operands import NumpyErrors, as_dimensions
 
-_UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+UFUNC_OF_OP = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 LARGEST_INDEX = np.iinfo(np.intp).max
 
 
@@ -115,7 +115,7 @@ class _PreparedTotal:
         assert outline.combination
         self.own, self.total = np.array(identity_of(job.call, working), working), np.empty((), working)
         self.run = prepare(context, outline.combination, self.own, self.total, op=job.call).run
-        self.reduce = _UFUNCS[job.call].reduce if outline.contributes else None
+        self.reduce = UFUNC_OF_OP[job.call].reduce if outline.contributes else None
         self.working = working if job.call == "sum" else None
         self.fingerprint, self.dtype = fingerprint(job.call, job.signature()), job.dtype
 

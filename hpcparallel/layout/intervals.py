@@ -1,39 +1,11 @@
-"""Intervals of rows along one dimension, and the shape and dtype of a tensor of the graph."""
+"""Arithmetic on intervals of rows along one dimension."""
 
-import math
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
-
-from ..dtypes import DType
-from ..layout import Shape
-from ..layout.placement import Box
+from typing import TypeAlias
 
 Interval: TypeAlias = tuple[int, int]
 Intervals: TypeAlias = tuple[Interval, ...]
-"""Ascending intervals with gaps between them. There are several where a model wraps around an edge."""
-
-
-class ValueInfo(NamedTuple):
-    """The shape and dtype of a tensor of the graph.
-
-    The dimension None means that the tensor isn't cut. It then counts as having a single row.
-    """
-
-    shape: Shape
-    dtype: DType
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def extent(self, dim: int | None) -> int:
-        return 1 if dim is None else self.shape[dim]
-
-    def bytes_of(self, dim: int | None, spans: Intervals) -> int:
-        return self.nbytes // max(self.extent(dim), 1) * length(spans)
-
-    def box(self, dim: int | None = None, span: Interval = (0, 1)) -> Box:
-        return tuple(span if each == dim else (0, extent) for each, extent in enumerate(self.shape))
+"""Ascending intervals with gaps between them. There are several where a read wraps around an edge."""
 
 
 def length(spans: Intervals) -> int:
