@@ -13,13 +13,16 @@ def tensor_in_file(text: str) -> tuple[str, str | None]:
 
     Either part may contain colons.
     """
-    from ..storage.formats import format_of  # It loads h5py, which most commands never need.
+    from ..storage.formats import format_of, is_plain_folder  # These load h5py, which few commands need.
+
+    def holds_tensors(path: str) -> bool:
+        return os.path.exists(path) and not is_plain_folder(path)
 
     text = os.path.expanduser(text)
-    if ":" not in text or os.path.isfile(text) or not format_of(text).has_names:
+    if ":" not in text or holds_tensors(text) or not format_of(text).has_names:
         return text, None
     colons = [at for at, letter in enumerate(text) if letter == ":"]
-    at = next((at for at in colons if os.path.isfile(text[:at])), colons[-1])
+    at = next((at for at in colons if holds_tensors(text[:at])), colons[-1])
     return text[:at], text[at + 1 :] or None
 
 

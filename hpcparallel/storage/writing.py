@@ -17,14 +17,14 @@ from .batching.regions import RegionMap
 from .batching.rounds import Rounds
 from .checksums import block_shape, digest_of
 from .filesystem.extents import array_in
-from .formats import FORMATS, format_of
+from .formats import FORMATS, format_by_name
 from .formats.base import FileFormat
 from .formats.writer import Batch, TensorEntry, TensorWriter
 
 
 def format_to_write(path: str) -> FileFormat:
-    if not (file_format := format_of(path)).can_save:
-        *names, last = (each.name for each in FORMATS if each.can_save)
+    if not (file_format := format_by_name(path)).can_save:
+        *names, last = (each.name for each in FORMATS if each.can_save and each.suffixes)
         known = f"{', '.join(names)} and {last}"
         raise UnsupportedError(f"save and create write {known}, not {path}. Use hp.reshard to convert.")
     return file_format

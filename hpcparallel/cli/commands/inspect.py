@@ -19,7 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if os.path.isdir(folder := os.path.expanduser(arguments.path)):
+    from ...storage.formats import is_plain_folder
+
+    if is_plain_folder(folder := os.path.expanduser(arguments.path)):
         _list_checkpoints(folder)
     else:
         _list_tensors(*tensor_in_file(arguments.path))

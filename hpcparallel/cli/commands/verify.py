@@ -33,8 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _places(given: str, group: Group) -> list[tuple[str, str | None]]:
     from ...pipeline.workdir import checkpoint_numbers, checkpoint_path
+    from ...storage.formats import is_plain_folder
 
-    if not os.path.isdir(folder := os.path.expanduser(given)):
+    if not is_plain_folder(folder := os.path.expanduser(given)):
         return [tensor_in_file(given)]
     if not (numbers := group.broadcast(checkpoint_numbers(folder))):
         raise StorageError(f"{folder} has no checkpoints. Name the files to check.")

@@ -1,8 +1,10 @@
-"""The registry of file formats. A file's suffix names its format.
+"""The registry of file formats. A file's suffix names its format, unless one recognizes its contents.
 
 Each format is one module, with a `FileFormat` (`base`) that opens a `TensorReader` (`reader`) and names a
 `TensorWriter` (`writer`). The code outside this folder knows only those three classes.
 """
+
+import os
 
 from ...comm import CommContext
 from ...errors import UnsupportedError
@@ -23,9 +25,22 @@ def find_format(path: str) -> FileFormat | None:
     return next((each for each in FORMATS if suffix in each.suffixes), None)
 
 
-def format_of(path: str) -> FileFormat:
-    """Return a file's format. Under an unknown suffix, it is HDF5."""
+def format_by_name(path: str) -> FileFormat:
+    """Return the format of a new file. Under an unknown suffix, it is HDF5."""
     return find_format(path) or FORMATS[0]
+
+
+def format_of(path: str) -> FileFormat:
+    """Return the format of an existing file or folder."""
+    named = format_by_name(path)
+    if named is not FORMATS[0] and not os.path.isdir(path):
+        return named
+    return next((each for each in FORMATS if each.recognizes(path)), named)
+
+
+def is_plain_folder(path: str) -> bool:
+    """Return whether `path` is a folder that no format claims, as a work directory is."""
+    return os.path.isdir(path) and not any(each.recognizes(path) for each in FORMATS)
 
 
 def list_tensors(path: str) -> list[str]:

@@ -34,13 +34,18 @@ class FileFormat(ABC):
     """A file format. List an instance in `FORMATS` to register it."""
 
     name: str
-    suffixes: tuple[str, ...]
+    suffixes: tuple[str, ...] = ()
     """In lower case, with the dot."""
     writer: type[TensorWriter]
+    """Only a format with suffixes needs one."""
     has_names = True
     """If false, a file holds one tensor, which opens under any name."""
     can_save = True
     """If false, only `reshard` writes it."""
+
+    def recognizes(self, path: str) -> bool:
+        """Return whether the file or folder at `path` has this format, whatever its name. Never raise."""
+        return False
 
     @abstractmethod
     def list_tensors(self, path: str) -> list[str]:

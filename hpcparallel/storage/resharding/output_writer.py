@@ -12,7 +12,7 @@ from ..filesystem import pages
 from ..filesystem.atomic import AtomicFile, sync_folder
 from ..filesystem.extents import write_at
 from ..filesystem.paths import translate_os_errors
-from ..formats import format_of
+from ..formats import format_by_name
 from ..formats.writer import FileContents, TensorEntry, TensorWriter
 from .output_plan import OutputFile, OutputPlan, shape_at
 from .source_files import SourceFiles
@@ -39,7 +39,7 @@ class OutputWriter:
         """Roughly how many bytes wait for `settle`."""
 
     def _make_writer(self, number: int, file: OutputFile) -> TensorWriter:
-        file_format, sources = format_of(file.path), self._sources
+        file_format, sources = format_by_name(file.path), self._sources
         if odd := [t.name for t in file.tensors if not file_format.keeps_name(t.name)]:
             raise UnsupportedError(f"{file_format.name} would change the name {odd[0]!r}. Write safetensors.")
         entries = [
