@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from . import array_api
     from . import numpy as numpy  # not in __all__, where it would hide NumPy
     from . import random as random  # not in __all__, where it would hide Python's own
+    from .datasets import gather_dataset, open_dataset, save_dataset
     from .fusion import fuse
     from .layout import mindspore
     from .pipeline import DROP, Pipeline, State
@@ -60,6 +61,7 @@ __version__ = "0.1.0"
 
 # Thousands of ranks import from one shared file system at once, so the heavy parts load on first use.
 _HOMES = {
+    "datasets": ["gather_dataset", "open_dataset", "save_dataset"],
     "fusion": ["fuse"],
     "storage": ["create", "info", "load", "save"],
     "storage.resharding": ["reshard"],
@@ -115,6 +117,7 @@ __all__ = [
     "fromfunction",
     "full",
     "fuse",
+    "gather_dataset",
     "group",
     "info",
     "linspace",
@@ -122,9 +125,11 @@ __all__ = [
     "migrate",
     "mindspore",
     "ones",
+    "open_dataset",
     "plan",
     "reshard",
     "save",
+    "save_dataset",
     "world",
     "zeros",
 ]

@@ -15,8 +15,9 @@ from ..layout import Shape
 from ..layout.planner.costs import check_max_buffer
 from ..layout.shapes import ShapeLike, as_shape, whole_number
 from .filesystem.paths import PathLike, as_path
-from .formats.writer import FileContents, TensorEntry, TensorWriter
-from .writing import as_mapping, as_sharded, format_to_write, named_tensors, write_tensor
+from .formats import format_to_write
+from .formats.writer import BatchWriter, FileContents, TensorEntry
+from .writing import as_mapping, as_sharded, named_tensors, write_tensor
 
 
 class TensorFile:
@@ -30,7 +31,7 @@ class TensorFile:
         The type of its elements.
     """
 
-    def __init__(self, writer: TensorWriter, entry: TensorEntry, group: Group) -> None:
+    def __init__(self, writer: BatchWriter, entry: TensorEntry, group: Group) -> None:
         self.shape, self.dtype = entry.shape, entry.dtype
         self._writer, self._entry, self._group = writer, entry, group
         self._discard = weakref.finalize(self, writer.discard)

@@ -1,6 +1,7 @@
 """`load` and `info`. Ranks read and check batches of a file, and the planner moves them to the shards."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -27,7 +28,9 @@ from .batching.tiles import whole_box
 from .checksums import BLOCK_BYTES
 from .filesystem.paths import PathLike, as_path
 from .formats import open_tensor
+from .formats.conventions import MissingValues, require_nan, with_nan
 from .formats.reader import TensorInfo, TensorReader
+from .messages import warn_user
 
 
 def load(
@@ -37,6 +40,7 @@ def load(
     *,
     region: Any = None,
     dtype: DTypeLike | None = None,
+    decode: bool | None = None,
     verify: bool = True,
     group: Group | None = None,
     device: str = "cpu",
@@ -49,7 +53,7 @@ def load(
     Parameters
     ----------
     path : str or os.PathLike
-        An HDF5, .npy or safetensors file.
+        An HDF5, netCDF, .npy or safetensors file, a Zarr store, or the folder of a `Series`.
     name : str, optional
         The tensor. A file with only one needs no name.
     layout : Layout, optional
@@ -58,6 +62,10 @@ def load(
         The part to read, as slices and integers: for example, `np.s_[10:20, :, 3]`.
     dtype : dtype, optional
         The dtype to convert the values to.
+    decode : bool, optional
+        Whether to apply `scale_factor`, `add_offset` and `_Unsigned` as netCDF4 does, and give NaN for fill
+        values. Left out, it gives the stored values, with a warning if another writer has packed or filled
+        them.
     verify : bool
         Whether to check the data against its checksums, if hpcparallel saved it.
     group : Group, optional
@@ -81,12 +89,43 @@ def load(
     """
     if isinstance(name, Layout) and layout is None:
         name, layout = None, name
-    group = as_group(group)
+    read = functools.partial(
+        _load, path, name, layout, region, decode, verify, as_group(group), device, max_buffer
+    )
+    with contextlib.suppress(MissingValues):
+        return read(dtype, False)
+    # Integers may be missing with no attribute that says so, and only reading them shows that.
+    return read(dtype, True)
+
+
+def _load(
+    path: PathLike,
+    name: Any,
+    layout: Layout | None,
+    region: Any,
+    decode: bool | None,
+    verify: bool,
+    group: Group,
+    device: str,
+    max_buffer: int | None,
+    dtype: DTypeLike | None,
+    needs_nan: bool,
+) -> ShardedTensor:
     context = group.context
     with contextlib.ExitStack() as stack:
         with propagate_errors(context, "load") as agreement:
             path = as_path(path)
-            reader = stack.enter_context(open_tensor(path, name, verify, context))  # type: ignore[arg-type]
+            if not isinstance(decode, bool | np.bool_ | None):
+                raise UnsupportedError(f"decode= is True or False, not {decode!r}.")
+            reader = stack.enter_context(open_tensor(path, name, verify, context, bool(decode)))
+            if decode is None and (ways := reader.encoding()):
+                warn_user(
+                    f"{reader.info().name!r} of {path} has {' and '.join(ways)}, and load gives the "
+                    "values as they are stored.\n"
+                    "Pass decode=True for what they mean, or decode=False to keep them."
+                )
+            if needs_nan:
+                reader.dtype = with_nan(reader.dtype)
             selection = select(reader.shape, region)
             reader.selected = selection.indices
             shape, dtype = selection.shape, _conversion(reader, dtype)
@@ -97,7 +136,7 @@ def load(
             shard = blocks.empty_shard(layout.local_shape(shape, context.rank), dtype, blocks.resolve(device))
             if layout.partial:
                 blocks.fill(shard, 0)
-            agreement.update(path=os.path.normpath(path), name=name)
+            agreement.update(path=os.path.normpath(path), name=name, decode=bool(decode))
             agreement.update(shape=reader.shape, stored=reader.dtype, version=reader.identity)
             agreement.update(block=reader.block, region=tuple(selection.indices))
             agreement.update(dtype=dtype, layout=layout, max_buffer=max_buffer)
@@ -116,7 +155,10 @@ def load(
             with propagate_errors(context, "load") as agreement:
                 batch = np.empty((0,) * max(1, len(reader.shape)), dtype)
                 if box is not None and selection.touches(box):
-                    batch = reader.read(box, scratch).astype(dtype, copy=False)
+                    batch = reader.read(box, scratch)
+                    if decode and dtype.kind in "biu" and batch.dtype.kind == "f" and np.isnan(batch).any():
+                        require_nan(dtype, f"{reader.info().name!r} of {path}")
+                    batch = batch.astype(dtype, copy=False)
                 if device != "cpu":
                     batch = blocks.copy_to(batch, blocks.device_of(shard))
                 agreement.then(prepare(context, move, batch, blocks.view(shard, index), for_exchange).run)
@@ -134,7 +176,7 @@ def info(path: PathLike, name: str | None = None) -> TensorInfo:
     Parameters
     ----------
     path : str or os.PathLike
-        An HDF5, .npy or safetensors file.
+        An HDF5, netCDF, .npy or safetensors file, a Zarr store, or the folder of a `Series`.
     name : str, optional
         The tensor. A file with only one needs no name.
 

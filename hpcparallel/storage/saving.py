@@ -12,8 +12,9 @@ from ..errors import ArgumentError
 from ..layout.planner.costs import check_max_buffer
 from ..tensor.sharded import ShardedTensor, resolved
 from .filesystem.paths import PathLike, as_path, translate_os_errors
-from .formats.writer import Batch, CompressedChunk, FileContents, TensorEntry, TensorWriter
-from .writing import as_mapping, as_sharded, format_to_write, move_to_batches, named_tensors, write_tensor
+from .formats import format_to_write
+from .formats.writer import Batch, BatchWriter, CompressedChunk, FileContents, TensorEntry
+from .writing import as_mapping, as_sharded, move_to_batches, named_tensors, write_tensor
 
 
 def save(
@@ -105,7 +106,7 @@ class PendingSave:
     """A save that goes on in the background. It has copied the data, so the tensors may change."""
 
     def __init__(
-        self, writer: TensorWriter, tensors: list[tuple[TensorEntry, ShardedTensor]], max_buffer: int
+        self, writer: BatchWriter, tensors: list[tuple[TensorEntry, ShardedTensor]], max_buffer: int
     ) -> None:
         rounds = [
             (entry.name, batch)
@@ -147,7 +148,7 @@ class PendingSave:
 
 
 class _SaveThread(threading.Thread):
-    def __init__(self, writer: TensorWriter, rounds: list[tuple[str, Batch | None]]) -> None:
+    def __init__(self, writer: BatchWriter, rounds: list[tuple[str, Batch | None]]) -> None:
         super().__init__(name="hpcparallel save")
         self._writer, self._rounds = writer, rounds[::-1]
         self.chunks: list[tuple[str, list[CompressedChunk]]] = []
@@ -162,13 +163,13 @@ class _SaveThread(threading.Thread):
                     chunks = writer.store(name, batch)
                     if writer.compresses(name):
                         self.chunks.append((name, chunks))
-                writer.file.flush()
+                writer.flush()
         except Exception as error:
             self.error = error
             self._rounds.clear()
 
 
-def _abandon(writer: TensorWriter, storing: _SaveThread) -> None:
+def _abandon(writer: BatchWriter, storing: _SaveThread) -> None:
     if not writer.is_ours:
         return
     if storing is not threading.current_thread():

@@ -1,6 +1,6 @@
 """The steps that `save` and `create` share: checking the arguments, and writing a tensor in rounds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from ..comm import Group, propagate_errors, run_move
 from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
+from ..dtypes import Array
 from ..errors import ArgumentError, Error, UnsupportedError
 from ..layout import Layout, Shape
 from ..layout.mesh import line_of
@@ -15,19 +16,10 @@ from ..tensor.sharded import ShardedTensor, resolved
 from .batching.batches import BATCH_BYTES, Batches
 from .batching.regions import RegionMap
 from .batching.rounds import Rounds
-from .checksums import block_shape, digest_of
+from .checksums import digest_of
 from .filesystem.extents import array_in
-from .formats import FORMATS, format_by_name
 from .formats.base import FileFormat
-from .formats.writer import Batch, TensorEntry, TensorWriter
-
-
-def format_to_write(path: str) -> FileFormat:
-    if not (file_format := format_by_name(path)).can_save:
-        *names, last = (each.name for each in FORMATS if each.can_save and each.suffixes)
-        known = f"{', '.join(names)} and {last}"
-        raise UnsupportedError(f"save and create write {known}, not {path}. Use hp.reshard to convert.")
-    return file_format
+from .formats.writer import Batch, BatchWriter, TensorEntry
 
 
 def named_tensors(file_format: FileFormat, tensors: Any) -> Mapping[str, Any]:
@@ -65,20 +57,28 @@ def as_mapping(given: Any, what: str) -> Mapping[str, Any]:
 
 
 def write_tensor(
-    writer: TensorWriter, entry: TensorEntry, tensor: ShardedTensor, at: Shape, max_buffer: int
+    writer: BatchWriter,
+    entry: TensorEntry,
+    tensor: ShardedTensor,
+    at: Shape,
+    max_buffer: int,
+    encode: Callable[[Array], Array] | None = None,
 ) -> None:
-    """Write a tensor into the file, with its first element at `at`. Collective."""
+    """Write a tensor into the file, with its first element at `at`. Collective.
+
+    `encode` turns a batch of the tensor's values into those that are stored.
+    """
     # Compression needs about four times the memory of a batch.
-    nbytes = min(BATCH_BYTES, max_buffer // (8 if writer.compresses(entry.name) else 4))
+    nbytes = min(BATCH_BYTES, max_buffer // (8 if encode or writer.compresses(entry.name) else 4))
     for_exchange = max(max_buffer // 2, tensor.dtype.itemsize)
     for batch in move_to_batches(writer, entry, resolved(tensor), at, nbytes, for_exchange, reuse=True):
         with writer.collectively():
-            chunks = writer.store(entry.name, batch)
+            chunks = writer.store(entry.name, (batch[0], encode(batch[1])) if batch and encode else batch)
         writer.end_round(entry.name, chunks)
 
 
 def move_to_batches(
-    writer: TensorWriter,
+    writer: BatchWriter,
     entry: TensorEntry,
     tensor: ShardedTensor,
     at: Shape,
@@ -94,7 +94,7 @@ def move_to_batches(
     window = tuple((start, start + extent) for start, extent in zip(at, tensor.shape, strict=True))
     if not tensor.size:
         return
-    most, block = nbytes // dtype.itemsize, block_shape(shape, dtype)
+    most, block = nbytes // dtype.itemsize, writer.block_of(entry)
     batches = Batches(shape, block, window, window, most, layout.mesh)
     if not reuse and tensor.device == "cpu" and not writer.compresses(entry.name):
         # All batches are kept anyway, so use fewer rounds, provided that the shares stay even.

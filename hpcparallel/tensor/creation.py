@@ -25,6 +25,7 @@ from ..layout import Layout, Shape, plan
 from ..layout.from_shards import fit_to_shards, shape_contribution, shard_matches
 from ..layout.mesh import line_of
 from ..layout.shapes import ShapeLike, as_shape
+from .lazy import dtype_of_slices, is_lazy, read_region, read_whole
 from .primitives.callbacks import compute_shards
 from .primitives.operands import NumpyErrors
 from .primitives.replicated import shard_of
@@ -41,7 +42,8 @@ def distribute(
     Parameters
     ----------
     array : array_like
-        The whole tensor. Without `root`, every rank passes the same array, and no data moves.
+        The whole tensor. Without `root`, every rank passes the same array, and no data moves. Of an array
+        that slices lazily, as those of h5py, Zarr and netCDF4 do, each rank then reads only its shard.
     layout : Layout
         How to cut the tensor.
     root : int, optional
@@ -62,11 +64,15 @@ def distribute(
     """
     group = as_group(group)
     context = group.context
+    if root is None and is_lazy(array):
+        return _read_shards(array, layout, group)
     with check_collective(context, "distribute") as agreement:
         agreement.update(
             layout=context.check_layout(layout),
             root=root if root is None else context.check_rank(root, "root"),
         )
+        if root == context.rank and is_lazy(array):
+            array = read_whole(array)
         block = as_plain_block(array if root in (None, context.rank) else ())
         if root in (None, context.rank):
             layout.place(block.shape)
@@ -90,6 +96,21 @@ def distribute(
         source,
         result.local,
     )
+    return result
+
+
+def _read_shards(array: Any, layout: Layout, group: Group) -> ShardedTensor:
+    """Have each rank read its shard of a lazy array. Collective."""
+    with check_collective(group.context, "distribute") as agreement:
+        shape, dtype = tuple(map(int, array.shape)), dtype_of_slices(array)
+        group.context.check_layout(layout).place(shape)
+        agreement.update(layout=layout, root=None, shape=shape, dtype=dtype, lazy=True)
+    result = empty(shape, layout, dtype, group=group)
+    with propagate_errors(group.context, "distribute"):
+        if not _holds_the_value(result):
+            result.local = 0
+        elif (region := layout.place(shape).region_of(group.rank)) is not None:
+            read_region(array, region, result.local)
     return result
 
 

@@ -74,7 +74,6 @@ def test_info_and_inspect_take_it(tmp_path, capsys):
         ("a.npy", ".npy"),
         ("A.SafeTensors", "safetensors"),
         ("a.nc", "HDF5"),
-        ("a.zarr", "HDF5"),
         ("a", "HDF5"),
     ],
 )

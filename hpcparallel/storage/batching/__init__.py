@@ -2,4 +2,5 @@
 
 `tiles` has the arithmetic of boxes and blocks. `batches` shares a file's blocks among the ranks, and `rounds`
 plans the moves between those batches and the shards. `regions` narrows this to a part of the tensor.
+`bands` shares the blocks in another way, by which a rank reads only those that its shard needs.
 """

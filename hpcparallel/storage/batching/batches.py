@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from ...layout import Shape
@@ -16,7 +17,28 @@ from .tiles import blocks_touching, tile_shape
 BATCH_BYTES = 8 << 20
 
 
-class Batches:
+class BatchShares(ABC):
+    """Numbered boxes of a stored tensor of `shape`. Each position of `mesh` has a range of the numbers."""
+
+    shape: Shape
+    mesh: Mesh
+
+    @abstractmethod
+    def numbers(self, position: int) -> range: ...
+
+    @abstractmethod
+    def box(self, number: int) -> Box: ...
+
+    @abstractmethod
+    def positions_touching(self, region: Region) -> range:
+        """Return every position that has a box in `region`, and perhaps a few more."""
+
+    @abstractmethod
+    def largest(self) -> int:
+        """Return an upper bound on the number of elements in a box."""
+
+
+class Batches(BatchShares):
     """The blocks that touch `window`, grouped into boxes of about `most` elements and clipped to `bounds`.
 
     Each rank of `mesh` gets consecutive batches. So shards of rows hardly move, and ranks write far apart,
@@ -109,7 +131,7 @@ class Batches:
 class RoundPlacement(Placement):
     """The batches of one round: at most one for each rank."""
 
-    def __init__(self, batches: Batches, number: int) -> None:
+    def __init__(self, batches: BatchShares, number: int) -> None:
         self.shape, self.mesh, self.cell_count = batches.shape, batches.mesh, batches.mesh.size
         self._batches, self._number = batches, number
 

@@ -29,14 +29,12 @@ class AtomicFile:
 
     def __init__(self, path: str) -> None:
         self.target = os.path.realpath(path)  # A symbolic link keeps pointing at the file.
-        folder, name = os.path.split(self.target)
         old = _status(self.target)
         if path.endswith(os.sep) or (old and stat.S_ISDIR(old.st_mode)):
             raise IsADirectoryError(errno.EISDIR, "")
         if old and not stat.S_ISREG(old.st_mode):
             raise OSError("it is not a regular file")
-        # Only the start of the name is used, so that the hidden name is never too long.
-        stem = os.path.join(folder, f".{name[:40]}.{xxhash.xxh32_hexdigest(os.fsencode(name))}.")
+        stem = hidden_stem(self.target)
         _clear(glob.escape(stem) + "*" + _SUFFIX)
         self.path = stem + secrets.token_hex(4) + _SUFFIX
         self._mode = old and stat.S_IMODE(old.st_mode)
@@ -68,6 +66,13 @@ class AtomicFile:
                 os.unlink(self.path)
             with contextlib.suppress(OSError):
                 locks.close(self.fd)
+
+
+def hidden_stem(target: str) -> str:
+    """Return how the paths of the hidden files beside `target` start."""
+    folder, name = os.path.split(target)
+    # Only the start of the name is used, so that the hidden name is never too long.
+    return os.path.join(folder, f".{name[:40]}.{xxhash.xxh32_hexdigest(os.fsencode(name))}.")
 
 
 def remove_partial_files(folder: str) -> None:

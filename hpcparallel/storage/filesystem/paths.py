@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from ...errors import ArgumentError, Error, StorageError, UnsupportedError, also_a
+from ...errors import ArgumentError, CorruptionError, Error, StorageError, UnsupportedError, also_a
 from .locks import NO_LOCKS
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -37,7 +37,7 @@ def suffix_of(path: str) -> str:
 
 @contextlib.contextmanager
 def translate_os_errors(action: str, path: PathLike) -> Iterator[None]:
-    """RoundPlacement an OSError into one of ours, which names the path and a remedy."""
+    """Turn an OSError into one of ours, which names the path and a remedy."""
     try:
         yield
     except Error:
@@ -48,3 +48,17 @@ def translate_os_errors(action: str, path: PathLike) -> Iterator[None]:
         ours = also_a(StorageError, type(error), f"Can't {action} {path}: {reason}.\n{remedy}".strip())
         ours.errno = error.errno  # type: ignore[attr-defined]
         raise ours from error
+
+
+@contextlib.contextmanager
+def translate_library_errors(path: str, what: str) -> Iterator[None]:
+    """Turn a format library's errors into ours. Damage comes as any type, but with no system errno."""
+    with translate_os_errors("read", path):
+        try:
+            yield
+        except (Error, MemoryError, Warning):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and (error.errno or 0) > 0:  # netCDF's own codes are negative.
+                raise
+            raise CorruptionError(f"Can't read {what}, which seems damaged: {error}") from error

@@ -7,16 +7,25 @@ Each format is one module, with a `FileFormat` (`base`) that opens a `TensorRead
 import os
 
 from ...comm import CommContext
-from ...errors import UnsupportedError
+from ...errors import MissingExtraError, UnsupportedError
 from ..filesystem.paths import suffix_of
-from ..messages import unknown_name
+from ..messages import unknown_name, warn_user
 from .base import FileFormat
+from .foreign import FOREIGN_SUFFIXES
 from .hdf5 import Hdf5Format
+from .netcdf import Netcdf3Format
 from .npy import NpyFormat
 from .reader import TensorReader
 from .safetensors import SafetensorsFormat
+from .zarr import ZarrFormat, import_zarr, is_named_zarr
 
-FORMATS: tuple[FileFormat, ...] = (Hdf5Format(), NpyFormat(), SafetensorsFormat())
+FORMATS: tuple[FileFormat, ...] = (
+    Hdf5Format(),
+    NpyFormat(),
+    SafetensorsFormat(),
+    Netcdf3Format(),
+    ZarrFormat(),
+)
 
 
 def find_format(path: str) -> FileFormat | None:
@@ -28,6 +37,33 @@ def find_format(path: str) -> FileFormat | None:
 def format_by_name(path: str) -> FileFormat:
     """Return the format of a new file. Under an unknown suffix, it is HDF5."""
     return find_format(path) or FORMATS[0]
+
+
+def format_to_write(path: str) -> FileFormat:
+    """Return the format that `save` and `create` write at `path`, and warn if its name says otherwise."""
+    if is_named_zarr(path):
+        # The first release wrote HDF5 under this suffix, and programs that did so must keep working.
+        if os.path.isfile(path):
+            warn_user(f"{path} is a file, so it is replaced by an HDF5 file. Remove it to get a Zarr store.")
+            return FORMATS[0]
+        try:
+            import_zarr(f"Writing {path} as Zarr")
+        except MissingExtraError as error:
+            if os.path.isdir(path):
+                raise
+            warn_user(f"{error}\nUntil then, it is written as an HDF5 file.")
+            return FORMATS[0]
+        return ZarrFormat()
+    if not (file_format := format_by_name(path)).can_save:
+        raise UnsupportedError(
+            f"save and create write HDF5, .npy and Zarr, not {path}. Use hp.reshard to convert."
+        )
+    if (suffix := suffix_of(path)) in FOREIGN_SUFFIXES:
+        warn_user(
+            f"{path} is written as HDF5, so programs that expect a {suffix} file won't open it.\n"
+            "Name it *.h5, *.npy or *.zarr, or use hp.save_dataset for netCDF."
+        )
+    return file_format
 
 
 def format_of(path: str) -> FileFormat:
@@ -49,7 +85,7 @@ def list_tensors(path: str) -> list[str]:
 
 
 def open_tensor(
-    path: str, name: str | None, verify: bool = True, context: CommContext | None = None
+    path: str, name: str | None, verify: bool = True, context: CommContext | None = None, decode: bool = False
 ) -> TensorReader:
     """Open a tensor. Without a name, the file must have exactly one.
 
@@ -62,4 +98,9 @@ def open_tensor(
         if len(names := file_format.list_tensors(path)) != 1:
             raise unknown_name(path, f"has {len(names)} tensors, so name the one you mean", names)
         name = names[0]
-    return file_format.open(path, name, verify, context)
+    reader = file_format.open(path, name, verify, context)
+    try:
+        return file_format.decoded(reader, path) if decode else reader
+    except BaseException:
+        reader.close()
+        raise

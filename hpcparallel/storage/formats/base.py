@@ -8,7 +8,7 @@ from ...comm import CommContext
 from ...dtypes import DType
 from ...layout import Shape
 from .reader import TensorReader
-from .writer import TensorWriter
+from .writer import BatchWriter
 
 
 class ListedTensor(NamedTuple):
@@ -36,8 +36,8 @@ class FileFormat(ABC):
     name: str
     suffixes: tuple[str, ...] = ()
     """In lower case, with the dot."""
-    writer: type[TensorWriter]
-    """Only a format with suffixes needs one."""
+    writer: type[BatchWriter]
+    """A format that is only read has none."""
     has_names = True
     """If false, a file holds one tensor, which opens under any name."""
     can_save = True
@@ -54,6 +54,10 @@ class FileFormat(ABC):
     @abstractmethod
     def open(self, path: str, name: str, verify: bool, context: CommContext | None) -> TensorReader:
         """Open a tensor. `verify` and `context` matter only to a format that has checksums."""
+
+    def decoded(self, stored: TensorReader, path: str) -> TensorReader:
+        """Return a reader that unpacks the values, and gives NaN for fill values. It closes `stored`."""
+        return stored
 
     def read_index(self, path: str) -> FileIndex:
         """Describe all of the file's tensors. Override this if one read of the header can do that."""

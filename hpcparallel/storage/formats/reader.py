@@ -70,6 +70,8 @@ class TensorReader(ABC):
     layout: Layout | None = None
     order = "C"
     needs_whole_blocks = False
+    verifies = False
+    """Whether `read` compares the values with our checksums."""
     selected: Sequence[range] | None = None
     """If set, the only indices whose values will be used."""
     identity = ""
@@ -84,6 +86,10 @@ class TensorReader(ABC):
 
     def finish_checks(self) -> None:  # noqa: B027
         """Raise if anything that was read is damaged. Collective if it was opened with a context."""
+
+    def encoding(self) -> list[str]:
+        """Say how another writer has packed or filled the values, in a few words for each way."""
+        return []
 
     @abstractmethod
     def info(self) -> TensorInfo: ...

@@ -47,6 +47,7 @@ class OutputWriter:
             for t in file.tensors
         ]
         contents = FileContents(entries, sources.metadata)
+        assert issubclass(file_format.writer, TensorWriter), "a format with a suffix writes one file"
         return file_format.writer(self._context, file.path, contents, number % self._context.size)
 
     def start(self) -> None:

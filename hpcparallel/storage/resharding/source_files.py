@@ -23,7 +23,7 @@ from ..filesystem.json_io import read_json
 from ..filesystem.paths import suffix_of, translate_os_errors
 from ..formats import format_of, open_tensor
 from ..formats.reader import TensorReader
-from ..messages import listing
+from ..messages import changed, listing
 from .path_patterns import INDEX_SUFFIX, SHARD_SUFFIX, PathPattern
 
 _NO_OFFSET = -1  # The shard must be read through its format's reader.
@@ -180,7 +180,7 @@ class SourceFiles:
     def require_unchanged(self) -> None:
         for path, version in zip(self.paths, self._versions, strict=True):
             if _version(path) != version:
-                raise StorageError(f"{path} changed while it was read. Wait for its writer, and run again.")
+                raise changed(path)
 
     def _close_tensors(self) -> None:
         while self._opened:

@@ -8,6 +8,7 @@ import h5py
 
 from ....dtypes import Array
 from ....errors import ArgumentError
+from ....layout import Shape
 from ....layout.boxes import shape_of
 from ....layout.placement import Box
 from ...batching.tiles import each_block
@@ -37,20 +38,22 @@ class Compression:
         return bool(entry.shape) and 0 not in entry.shape  # HDF5 can't cut these into chunks
 
     def chunks(self, entry: TensorEntry, box: Box, data: Array) -> Iterator[CompressedChunk]:
-        block, file_type = block_shape(entry.shape, entry.dtype), schema.file_type(entry.dtype)
-        with _in_memory() as file:
-            batch = file.create_dataset(
-                "batch",
-                shape_of(box),
-                h5py.Datatype(file_type),
-                maxshape=entry.shape,
-                chunks=block,
-                **self.settings,
-            )
-            batch.id.write(h5py.h5s.ALL, h5py.h5s.ALL, data, file_type)
-            for coords, index in each_block(box, block, entry.shape):
-                start = tuple(at * size for at, size in zip(coords, block, strict=True))
-                yield CompressedChunk(start, *batch.id.read_direct_chunk(tuple(part.start for part in index)))
+        return filtered_chunks(entry, block_shape(entry.shape, entry.dtype), box, data, **self.settings)
+
+
+def filtered_chunks(
+    entry: TensorEntry, block: Shape, box: Box, data: Array, **settings: Any
+) -> Iterator[CompressedChunk]:
+    """Yield a batch's chunks as a dataset that h5py creates with `settings` would store them."""
+    file_type = schema.file_type(entry.dtype)
+    with _in_memory() as file:
+        batch = file.create_dataset(
+            "batch", shape_of(box), h5py.Datatype(file_type), maxshape=entry.shape, chunks=block, **settings
+        )
+        batch.id.write(h5py.h5s.ALL, h5py.h5s.ALL, data, file_type)
+        for coords, index in each_block(box, block, entry.shape):
+            start = tuple(at * size for at, size in zip(coords, block, strict=True))
+            yield CompressedChunk(start, *batch.id.read_direct_chunk(tuple(part.start for part in index)))
 
 
 def compression_of(compression: Any, options: Any = None) -> Compression | None:

@@ -1,6 +1,5 @@
 """Writes an HDF5 file's metadata from one process, and leaves room for the data that all ranks write."""
 
-import io
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,20 +13,18 @@ from ....errors import ArgumentError, UnsupportedError
 from ....layout import Shape
 from ....layout.layout import to_json
 from ...checksums import block_shape
-from ...filesystem.extents import write_at
 from ..writer import TensorEntry
-from . import schema
+from . import netcdf4, schema
+from .chunks import ChunkIndex
 from .compression import Compression
 
 
-class Hdf5Metadata:
+class Hdf5Metadata(ChunkIndex):
     """An open HDF5 file in which datasets get their room, but no data is written."""
 
     def __init__(self, fd: int, attrs: Mapping[str, Any], compression: Compression | None) -> None:
-        self._disk, self._compression = _FileDriver(fd), compression
-        self._file = h5py.File(self._disk, "w", libver=schema.LIBRARY_VERSIONS)
-        self._datasets: dict[str, Any] = {}
-        self._attrs = attrs
+        super().__init__(fd, "w")
+        self._attrs, self._compression = attrs, compression
 
     def add(self, entry: TensorEntry) -> int | None:
         """Add a dataset. Return the offset of its data, or None if it is compressed or empty."""
@@ -64,79 +61,20 @@ class Hdf5Metadata:
         self._file.flush()
         self._disk.raise_failure()
 
-    def place(self, name: str, start: Shape, skipped: int, nbytes: int) -> int:
-        """Add a compressed chunk to the index. Return the offset at which its owner must write it."""
-        disk = self._disk
-        disk.stand_in, disk.place = np.empty(nbytes, np.uint8), None
-        self._datasets[name].id.write_direct_chunk(start, disk.stand_in, skipped)
-        disk.raise_failure()
-        assert disk.place is not None, "HDF5 passes a direct chunk straight to its file driver"
-        return disk.place
-
     def put_away(self) -> None:
         """Close the file until `finish`, since HDF5 holds about 20 KiB for each open dataset.
 
         `place` must not be called afterwards.
         """
         self._datasets.clear()
-        self._file.close()
-        self._disk.raise_failure()
+        self.complete()
 
     def finish(self, checksums: Mapping[str, Array]) -> None:
         if not self._file:
             self._file = h5py.File(self._disk, "r+", libver=schema.LIBRARY_VERSIONS)
         for name, sums in checksums.items():
             self._file[name].attrs[schema.CHECKSUMS] = sums.reshape(-1)
-        self._file.close()
-        self._disk.raise_failure()
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class _FileDriver(io.RawIOBase):
-    """The file object that HDF5 writes through.
-
-    It holds back write errors until `raise_failure`, because HDF5 can't close a file after one.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self._fd, self._at = fd, 0
-        self._failure: OSError | None = None
-        self.stand_in = np.empty(0, np.uint8)  # These bytes get an offset, but are not written.
-        self.place: int | None = None
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (os.fstat(self._fd).st_size if whence == os.SEEK_END else 0)
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        return os.preadv(self._fd, [buffer], self._at)
-
-    def write(self, buffer: Any) -> int:
-        data = np.frombuffer(buffer, np.uint8)
-        if np.may_share_memory(data, self.stand_in):
-            self.place = self._at
-        else:
-            self._attempt(write_at, self._at, data.data)
-        return len(data)
-
-    def truncate(self, size: int | None = None) -> int:
-        self._attempt(os.ftruncate, size)
-        return size or 0
-
-    def _attempt(self, call: Any, *arguments: Any) -> None:
-        try:
-            call(self._fd, *arguments)
-        except OSError as error:
-            self._failure = self._failure or error
-
-    def raise_failure(self) -> None:
-        if self._failure:
-            raise self._failure
+        self.complete()
 
 
 def _allocated(file: Any, shape: Shape, file_type: Any) -> Any:
@@ -149,10 +87,11 @@ def _allocated(file: Any, shape: Shape, file_type: Any) -> Any:
 
 
 def _set_attributes(holder: Any, attrs: Mapping[str, Any], whose: str) -> None:
+    internal = netcdf4.internal_attributes(attrs)
     for name, value in attrs.items():
         try:
-            # Attributes copied from another file may include ours, or references. Neither is valid here.
-            if not name.startswith(schema.PREFIX):
+            # Attributes copied from another file may be ours, netCDF's, or references. None is valid here.
+            if not name.startswith(schema.PREFIX) and name not in internal:
                 holder.attrs[name] = _as_attribute(value)
                 if holder.attrs.get_id(name).get_type().detect_class(h5py.h5t.REFERENCE):
                     del holder.attrs[name]

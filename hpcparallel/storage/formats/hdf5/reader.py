@@ -4,50 +4,36 @@ import bisect
 import contextlib
 import json
 import os
-from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
 import h5py
+import numpy as np
 
 from .... import dtypes
 from ....comm import CommContext
 from ....dtypes import Array
-from ....errors import CorruptionError, Error, StorageError, UnsupportedError
+from ....errors import CorruptionError, StorageError, UnsupportedError
 from ....layout.boxes import shape_of
 from ....layout.layout import from_json
 from ....layout.placement import Box
 from ...checksums import BlockGrid, ChecksumVerifier, digest_of
 from ...filesystem.extents import array_in
 from ...filesystem.locks import NO_LOCKS
-from ...filesystem.paths import translate_os_errors
+from ...filesystem.paths import translate_library_errors
 from ...messages import unknown_name
+from ..conventions import ATTRIBUTES, encoding_of
+from ..foreign import unknown_format
 from ..reader import TensorInfo, TensorReader
-from . import schema
+from . import netcdf4, schema
 from .sources import SourceCheck
 
 _MOST_CHECKSUMS_ON_EVERY_RANK = 4096
 _EDITED = "If another tool has edited it on purpose, load it with verify=False."
-
-
-@contextlib.contextmanager
-def _reading(path: str, what: str) -> Iterator[None]:
-    """Turn h5py's errors into ours. It reports damage as any of several types, none with an errno."""
-    with translate_os_errors("read", path):
-        try:
-            yield
-        except (
-            OSError,
-            LookupError,
-            RuntimeError,
-            ValueError,
-            TypeError,
-            OverflowError,
-            AttributeError,
-        ) as error:
-            if isinstance(error, Error) or getattr(error, "errno", None):
-                raise
-            raise CorruptionError(f"Can't read {what}, which seems damaged: {error}") from error
+_REWRITTEN = (
+    "Another tool has rewritten {}, and has kept checksums that are for other values or another shape.\n"
+    "Load it with verify=False, or remove the attributes whose names start with hpcparallel_."
+)
 
 
 def open_file(path: str) -> Any:
@@ -61,15 +47,12 @@ def open_file(path: str) -> Any:
 
 
 def _open(path: str) -> Any:
-    with _reading(path, path), contextlib.ExitStack() as on_failure:
+    with translate_library_errors(path, path), contextlib.ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(open_file(path))
         except OSError as error:
             if "signature not found" in str(error):
-                raise CorruptionError(
-                    f"{path} is not an HDF5 file, or its start is damaged.\n"
-                    "hpcparallel reads HDF5 and netCDF-4, and files named *.npy or *.safetensors."
-                ) from error
+                raise unknown_format(path) from error
             if "already open for write" in str(error):
                 raise StorageError(
                     f"{path} is marked as open for writing.\n"
@@ -86,7 +69,7 @@ def _open(path: str) -> Any:
 
 
 def list_datasets(path: str) -> list[str]:
-    with _open(path) as file, _reading(path, path):
+    with _open(path) as file, translate_library_errors(path, path):
         return _dataset_names(file)
 
 
@@ -94,9 +77,9 @@ def _dataset_names(file: Any) -> list[str]:
     names: list[bytes] = []
     file.id.links.visit(names.append)  # Other writers' names may not be UTF-8, so use bytes.
     return [
-        name.decode(errors="surrogateescape")
+        netcdf4.variable_name(name).decode(errors="surrogateescape")
         for name in names
-        if isinstance(_follow(file, name), h5py.Dataset)
+        if isinstance(found := _follow(file, name), h5py.Dataset) and not netcdf4.is_bare_dimension(found)
     ]
 
 
@@ -128,7 +111,7 @@ class Hdf5Reader(TensorReader):
         self.path, self.name, self._what = path, name, f"dataset {name!r} of {path}"
         self._file = _open(path)
         try:
-            with _reading(path, self._what):
+            with translate_library_errors(path, self._what):
                 self._dataset = self._find()
                 self._learn_type()
                 if verify and schema.BLOCK in self._dataset.attrs:
@@ -143,6 +126,9 @@ class Hdf5Reader(TensorReader):
         raw = "/".join(part for part in name.split("/") if part not in ("", ".")).encode(
             errors="surrogateescape"
         )
+        if _has_link(file, renamed := netcdf4.renamed(raw)):
+            raw = renamed
+        self.netcdf_name = netcdf4.variable_name(raw).decode(errors="surrogateescape")
         if raw and _has_link(file, raw):
             if isinstance(found := _follow(file, raw), h5py.Dataset):
                 return found
@@ -179,11 +165,8 @@ class Hdf5Reader(TensorReader):
         self.needs_whole_blocks = bool(item_shape)
 
     def _learn_checksums(self, context: CommContext | None) -> None:
-        attrs, misfit = (
-            self._dataset.attrs,
-            f"The checksums of {self._what} are for another shape.\n{_EDITED}",
-        )
-        block = tuple(attrs[schema.BLOCK].tolist())
+        attrs, misfit = self._dataset.attrs, _REWRITTEN.format(self._what)
+        block = tuple(np.ravel(attrs[schema.BLOCK]).tolist())
         if len(block) != len(self.shape) or not all(type(size) is int and size > 0 for size in block):
             raise CorruptionError(misfit)
         self.block, self.needs_whole_blocks, grid = block, True, BlockGrid(self.shape, block)
@@ -193,7 +176,25 @@ class Hdf5Reader(TensorReader):
         if sums is not None and sums.shape != (count,):
             raise CorruptionError(misfit)
         self.identity = f"{count} checksums" if context or sums is None else digest_of(sums)
-        self._verifier = ChecksumVerifier(grid, sums, context, partial(_damage, self.path, self.name))
+        # Our attributes travel with the values through xarray, or through a copy made with h5py.
+        is_rewritten = netcdf4.has_dimensions(self._dataset) or schema.FORMAT not in self._dataset.file.attrs
+        describe = (lambda box: misfit) if is_rewritten else partial(_damage, self.path, self.name)
+        self._verifier, self.verifies = ChecksumVerifier(grid, sums, context, describe), True
+
+    def encoding(self) -> list[str]:
+        dataset = self._dataset
+        with translate_library_errors(self.path, self._what):
+            if schema.BLOCK in dataset.attrs and not netcdf4.has_dimensions(dataset):
+                return []
+            return encoding_of(dataset.attrs) + ["unwritten records"] * netcdf4.lacks_records(dataset)
+
+    def may_be_encoded(self) -> bool:
+        """Return whether netCDF4 might change the values. It masks default fill values in its own files."""
+        dataset = self._dataset
+        with translate_library_errors(self.path, self._what):
+            if self.dtype.kind not in "iuf" or netcdf4.is_bare_dimension(dataset):
+                return False
+            return netcdf4.has_dimensions(dataset) or any(name in dataset.attrs for name in ATTRIBUTES)
 
     def require_sources(self, box: Box) -> None:
         if not self._has_sources:
@@ -204,7 +205,7 @@ class Hdf5Reader(TensorReader):
             each[bisect.bisect_left(each, start) : bisect.bisect_left(each, stop)]
             for each, (start, stop) in zip(ascending, box, strict=False)
         ]
-        with _reading(self.path, self._what):
+        with translate_library_errors(self.path, self._what):
             self._sources.require(indices)
 
     @cached_property
@@ -215,7 +216,7 @@ class Hdf5Reader(TensorReader):
         out = array_in(scratch, shape_of(box), self.dtype)
         own = box[: len(self._extents)]
         self.require_sources(box)
-        with _reading(self.path, self._what):
+        with translate_library_errors(self.path, self._what):
             wanted = room = h5py.h5s.ALL
             if own:
                 wanted, room = self._dataset.id.get_space(), h5py.h5s.create_simple(shape_of(own))
@@ -248,7 +249,7 @@ class Hdf5Reader(TensorReader):
 
     def info(self) -> TensorInfo:
         dataset = self._dataset
-        with _reading(self.path, self._what):
+        with translate_library_errors(self.path, self._what):
             compression = dataset.compression
             if compression in (None, "unknown"):
                 plugins = [name for code, name in self._filters().items() if code >= h5py.h5z.FILTER_RESERVED]

@@ -1,18 +1,18 @@
 """Writes an HDF5 file with checksums, and optionally with compression."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ....comm import CommContext, deliver
+from ....comm import CommContext
 from ....layout.boxes import shape_of
 from ....layout.placement import Box
 from ...batching.tiles import whole_box
 from ...checksums import BlockChecksums
 from ...filesystem.extents import Extent
 from ..writer import Batch, CompressedChunk, FileContents, TensorWriter
+from .chunks import write_chunks
 from .compression import compression_of
 from .metadata import Hdf5Metadata
 
@@ -72,7 +72,7 @@ class Hdf5Writer(TensorWriter):
 
     def end_round(self, name: str, chunks: list[CompressedChunk]) -> None:
         if self.compresses(name):
-            self._write_chunks(name, chunks)
+            write_chunks(self, self._metadata, self._entries[name], chunks)
         super().end_round(name, chunks)
 
     def _settle(self) -> None:
@@ -87,32 +87,6 @@ class Hdf5Writer(TensorWriter):
     def write_header(self, fd: int) -> None:
         assert self._metadata
         self._metadata.finish({name: self._checksums.sums_of(name) for name in self._entries})
-
-    def _write_chunks(self, name: str, chunks: list[CompressedChunk]) -> None:
-        """Have rank 0 add every rank's chunks to the file's index. Each rank then writes its own."""
-        own = np.array([(chunk.skipped, len(chunk.data), *chunk.start) for chunk in chunks], np.int64)
-        told, places = deliver(self.context, {0: own.tobytes()}), {}
-        with self.collectively():
-            if self._metadata:
-                places = self._places(self._metadata, name, told)
-        answer = np.frombuffer(deliver(self.context, places).get(0, b""), np.int64).reshape(-1, 3)
-        with self.collectively():
-            for chunk, (offset, *room) in zip(chunks, answer.tolist(), strict=True):
-                self.file.write_bytes(offset, np.frombuffer(chunk.data, np.uint8), range(*room))
-
-    def _places(self, metadata: Hdf5Metadata, name: str, told: Mapping[int, memoryview]) -> dict[int, bytes]:
-        """Return, for each rank's chunks, the offset and the ends of the run of adjacent chunks around it."""
-        rooms: list[list[int]] = []
-        placed: dict[int, list[tuple[int, list[int]]]] = {rank: [] for rank in told}
-        for rank, described in told.items():
-            rows = np.frombuffer(described, np.int64).reshape(-1, 2 + len(self._entries[name].shape))
-            for skipped, nbytes, *start in rows.tolist():
-                offset = metadata.place(name, tuple(start), skipped, nbytes)
-                if not rooms or rooms[-1][1] != offset:
-                    rooms.append([offset, offset])
-                rooms[-1][1] += nbytes
-                placed[rank].append((offset, rooms[-1]))
-        return {rank: np.array([(at, *room) for at, room in own]).tobytes() for rank, own in placed.items()}
 
     def _read_back(self) -> None:
         """Compute the checksums of the blocks that no rank wrote whole, by reading them back."""

@@ -1,0 +1,61 @@
+"""zarr-python's store in a folder, with the durability and the check that it lacks. This needs the extra."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zarr.storage import LocalStore
+
+from ....errors import CorruptionError
+from ...filesystem.atomic import sync_folder
+from ...filesystem.extents import write_run
+from .notes import read_notes
+
+_CHUNK_KEY = re.compile(r"(.*)/c((?:/\d+)*)")
+
+
+class CheckedStore(LocalStore):
+    """Raises for a chunk that hpcparallel wrote and that is gone. Zarr would take it for fill values."""
+
+    async def get(self, key: str, *arguments: Any, **options: Any) -> Any:
+        found = await super().get(key, *arguments, **options)
+        if found is None and (parts := _CHUNK_KEY.fullmatch(key)):
+            notes, coords = read_notes(os.path.join(self.root, parts[1])), parts[2].split("/")[1:]
+            written = notes and notes.written
+            if written is not None and all(int(at) < end for at, end in zip(coords, written, strict=False)):
+                raise CorruptionError(
+                    f"Array {parts[1]!r} of {self.root} is damaged: its chunk {key} is missing.\n"
+                    "If another tool has edited it on purpose, load it with verify=False."
+                )
+        return found
+
+
+class DurableStore(LocalStore):
+    """Writes into a hidden folder, where a chunk needs no rename of its own. `flush` makes it all durable."""
+
+    def __init__(self, root: Path | str, *, read_only: bool = False) -> None:
+        super().__init__(root, read_only=read_only)
+        self._unsynced: set[Path] = set()
+
+    async def set(self, key: str, value: Any) -> None:
+        self.put(key, value.as_numpy_array())
+
+    async def set_if_not_exists(self, key: str, value: Any) -> None:
+        if not (self.root / key).exists():
+            await self.set(key, value)
+
+    def put(self, key: str, data: Any) -> None:
+        self._unsynced.add(path := self.root / key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "wb", buffering=0) as file:
+            write_run(file.fileno(), 0, np.frombuffer(data, np.uint8))
+
+    def flush(self) -> None:
+        paths, self._unsynced = self._unsynced, set()
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                os.fsync(file.fileno())
+        for folder in {each for path in paths for each in path.parents if each.is_relative_to(self.root)}:
+            sync_folder(str(folder))

@@ -1,0 +1,89 @@
+"""Reads parts of an array that slices lazily, such as a dataset of h5py, Zarr or netCDF4."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..dtypes import Array, DType
+from ..errors import ArgumentError, UnsupportedError
+from ..layout.runs import Region, Runs, interval
+from .sharded import ShardedTensor
+
+_PIECE_BYTES = 8 << 20
+
+
+def is_lazy(array: Any) -> bool:
+    """Return whether `array` can be sliced, and doesn't offer its values as memory."""
+    if isinstance(array, np.ndarray | np.generic | ShardedTensor):
+        return False
+    if any(
+        hasattr(type(array), name)
+        for name in ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
+    ):
+        return False
+    return (
+        hasattr(type(array), "__getitem__")
+        and hasattr(array, "dtype")
+        and bool(getattr(array, "shape", None))
+    )
+
+
+def dtype_of_slices(array: Any) -> DType:
+    """Return the dtype that slicing gives. A packed netCDF variable reports the one that it stores."""
+    sample = np.asarray(array[(slice(0, 0),) * len(array.shape)])
+    if sample.ndim != len(array.shape):
+        raise UnsupportedError(
+            f"Slicing this {type(array).__name__} changes its number of dimensions.\nPass array[...] instead."
+        )
+    return dtypes.movable(sample.dtype)
+
+
+def read_whole(array: Any) -> Array:
+    out = np.empty(array.shape, dtype_of_slices(array))
+    read_region(array, tuple(interval(0, extent) for extent in out.shape), out)
+    return out
+
+
+def read_region(array: Any, region: Region, out: Array) -> None:
+    """Read a region into `out`, in pieces that end at the array's chunks. Masked floats become NaN."""
+    if not out.size:
+        return
+    chunk = _rows_of_a_chunk(array)
+    rows = max(1, _PIECE_BYTES // (math.prod(out.shape[1:]) * out.itemsize) // chunk) * chunk
+    lists = [list(_slices(runs, None if dim else rows)) for dim, runs in enumerate(region)]
+    for pairs in itertools.product(*lists):
+        source, target = zip(*pairs, strict=True)
+        values = array[source]
+        out[target] = np.asarray(values)
+        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+            if out.dtype.kind not in "fc":
+                raise ArgumentError(
+                    f"The array has masked values, and {out.dtype} has no NaN to stand for them.\n"
+                    "Use hp.load with decode=True, or switch the masking off, as with set_auto_mask(False)."
+                )
+            out[target][values.mask] = np.nan
+
+
+def _rows_of_a_chunk(array: Any) -> int:
+    chunks = array.chunking() if hasattr(type(array), "chunking") else getattr(array, "chunks", None)
+    return max(1, chunks[0]) if isinstance(chunks, tuple | list) and isinstance(chunks[0], int) else 1
+
+
+def _slices(runs: Runs, period: int | None) -> Iterator[tuple[slice, slice]]:
+    """Yield slices of the array and of the shard. An interval is cut at each multiple of `period`."""
+    done = 0
+    for run in runs:
+        if run.length == 1 and run.repeats > 1:
+            spans = [run.starts()]
+        else:
+            spans = [range(start, start + run.length) for start in run.starts()]
+        for span in spans:
+            while span:
+                end = (span.start // period + 1) * period if period else span.stop
+                piece = span[: len(range(span.start, end, span.step))]
+                yield slice(piece.start, piece[-1] + 1, piece.step), slice(done, done + len(piece))
+                span, done = span[len(piece) :], done + len(piece)

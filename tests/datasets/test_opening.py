@@ -1,0 +1,176 @@
+"""`open_dataset` gives what xarray gives, in shards."""
+
+import collections
+import itertools
+import os
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+from climate import PACKED, assert_sharded_like, month
+from files import flip_byte, on_first
+from jobs import only_exhaustive
+
+import hpcparallel as hp
+from hpcparallel.datasets.reading import JoinedVariable
+
+pytestmark = pytest.mark.mpi
+
+
+def write(world, folder, datasets, kind="NETCDF4", chunks=(2, 3, 5)):
+    """Write files whose names are in another order than the datasets, and return them in the datasets'."""
+    paths = [
+        folder / f"sst_{len(datasets) - at}.{'zarr' if kind in (2, 3) else 'nc'}"
+        for at in range(len(datasets))
+    ]
+
+    def action():
+        for dataset, path in zip(datasets, paths, strict=True):
+            encoding = PACKED | dataset.sst.encoding
+            if kind in (2, 3):
+                dataset.to_zarr(
+                    path,
+                    zarr_format=kind,
+                    consolidated=False,
+                    encoding={"sst": encoding | {"chunks": chunks}},
+                )
+            else:
+                storage = (
+                    {"zlib": True, "chunksizes": chunks[-dataset.sst.ndim :]} if kind == "NETCDF4" else {}
+                )
+                dataset.to_netcdf(path, format=kind, engine="netcdf4", encoding={"sst": encoding | storage})
+
+    on_first(world, action)
+    return paths
+
+
+def by_xarray(paths, dim="time", data_vars="minimal", **options):
+    options |= {"engine": "zarr", "consolidated": False} if paths[0].suffix == ".zarr" else {}
+    parts = [xr.load_dataset(path, **options) for path in paths]
+    return xr.concat(parts, dim, data_vars=data_vars, coords="minimal", compat="equals", join="exact")
+
+
+@pytest.mark.parametrize(
+    ("kind", "calendar", "splits"),
+    [
+        ("NETCDF4", "standard", ["time", "lat", "lon"]),
+        ("NETCDF3_CLASSIC", "360_day", ["time"]),
+        (3, "standard", ["lat"]),
+        only_exhaustive(2, "noleap", ["lon"]),
+    ],
+)
+def test_a_pattern_gives_xarrays_dataset(world, shared_path, kind, calendar, splits):
+    paths = write(world, shared_path, [month(number, calendar=calendar) for number in range(3)], kind)
+    expected = by_xarray(paths)
+    for split in splits:
+        assert_sharded_like(hp.open_dataset(shared_path / "sst_*", split, max_buffer=4000), expected, split)
+
+
+def test_a_list_keeps_its_order_and_options_reach_xarray(world, shared_path):
+    paths = write(world, shared_path, [month(1), month(0)])
+    assert_sharded_like(hp.open_dataset(paths, concat_dim="time"), by_xarray(paths), "time")
+    found = hp.open_dataset(paths[0], "lat", variables="sst", mask_and_scale=False, decode_times=False)
+    assert_sharded_like(
+        found, xr.load_dataset(paths[0], mask_and_scale=False, decode_times=False)[["sst"]], "lat"
+    )
+
+
+@pytest.mark.parametrize("split", ["lat", "time"])
+def test_files_join_along_a_new_dimension(world, shared_path, split):
+    paths = write(world, shared_path, [month(number)[["sst", "depth"]].isel(time=0) for number in range(3)])
+    assert_sharded_like(
+        hp.open_dataset(shared_path / "*.nc", split), by_xarray(paths, data_vars="all"), split
+    )
+
+
+def test_each_file_is_unpacked_by_its_own_scale(world, shared_path):
+    months = [month(0), month(1)]
+    months[1]["sst"] = months[1].sst.copy(data=months[1].sst.data * 10)
+    months[1].sst.encoding = {"scale_factor": 0.2}
+    paths = write(world, shared_path, months)
+    assert_sharded_like(found := hp.open_dataset(paths, "lat"), by_xarray(paths), "lat")
+    assert "scale_factor" not in found.sst.encoding
+
+
+@pytest.mark.parametrize(("split", "chunks"), [("time", (2, 3, 5)), ("lat", (1, 7, 5)), ("lat", (3, 2, 2))])
+def test_a_chunk_is_read_once_by_a_rank_that_needs_it(world, shared_path, monkeypatch, split, chunks):
+    months = [month(number)[["sst"]] for number in range(3)]
+    paths, reads, values = write(world, shared_path, months, chunks=chunks), [], JoinedVariable._values
+
+    def counting(self, part, box):
+        spans = [
+            range(start - start % size, stop, size) for (start, stop), size in zip(box, chunks, strict=True)
+        ]
+        reads.extend((paths.index(shared_path / part.path), *at) for at in itertools.product(*spans))
+        return values(self, part, box)
+
+    monkeypatch.setattr(JoinedVariable, "_values", counting)
+    sst = hp.open_dataset(paths, split, max_buffer=5000).sst
+    assert set(collections.Counter(world.comm.allreduce(reads)).values()) == {1}
+    for number, *starts in reads:
+        index = tuple(slice(start, start + size) for start, size in zip(starts, chunks, strict=True))
+        own = sst[split].values[sst.data.coords(sst.get_axis_num(split))]
+        assert np.isin(months[number].sst[index][split], own).any()
+
+
+def test_files_that_do_not_fit_are_named(world, shared_path):
+    second = month(1)
+    cases = {
+        "dimension 'lat' has 7 and 8": month(1, lats=8),
+        "'lat' differs": second.assign_coords(lat=second.lat.copy(data=second.lat + 1)),
+        "'depth' differs": second.assign(depth=second.depth.where(second.depth != 3, 0)),
+        r"only .*sst_2.nc has 'depth'": second.drop_vars("depth"),
+        "'sst' holds numbers in 'K' in one, and numbers in 'degC'": second.assign(
+            sst=second.sst.assign_attrs(units="degC")
+        ),
+        "dates of the noleap calendar": month(1, calendar="noleap"),
+        "overlap along 'time'": month(0).isel(time=slice(2, None)),
+    }
+    for message, other in cases.items():
+        write(world, shared_path, [month(0), other], chunks=(1, 3, 5))
+        with pytest.raises(hp.ArgumentError, match=r"sst_.\.nc and .*sst_.\.nc don't fit together") as raised:
+            hp.open_dataset(shared_path / "*.nc", "lat", "time")
+        assert raised.match(
+            message.replace("'K' in one, and numbers in 'degC'", "'degC'").replace("7 and 8", "8 and 7")
+        )
+
+
+def test_bad_files_and_arguments_raise_on_every_rank(world, shared_path, monkeypatch):
+    paths = write(world, shared_path, [month(number) for number in range(2)])
+    for error, message, given, options in [
+        (FileNotFoundError, "No file matches", shared_path / "*.nc4", {}),
+        (FileNotFoundError, "absent.nc", [paths[0], shared_path / "absent.nc"], {"concat_dim": "time"}),
+        (hp.ArgumentError, "split='y' is no dimension", paths, {"split": "y"}),
+        (hp.ArgumentError, "same coordinates", [paths[0]] * 2, {}),
+        (hp.UnknownNameError, "no variable 'u'", paths, {"variables": ["u"]}),
+        (hp.UnknownNameError, "no group 'g'", paths, {"subgroup": "g"}),
+        (hp.UnsupportedError, "takes no chunks=", paths, {"chunks": {}}),
+    ]:
+        with pytest.raises(error, match=message):
+            hp.open_dataset(given, **options)
+    on_first(world, lambda: flip_byte(paths[1], paths[1].read_bytes().rindex(b"\x78\x5e") + 9))
+    with pytest.raises(hp.CorruptionError, match=r"variable 'sst' of .*sst_1\.nc"):
+        hp.open_dataset(paths, "time")
+    for size, message in [(3000, "seems damaged"), (0, "is empty")]:
+        on_first(world, lambda size=size: os.truncate(paths[1], size))
+        with pytest.raises(hp.CorruptionError, match=rf"sst_1\.nc.*{message}"):
+            hp.open_dataset(paths, "time", "time")
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    with pytest.raises(hp.MissingExtraError, match=r"pip install '\.\[xarray\]'"):
+        hp.open_dataset(paths)
+
+
+@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
+@pytest.mark.parametrize(
+    "name", ["cloud_top_height.nc", only_exhaustive("test_gold.nc"), only_exhaustive("CRM032_test1.nc")]
+)
+def test_real_files(test_data, name):
+    path, options = test_data / "netcdf" / name, {}
+    if name.startswith("CRM"):  # Its only time is a fill value.
+        with pytest.raises(hp.ArgumentError, match="decode_times=False"):
+            hp.open_dataset(path)
+        options = {"decode_times": False}
+    expected = xr.load_dataset(path, **options)
+    split = max(expected.sizes, key=expected.sizes.get)
+    assert_sharded_like(hp.open_dataset(path, split, **options), expected, split)
