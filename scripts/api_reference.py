@@ -30,6 +30,7 @@ SECTIONS = {
     "Files": "save load info create reshard storage:TensorInfo storage:PendingSave storage:TensorFile "
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
     "storage.resharding.converting:TensorSummary",
+    "xarray": "open_dataset save_dataset gather_dataset",
     "Pipelines": "Pipeline State DROP pipeline.manifests:StageReport",
     "Devices": "DeviceTensor device.pool_of device.Pool device.Stream",
     "Models": "SplitModel",

@@ -39,7 +39,7 @@ def month(number, lats=7, lons=5, calendar="standard", days=None):
 
 
 def assert_sharded_like(found, expected, split):
-    """Check everything against xarray's dataset, and that exactly the variables with `split` are cut along it."""
+    """Check against xarray's dataset, and that exactly the data variables with `split` are cut along it."""
     for name, variable in found.variables.items():
         is_cut = name in found.data_vars and split in variable.dims and not variable.dtype.hasobject
         assert isinstance(variable.data, hp.ShardedTensor if is_cut else np.ndarray), name

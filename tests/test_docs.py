@@ -36,7 +36,9 @@ def test_links_and_paths_exist():
         text = page.read_text()
         links = [page.parent / link for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text)]
         paths = [ROOT / path for path in re.findall(r"(?<![\w/])((?:scripts|slurm|tests)/[\w./-]*\w)", text)]
-        modules = re.findall(r"`((?:comm|device|fusion|layout|pipeline|split|storage|tensor)/[\w./]*)`", text)
+        modules = re.findall(
+            r"`((?:comm|datasets|device|fusion|layout|pipeline|split|storage|tensor)/[\w./]*)`", text
+        )
         paths += [ROOT / "hpcparallel" / module for module in modules]
         assert [path for path in links + paths if not path.exists()] == [], page.name
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])

@@ -1,8 +1,9 @@
 """Has xarray encode a tensor batch by batch, and write all of a dataset but its tensors' values."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,40 +48,55 @@ class VariableEncoder:
         return self._xarray.Variable(self._dims, values, self._template.attrs, self._template.encoding)
 
     def __call__(self, values: Array) -> Array:
-        if values.dtype.kind in "iuf" and self.entry.dtype.kind in "iu" and values.dtype != self.entry.dtype:
-            self._require_fit(values)
-        encoded = self._encoded(values)
-        if (encoded.attrs.get("units"), encoded.dtype.kind) != (
-            self._template.attrs.get("units"),
-            self.entry.dtype.kind,
+        require_fit(self._name, values, self._attrs, self._encoding)
+        encoded, units = self._encoded(values), self._template.attrs.get("units")
+        # xarray switches to finer units, or to floats, for times that need them.
+        if values.dtype.kind in "mM" and (encoded.attrs["units"], encoded.dtype) != (
+            units,
+            self._template.dtype,
         ):
-            raise ArgumentError(
-                f"The times of {self._name!r} are not whole numbers of {self._template.attrs['units']}.\n"
-                + _UNPACK
-            )
+            raise ArgumentError(f"The times of {self._name!r} are not whole numbers of {units}.\n{_UNPACK}")
         return np.ascontiguousarray(encoded.to_numpy(), self.entry.dtype)
 
-    def _require_fit(self, values: Array) -> None:
-        """Raise if integers can't stand for the values. xarray would let them wrap around."""
-        ends = np.array([np.fmin.reduce(values, None), np.fmax.reduce(values, None), values.max()])
-        with np.errstate(invalid="ignore"):
-            stored = self._encoded(ends.reshape(-1, *[1] * (values.ndim - 1)))
-        back = self._xarray.conventions.decode_cf_variable(
-            self._name, stored, decode_times=False, decode_timedelta=False
+
+def require_fit(name: str, values: Array, attrs: Mapping[str, Any], encoding: Mapping[str, Any]) -> None:
+    """Raise if the integers of an encoding can't stand for the values. xarray would let them wrap around."""
+    stored = np.dtype(encoding.get("dtype", values.dtype))
+    if not (values.size and values.dtype.kind in "iuf" and stored.kind in "iu" and stored != values.dtype):
+        return
+    xarray = import_xarray("save_dataset")
+    ends = np.array([np.fmin.reduce(values, None), np.fmax.reduce(values, None), values.max()])
+    with warnings.catch_warnings(action="ignore"):
+        packed = xarray.conventions.encode_cf_variable(
+            xarray.Variable("end", ends, attrs, encoding), name=name
         )
-        step = np.abs(stored.attrs.get("scale_factor", 1))
-        fits = np.isclose(back.to_numpy().ravel(), ends, rtol=1e-6, atol=step, equal_nan=True)
-        # A value may be the fill value itself, in data that was never masked.
-        fits |= np.isin(ends, [stored.attrs.get(key, np.nan) for key in ("_FillValue", "missing_value")])
-        if not fits.all():
-            kept = {key: self._encoding[key] for key in PACKING if key in self._encoding}
-            raise ArgumentError(
-                f"{self._name!r} has the value {ends[~fits][0]}, which its encoding {kept} can't store.\n"
-                + _UNPACK
-            )
+        back = xarray.conventions.decode_cf_variable(name, packed, decode_times=False, decode_timedelta=False)
+    step = np.abs(packed.attrs.get("scale_factor", 1))
+    fits = np.isclose(back.to_numpy(), ends, rtol=1e-6, atol=step, equal_nan=True)
+    # A value may be the fill value itself, in data that was never masked.
+    fits |= np.isin(
+        ends, np.hstack([packed.attrs.get(key, np.nan) for key in ("_FillValue", "missing_value")])
+    )
+    if not fits.all():
+        kept = {key: encoding[key] for key in PACKING if key in encoding}
+        raise ArgumentError(
+            f"{name!r} has the value {ends[~fits][0]}, which its encoding {kept} can't store.\n{_UNPACK}"
+        )
 
 
-class SkeletonWriter:
+class Skeleton(NamedTuple):
+    """A Dataset with placeholders for its tensors, and the variables whose encoding the user has given."""
+
+    dataset: Any
+    given: Collection[str]
+
+    def write(self, store: Any, **options: Any) -> None:
+        # xarray refuses unknown keys only in an encoding that it is given.
+        encoding = {name: self.dataset.variables[name].encoding for name in self.given}
+        self.dataset.dump_to_store(store, writer=_SkeletonWriter(), encoding=encoding, **options)
+
+
+class _SkeletonWriter:
     """Takes the place of xarray's ArrayWriter, and writes every array but the placeholders."""
 
     def add(self, source: Any, target: Any, region: Any = None) -> None:

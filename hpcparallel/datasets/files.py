@@ -43,8 +43,10 @@ def as_paths(given: PathLike | Iterable[PathLike]) -> tuple[list[str], bool]:
 
 
 def expand(pattern: str) -> list[str]:
-    """Return the paths that a pattern matches, or the path itself if it exists or is no pattern."""
-    if os.path.lexists(pattern) or not glob.has_magic(pattern):
+    """Return the paths that a pattern matches, a folder's netCDF files, or else the path itself."""
+    if os.path.isdir(pattern) and not ZarrFormat().recognizes(pattern):
+        pattern = os.path.join(glob.escape(pattern), "*.nc")
+    elif os.path.lexists(pattern) or not glob.has_magic(pattern):
         return [pattern]
     if not (found := glob.glob(pattern, recursive=True)):
         raise also_a(

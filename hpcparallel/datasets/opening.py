@@ -44,8 +44,8 @@ def open_dataset(
     Parameters
     ----------
     paths : str, os.PathLike or list
-        A path, a pattern such as "sst_*.nc", or a list. A list is joined in its order. The files of a pattern
-        are joined in the order of their coordinate, and must not overlap.
+        A path, a pattern such as "sst_*.nc", a folder of *.nc files, or a list. A list is joined in its
+        order. Other files are joined in the order of their coordinate, and must not overlap.
     split : str, optional
         The dimension to cut. The default is the first of the largest variable, of those longer than 1.
     concat_dim : str, optional

@@ -14,8 +14,9 @@ from ..storage.formats.foreign import FOREIGN_SUFFIXES
 from ..storage.formats.zarr import is_named_zarr
 from ..storage.messages import warn_user
 from ..storage.writing import as_mapping, as_sharded, write_tensor
+from ..tensor import ShardedTensor
 from ..tensor.primitives.operands import SMALL_BYTES
-from .encoding import VariableEncoder, translate_xarray_errors
+from .encoding import Skeleton, VariableEncoder, require_fit, translate_xarray_errors
 from .gathering import in_order, is_sharded, require_labelled
 from .writers import NetcdfWriter, ZarrDatasetWriter
 
@@ -63,39 +64,28 @@ def save_dataset(
     group = as_group(group or _group_of(dataset))
     context = group.context
     with propagate_errors(context, "save_dataset") as agreement:
-        skeleton = _as_dataset(require_labelled(dataset, "save_dataset"), as_mapping(encoding, "encoding"))
+        encoding = as_mapping(encoding, "encoding")
+        whole = _as_dataset(require_labelled(dataset, "save_dataset"), encoding)
         path, max_buffer = as_path(path), check_max_buffer(max_buffer, 16)
         if (suffix := suffix_of(path)) in (*FOREIGN_SUFFIXES, ".npy", ".safetensors"):
             warn_user(
                 f"{path} is written as netCDF-4, so programs that expect a {suffix} file won't open it."
             )
         tensors = {}
-        for name in in_order(skeleton.variables):
-            if is_sharded(variable := skeleton.variables[name]):
+        for name in in_order(whole.variables):
+            if is_sharded(variable := whole.variables[name]):
                 tensors[name] = as_sharded(name, variable.data, group, agreement)
-            elif not variable.load().dtype.hasobject:
-                as_sharded(name, variable.to_numpy(), group, agreement)
+            elif (values := variable.load().to_numpy()).dtype.kind not in "OT":
+                as_sharded(name, values, group, agreement)
         agreement.update(path=os.path.normpath(path), max_buffer=max_buffer)
     with guard_collective(context, "save_dataset"):
-        # xarray gives a coordinate's bounds the same units, and turns text into netCDF's kinds of it.
-        bounds = {
-            each.attrs.get("bounds", each.encoding.get("bounds")) for each in skeleton.variables.values()
-        }
-        for name, tensor in list(tensors.items()):
-            if (
-                tensor.nbytes <= SMALL_BYTES
-                or tensor.dtype.kind in "SU"
-                or (name in bounds and tensor.dtype.kind == "M")
-            ):
-                skeleton.variables[name].data = tensors.pop(name).gather()
+        for name in _to_gather(whole, tensors):
+            whole.variables[name].data = tensors.pop(name).gather()
         with propagate_errors(context, "save_dataset") as agreement, translate_xarray_errors(path):
-            encoders = {name: VariableEncoder(name, skeleton.variables[name]) for name in tensors}
-            for name, encoder in encoders.items():
-                variable, made = skeleton.variables[name], encoder.placeholder()
-                variable.data, variable.attrs, variable.encoding = made.data, made.attrs, made.encoding
-            entries = [encoder.entry for encoder in encoders.values()]
-            writer = (ZarrDatasetWriter if is_named_zarr(path) else NetcdfWriter)(
-                context, path, skeleton, entries
+            encoders = _put_placeholders(whole, tensors)
+            kind = ZarrDatasetWriter if is_named_zarr(path) else NetcdfWriter
+            writer = kind(
+                context, path, Skeleton(whole, encoding), [each.entry for each in encoders.values()]
             )
             agreement.update(encodings=tuple(encoder.signature for encoder in encoders.values()))
     try:
@@ -108,6 +98,33 @@ def save_dataset(
             writer.commit()
     finally:
         writer.discard()
+
+
+def _to_gather(dataset: Any, tensors: Mapping[str, ShardedTensor]) -> list[str]:
+    """Return the tensors that xarray is to write whole.
+
+    It gives a time's bounds the units of that time, and turns text into netCDF's kinds of it.
+    """
+    bounds = [(each.encoding | each.attrs).get("bounds") for each in dataset.variables.values()]
+    return [
+        name
+        for name, t in tensors.items()
+        if t.nbytes <= SMALL_BYTES or t.dtype.kind in "SU" or (t.dtype.kind == "M" and name in bounds)
+    ]
+
+
+def _put_placeholders(dataset: Any, tensors: Mapping[str, ShardedTensor]) -> dict[str, VariableEncoder]:
+    """Put placeholders in place of the tensors, and return their encoders. Check the other variables."""
+    encoders = {}
+    for name in in_order(dataset.variables):
+        variable = dataset.variables[name]
+        if name in tensors:
+            encoders[name] = VariableEncoder(name, variable)
+            made = encoders[name].placeholder()
+            variable.data, variable.attrs, variable.encoding = made.data, made.attrs, made.encoding
+        elif variable.dtype.kind in "iuf":
+            require_fit(name, variable.to_numpy(), variable.attrs, variable.encoding)
+    return encoders
 
 
 def _group_of(dataset: Any) -> Group | None:

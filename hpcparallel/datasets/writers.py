@@ -17,13 +17,15 @@ from ..storage.formats.hdf5.compression import filtered_chunks
 from ..storage.formats.netcdf import import_netcdf4
 from ..storage.formats.writer import Batch, CompressedChunk, FileContents, TensorEntry, TensorWriter
 from ..storage.formats.zarr.writer import ZarrWriter, chunk_shape
-from .encoding import SkeletonWriter, translate_xarray_errors
+from .encoding import Skeleton, translate_xarray_errors
 from .files import import_xarray
 
 if TYPE_CHECKING:
     from ..storage.formats.zarr.local import DurableStore
 
 _COMPRESSIONS = ("compression", "zlib", "szip", "zstd", "bzip2", "blosc")
+# The library would apply these as it writes the values, which it never sees.
+_LEFT_TO_THE_LIBRARY = ("endian", "least_significant_digit", "significant_digits", "quantize_mode")
 _CODECS = ("compressor", "compressors", "filters", "serializer")
 
 
@@ -41,31 +43,30 @@ class NetcdfWriter(TensorWriter):
     """Writes netCDF-4. The tensors are always in chunks, which need no room until they are written."""
 
     def __init__(
-        self, context: CommContext, path: str, skeleton: Any, entries: Sequence[TensorEntry]
+        self, context: CommContext, path: str, skeleton: Skeleton, entries: Sequence[TensorEntry]
     ) -> None:
         super().__init__(context, path, FileContents(entries, {}))
         import_netcdf4(f"Writing {path} as netCDF")
         self._skeleton, self._entries = skeleton, {entry.name: entry for entry in entries}
         self._index: ChunkIndex | None = None
         for entry in entries:
-            encoding = skeleton.variables[entry.name].encoding
+            encoding = skeleton.dataset.variables[entry.name].encoding
             # h5py has zlib on every rank, and so has every reader.
             zlib = any([encoding.pop(key, None) for key in _COMPRESSIONS])  # noqa: C419
             encoding.update(chunksizes=_chunks(encoding, entry), original_shape=entry.shape, contiguous=False)
             encoding.update(zlib=zlib, complevel=min(encoding.get("complevel", 4), 9))
-            encoding.pop("endian", None)
+            for key in _LEFT_TO_THE_LIBRARY:
+                encoding.pop(key, None)
 
     def _lay_out(self, fd: int) -> dict[str, Any]:
         # The library can't open the hidden file, which is locked. The skeleton is small, so it is copied.
         with tempfile.TemporaryDirectory(prefix="hpcparallel-") as folder:
-            draft, skeleton = os.path.join(folder, "skeleton.nc"), self._skeleton
-            unlimited = skeleton.encoding.get("unlimited_dims") or ()
+            draft, dataset = os.path.join(folder, "skeleton.nc"), self._skeleton.dataset
+            unlimited = dataset.encoding.get("unlimited_dims") or ()
             unlimited = {unlimited} if isinstance(unlimited, str) else set(unlimited)
             create = import_xarray("save_dataset").backends.NetCDF4DataStore.open
             with translate_xarray_errors(self.path), create(draft, "w") as store:
-                skeleton.dump_to_store(
-                    store, writer=SkeletonWriter(), unlimited_dims=unlimited & set(skeleton.dims)
-                )
+                self._skeleton.write(store, unlimited_dims=unlimited & set(dataset.dims))
             with open(draft, "rb") as source, open(fd, "wb", closefd=False) as target:
                 shutil.copyfileobj(source, target)
         self._index, stored = ChunkIndex(fd, "r+"), {}
@@ -114,11 +115,11 @@ class ZarrDatasetWriter(ZarrWriter):
     """Writes Zarr with xarray's conventions. The tensors get zstd and CRC-32C, unless they name codecs."""
 
     def __init__(
-        self, context: CommContext, path: str, skeleton: Any, entries: Sequence[TensorEntry]
+        self, context: CommContext, path: str, skeleton: Skeleton, entries: Sequence[TensorEntry]
     ) -> None:
         super().__init__(context, path, FileContents(entries, {}))
         self._skeleton, codecs = skeleton, self._zarr.codecs
-        for name, variable in skeleton.variables.items():
+        for name, variable in skeleton.dataset.variables.items():
             encoding = variable.encoding
             for key in _CODECS:
                 # The codecs of a store of version 2 don't work in version 3.
@@ -142,6 +143,6 @@ class ZarrDatasetWriter(ZarrWriter):
             opened = import_xarray("save_dataset").backends.ZarrStore.open_group(
                 store, mode="a", zarr_format=3
             )
-            self._skeleton.dump_to_store(opened, writer=SkeletonWriter())
+            self._skeleton.write(opened)
             # Without this, xarray warns whenever it opens the store.
             self._zarr.consolidate_metadata(store)

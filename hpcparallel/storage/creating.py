@@ -130,7 +130,7 @@ def create(
     Parameters
     ----------
     path : str or os.PathLike
-        An HDF5 or .npy file.
+        An HDF5 or .npy file, or a Zarr store.
     name : str
         The tensor's name in the file.
     shape : int or tuple of int

@@ -36,7 +36,8 @@ def save(
     Parameters
     ----------
     path : str or os.PathLike
-        A path that ends in .npy takes one tensor. .safetensors is refused. Other files are HDF5.
+        A path that ends in .zarr gets a Zarr store, and one in .npy takes one tensor. .safetensors is
+        refused. Other files are HDF5.
     tensors : dict or ShardedTensor
         ShardedTensors, and arrays that are equal on all ranks, by name. A .npy file needs no name.
     attrs : dict, optional
@@ -44,7 +45,8 @@ def save(
     dataset_attrs : dict of dict, optional
         The attributes of each tensor, by its name. Those of rank 0 are stored.
     compression, compression_opts : optional
-        As in h5py: "gzip", "lzf" or a filter of hdf5plugin, and its options.
+        As in h5py: "gzip", "lzf" or a filter of hdf5plugin, and its options. Zarr takes "zstd", "blosc",
+        "gzip" or a codec, and a level.
     wait : bool
         If false, each rank copies its shards, and a thread writes them while you go on.
     group : Group, optional

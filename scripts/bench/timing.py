@@ -71,8 +71,8 @@ class Targets:
         """Our time may be at most `bound` times theirs."""
         self.at_most(work, ours / theirs, bound, f"{show_time(ours)} against {show_time(theirs)}")
 
-    def show(self, comm):
-        if comm.rank == 0:
+    def show(self, comm=None):
+        if comm is None or comm.rank == 0:
             print_table(("Work", "Figure", "Target", "", ""), self.rows)
 
 

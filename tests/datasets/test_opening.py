@@ -79,9 +79,7 @@ def test_a_list_keeps_its_order_and_options_reach_xarray(world, shared_path):
 @pytest.mark.parametrize("split", ["lat", "time"])
 def test_files_join_along_a_new_dimension(world, shared_path, split):
     paths = write(world, shared_path, [month(number)[["sst", "depth"]].isel(time=0) for number in range(3)])
-    assert_sharded_like(
-        hp.open_dataset(shared_path / "*.nc", split), by_xarray(paths, data_vars="all"), split
-    )
+    assert_sharded_like(hp.open_dataset(shared_path, split), by_xarray(paths, data_vars="all"), split)
 
 
 def test_each_file_is_unpacked_by_its_own_scale(world, shared_path):

@@ -100,20 +100,30 @@ def test_from_files_through_groupby_to_a_file_that_netcdf4_and_ncdump_read(world
 
 
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
-@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
+@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning", "ignore:Times can")
 def test_a_failure_on_any_rank_keeps_the_old_file(world, shared_path, monkeypatch, name):
     old, path = month(0)[["sst"]], shared_path / name
     hp.save_dataset(sharded(world, old), path)
     new = month(1, lats=90, lons=50)[["sst"]].fillna(280)
     new.sst[0, -1, 0] = 1000
     new = sharded(world, new)
-    chunks = {"chunks": (1, 45, 50)}
+    chunks = {"chunks" if name == "a.zarr" else "chunksizes": (1, 45, 50)}
     with pytest.raises(
         hp.ArgumentError, match=r"'sst' has the value 1000.0, which its encoding .* can't store"
     ):
         hp.save_dataset(new, path, encoding={"sst": PACKED})
     with pytest.raises(hp.ArgumentError, match="has the value nan"):
         hp.save_dataset(new.where(new.sst < 999), path, encoding={"sst": {"dtype": "i2"}})
+    with pytest.raises(hp.ArgumentError, match="'lat' has the value -60"):
+        hp.save_dataset(new, path, encoding={"lat": {"dtype": "u1"}})
+    with pytest.raises(hp.ArgumentError, match="zlibb"):
+        hp.save_dataset(new, path, encoding={"sst": {"zlibb": True}})
+    with pytest.raises(hp.ArgumentError, match="not whole numbers of days"):
+        hp.save_dataset(
+            sharded(world, varied()),
+            path,
+            encoding={"seen": {"units": "days since 2001-01-01", "dtype": "i8"}},
+        )
     with pytest.raises(hp.ArgumentError, match="xarray can't write"):
         hp.save_dataset(new.assign_attrs(bad=object()), path)
     with monkeypatch.context() as patch:

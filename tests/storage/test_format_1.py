@@ -1,4 +1,4 @@
-"""tests/stored/format1 was written on 3 ranks, and is never rewritten: every release must open it."""
+"""tests/stored/format1 and zarr1 are from 3 ranks, and are never rewritten: all releases open them."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ FOLDER = Path(__file__).parent.parent / "stored" / "format1"
 U = np.arange(35, dtype="f4").reshape(5, 7)
 
 
-@pytest.mark.parametrize("name", ["plain.h5", "compressed.h5"])
+@pytest.mark.parametrize("name", ["plain.h5", "compressed.h5", "../zarr1/state.zarr"])
 def test_files(name):
     path = FOLDER / name
     assert_holds(hp.load(path, "fields/u"), U)

@@ -65,7 +65,8 @@ def sample(request, world, shared_path):
 @pytest.mark.mpi
 def test_decoded_values_are_netcdf4s(sample):
     with netCDF4.Dataset(sample) as file:
-        assert sorted(list_tensors(str(sample))) == sorted(names := list(file.variables))
+        names = sorted(file.variables)
+    assert sorted(list_tensors(str(sample))) == names
     for name in names:
         assert_decoded(sample, name)
     assert hp.load(sample, "plain", decode=True).dtype == RAW.dtype

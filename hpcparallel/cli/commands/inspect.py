@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="FILE[:NAME] | DIR", help="an HDF5, .npy or safetensors file")
+    parser.add_argument(
+        "path", metavar="FILE[:NAME] | DIR", help="any file or folder that hp.load reads, or a work directory"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
