@@ -15,7 +15,7 @@ from ..layout.boxes import shape_of, with_interval
 from ..layout.mesh import line_of
 from ..layout.placement import Box
 from ..layout.planner.move import Move
-from ..storage.batching.bands import Bands
+from ..storage.batching.bands import BandBatches
 from ..storage.batching.batches import BATCH_BYTES
 from ..storage.filesystem.extents import array_in
 from ..storage.messages import changed
@@ -103,7 +103,7 @@ def read_shards(
         cuts = [0, *itertools.accumulate(shards.local_shape(rank)[dim] for rank in range(group.size))]
         # Decoding holds a few copies of a batch.
         most = max(1, min(BATCH_BYTES, max_buffer // 8) // dtype.itemsize)
-        bands = Bands(variable.chunk_edges(), variable.chunk, dim, cuts, most)
+        bands = BandBatches(variable.chunk_edges(), variable.chunk, dim, cuts, most)
         scratch = np.empty(bands.largest() * dtype.itemsize, np.uint8)
     for placement in bands.rounds():
         with propagate_errors(context, "open_dataset") as agreement:

@@ -80,3 +80,11 @@ def test_a_live_writer_keeps_its_folder_and_a_link_keeps_pointing(tmp_path):
     replace(tmp_path / "link", "n")
     assert (os.path.isdir(live.path), contents(tmp_path / "real")) == (True, "nnn")
     locks.close(live._fd)
+
+
+def test_a_folder_that_a_slow_rank_made_again_is_cleared(tmp_path):
+    given_up = folders.AtomicFolder(str(tmp_path / "a.zarr"))
+    given_up.discard()
+    os.mkdir(given_up.path)
+    replace(tmp_path / "a.zarr", "n")
+    assert os.listdir(tmp_path) == ["a.zarr"]

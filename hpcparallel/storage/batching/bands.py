@@ -33,7 +33,7 @@ class _Band(NamedTuple):
         return tuple(-(-(len(edges) - 1) // span) for edges, span in zip(self.edges, self.span, strict=True))
 
 
-class Bands(BatchShares):
+class BandBatches(BatchShares):
     """Batches of about `most` elements, for a tensor that has some.
 
     `edges` has the borders of the chunks along each dimension, from 0 to its extent, and `chunk` is the

@@ -85,9 +85,9 @@ def finish_replacing(path: str) -> None:
                 _clear_if_dead(stem)
 
 
-def _stems(target: str) -> list[str]:
-    # The lock is made first and removed last, so it leads to all the rest.
-    return [path.removesuffix(_LOCK) for path in glob.glob(glob.escape(hidden_stem(target)) + "*" + _LOCK)]
+def _stems(target: str) -> set[str]:
+    found = map(os.path.splitext, glob.glob(glob.escape(hidden_stem(target)) + "*"))
+    return {stem for stem, suffix in found if suffix in (_LOCK, _NEW, _OLD)}
 
 
 def _is_between_renames(stem: str, target: str) -> bool:
@@ -95,8 +95,11 @@ def _is_between_renames(stem: str, target: str) -> bool:
 
 
 def _clear_if_dead(stem: str) -> None:
+    if stem in _open_stems:
+        return
     with contextlib.suppress(OSError):
-        if stem not in _open_stems and locks.is_free(stem + _LOCK) is not False:
+        # A folder has no lock if a slow rank made it again, after its owner had given up.
+        if not os.path.exists(stem + _LOCK) or locks.is_free(stem + _LOCK) is not False:
             _remove(stem)
 
 
