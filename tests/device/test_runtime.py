@@ -128,6 +128,19 @@ def test_save_and_load(world, accelerator, shared_path, options):
     assert_on(accelerator, loaded.local, piece(world, whole, 0))
 
 
+@pytest.mark.parametrize("name", ["t.nc", "t.zarr"])
+def test_datasets(world, accelerator, shared_path, name):
+    xr = pytest.importorskip("xarray")
+    whole, path = numbered((131, 137)), shared_path / name
+    hp.save_dataset(
+        xr.Dataset({"t": (("y", "x"), hp.distribute(whole, slabs(world, 1)).to(accelerator))}), path
+    )
+    assert_array_equal(xr.load_dataset(path).t, whole)
+    assert_on(
+        accelerator, hp.open_dataset(path, "y", device=accelerator).t.data.local, piece(world, whole, 0)
+    )
+
+
 def test_a_pipeline_restores_tensors_to_their_device(world, accelerator, shared_path):
     whole = numbered((11, 3))
     for _ in range(2):

@@ -93,6 +93,17 @@ def test_stored_values_come_with_a_warning_unless_they_are_asked_for(sample):
 
 
 @pytest.mark.mpi
+def test_a_variable_that_h5py_copied_without_its_dimensions_loads(world, shared_path):
+    def copy():
+        write_sample(shared_path / "a.nc")
+        with h5py.File(shared_path / "a.nc") as source, h5py.File(shared_path / "b.h5", "w") as target:
+            source.copy("plain", target)
+
+    on_first(world, copy)
+    assert_holds(hp.load(shared_path / "b.h5"), RAW)
+
+
+@pytest.mark.mpi
 def test_real_files(test_data):
     folder = test_data / "netcdf"
     assert np.nanmean(hp.load(folder / "cloud_top_height.nc", "HT", decode=True)) == pytest.approx(
@@ -145,7 +156,7 @@ def test_a_netcdf3_file_that_is_cut_short_is_refused(tmp_path, file_format, leng
     assert hp.info(path).shape == (length,)
     with open(path, "rb") as file:
         end = file.read().rindex(b"\0\0\0\1") + 4
-    for size in (end - 1, end // 2, 5):
+    for size in sorted({end // 2, 5, *range(end - 1, max(4, end - 80), -1)}, reverse=True):
         os.truncate(path, size)
         with pytest.raises(hp.CorruptionError, match=r"a\.nc.*(truncated|damaged)"):
             hp.info(path, "u")

@@ -54,7 +54,9 @@ def require_whole(path: str) -> None:
         return None
 
     with translate_library_errors(path, path), open(path, "rb") as file:
-        _open(path).close()
+        with _open(path) as opened:
+            if not opened.variables:  # The library reads zeros for the rest of a header too.
+                raise CorruptionError(f"{path} has no variables. It may be truncated.")
         if last_values(mapped := mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)) is not None:
             return
         # The library reads ahead of the header, and so past the end of a file that has little else.
@@ -73,6 +75,7 @@ class Netcdf3Format(FileFormat):
         return is_netcdf3(path)
 
     def list_tensors(self, path: str) -> list[str]:
+        require_whole(path)
         with translate_library_errors(path, path), _open(path) as file:
             return list(file.variables)
 

@@ -1,5 +1,6 @@
 """The marks that the netCDF library leaves in an HDF5 file."""
 
+import contextlib
 import posixpath
 from collections.abc import Mapping
 from typing import Any
@@ -35,11 +36,15 @@ def lacks_records(dataset: Any) -> bool:
     """Return whether another variable is longer along an unlimited dimension. netCDF then pads this one."""
     if "DIMENSION_LIST" not in dataset.attrs or "_Netcdf4Coordinates" not in dataset.attrs:
         return False
-    for extent, most, scales in zip(dataset.shape, dataset.maxshape, dataset.dims, strict=True):
-        for scale in scales.values() if most is None else ():
-            others = (dataset.file[other].shape[dim] for other, dim in scale.attrs.get("REFERENCE_LIST", ()))
-            if max([len(scale), *others]) > extent:
-                return True
+    # In a copy that another tool has made, the references may lead nowhere.
+    with contextlib.suppress(LookupError, OSError, RuntimeError, TypeError, ValueError):
+        for extent, most, scales in zip(dataset.shape, dataset.maxshape, dataset.dims, strict=True):
+            for scale in scales.values() if most is None else ():
+                others = (
+                    dataset.file[other].shape[dim] for other, dim in scale.attrs.get("REFERENCE_LIST", ())
+                )
+                if max([len(scale), *others]) > extent:
+                    return True
     return False
 
 
