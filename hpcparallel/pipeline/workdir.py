@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import tempfile
-import time
 import warnings
 from collections.abc import Iterator
 
@@ -15,9 +14,6 @@ from ..storage.filesystem.atomic import remove_partial_files, sync_folder
 from ..storage.filesystem.paths import translate_os_errors
 
 LOCK = "lock"
-
-# The ranks of a job that was just killed may take a moment to die.
-_SECONDS_TO_WAIT_FOR_LOCK = 2.0
 
 
 def checkpoint_path(folder: str, number: int) -> str:
@@ -62,10 +58,7 @@ def _lock(folder: str, stack: contextlib.ExitStack) -> bool | None:
         sync_folder(os.path.dirname(os.path.abspath(folder)))
     stack.callback(locks.close, fd := locks.open_to_lock(os.path.join(folder, LOCK), os.O_CREAT))
     tempfile.TemporaryFile(dir=folder).close()  # find out now if the folder is read-only
-    deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-    while (is_ours := locks.try_lock(fd)) is False and time.monotonic() < deadline:
-        time.sleep(0.05)
-    if is_ours is False:
+    if (is_ours := locks.lock_soon(fd)) is False:
         raise PipelineError(
             f"Another job is running in the work directory {folder}.\n"
             "Wait for it to end, or use another directory."

@@ -15,7 +15,7 @@ from owner_map import numbered
 from scipy import ndimage
 
 import hpcparallel as hp
-from hpcparallel.pipeline import workdir
+from hpcparallel.storage.filesystem import locks
 
 pytestmark = pytest.mark.mpi
 
@@ -243,7 +243,7 @@ def test_a_long_run_with_no_whole_checkpoint_is_not_silently_started_again(world
 @pytest.mark.parametrize("flock", [fcntl.flock, lambda *_: None], ids=["flock", "flock as on GPFS"])
 def test_a_second_job_is_refused_while_the_first_runs(world, shared_path, monkeypatch, flock):
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(workdir, "_SECONDS_TO_WAIT_FOR_LOCK", 0)
+    monkeypatch.setattr(locks, "_SECONDS_TO_WAIT", 0)
     pipe = hp.Pipeline(shared_path, quiet=True)
     pipe.stage(lambda _: counting(shared_path, []).run(), name="intrude")
     with pytest.raises(hp.PipelineError, match="Another job is running"):

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import struct
+import time
 from collections.abc import Callable
 
 from ...comm import CommContext, broadcast_json, propagate_errors
@@ -18,6 +19,8 @@ _F_OFD_SETLK = 37
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _LOCAL_OPTIONS = {"localflock", "nolock", "local_lock=all"}
 _IS_LOCAL = "keeps its locks within a node, so a second job could enter a work directory there"
+# The ranks of a job that was just killed may take a moment to die.
+_SECONDS_TO_WAIT = 2.0
 
 _descriptors: set[int] = set()
 
@@ -53,6 +56,14 @@ def try_lock(fd: int) -> bool | None:
         fcntl.flock(fd, fcntl.LOCK_UN)
         has_records = _attempt(lock_records)
     return has_records and has_flock
+
+
+def lock_soon(fd: int) -> bool | None:
+    """Do the same as `try_lock`, but give the holder a moment to end."""
+    deadline = time.monotonic() + _SECONDS_TO_WAIT
+    while (is_ours := try_lock(fd)) is False and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return is_ours
 
 
 def is_free(path: str) -> bool | None:
