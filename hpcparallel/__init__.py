@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from .layout import mindspore
     from .pipeline import DROP, Pipeline, State
     from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
-    from .storage import create, info, load, save
+    from .storage import Series, create, info, load, save
     from .storage.resharding import reshard
 
 __version__ = "0.1.0"
@@ -63,7 +63,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "datasets": ["gather_dataset", "open_dataset", "save_dataset"],
     "fusion": ["fuse"],
-    "storage": ["create", "info", "load", "save"],
+    "storage": ["Series", "create", "info", "load", "save"],
     "storage.resharding": ["reshard"],
     "split": ["SplitModel"],
     "pipeline": ["DROP", "Pipeline", "State"],
@@ -100,6 +100,7 @@ __all__ = [
     "Redistribution",
     "RemoteError",
     "Segments",
+    "Series",
     "ShardedTensor",
     "State",
     "Stopped",

@@ -31,6 +31,7 @@ SECTIONS = {
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
     "storage.resharding.converting:TensorSummary",
     "xarray": "open_dataset save_dataset gather_dataset",
+    "Series": "Series",
     "Pipelines": "Pipeline State DROP pipeline.manifests:StageReport",
     "Devices": "DeviceTensor device.pool_of device.Pool device.Stream",
     "Models": "SplitModel",

@@ -74,6 +74,17 @@ def loaded(group, folder, whole):
     return lambda: hp.load(folder / "loaded.h5", "t", columns(group), group=group), whole
 
 
+def recorded(group, folder, whole):
+    t, series = hp.distribute(whole, columns(group), group=group), hp.Series(folder / "series", group=group)
+
+    def call():
+        series.write(0, {"t": t})
+        with h5py.File(folder / "series" / "series.h5") as file:
+            return file["t"][0]
+
+    return call, whole
+
+
 def inferred(group, folder, whole):
     net, image = chain([1, 2, 1]), whole[None, None, :24, :8].astype("f4") / whole.max().astype("f4")
     model = hp.SplitModel(net, group=group)
@@ -138,6 +149,7 @@ CALLS = {
     "save": saved,
     "save later": lambda *given: saved(*given, wait=False, compression="lzf"),
     "load": loaded,
+    "Series.write": recorded,
     "SplitModel": inferred,
 }
 

@@ -17,6 +17,7 @@ from .netcdf import Netcdf3Format
 from .npy import NpyFormat
 from .reader import TensorReader
 from .safetensors import SafetensorsFormat
+from .series import SeriesFormat
 from .zarr import ZarrFormat, import_zarr, is_named_zarr
 
 FORMATS: tuple[FileFormat, ...] = (
@@ -25,6 +26,7 @@ FORMATS: tuple[FileFormat, ...] = (
     SafetensorsFormat(),
     Netcdf3Format(),
     ZarrFormat(),
+    SeriesFormat(),
 )
 
 
