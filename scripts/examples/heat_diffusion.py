@@ -2,7 +2,8 @@
 
     mpiexec -n 4 python scripts/examples/heat_diffusion.py
 
-It writes temperature.h5 and temperature.png. Run it again, on any rank count, to resume or to add steps.
+It writes temperature.h5, temperature.png, and frames/series.xdmf for ParaView. Run it again, on any rank
+count, to resume or to add steps.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from hpcparallel.report import new_figure, save_figure
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--size", type=int, default=96, help="cells along each edge")
 parser.add_argument("--steps", type=int, default=1000)
+parser.add_argument("--every", type=int, default=100, help="steps between frames, or 0 for no frames")
 parser.add_argument("--out", type=Path, default=Path("heat"), help="the folder for results and checkpoints")
 args = parser.parse_args()
 
@@ -49,17 +51,26 @@ def diffused(u):
     return u + RATE * change
 
 
+def record(step, u):
+    if args.every and step % args.every == 0:
+        frames.write(step, {"u": u}, time=step * RATE / args.size**2)
+
+
+frames = hp.Series(args.out / "frames", spacing=1 / args.size, origin=centres[0])
 pipe = hp.Pipeline(args.out / "checkpoints", params={"size": args.size})
 
 
 @pipe.stage
 def start(state):
-    return {"u": analytic(0)}
+    frames.truncate(0)  # A run from the start keeps no frames of an earlier one.
+    record(0, u := analytic(0))
+    return {"u": u}
 
 
 @pipe.stage(layouts={"u": pencils}, steps=args.steps)
 def diffuse(state):
-    return {"u": diffused(state["u"])}
+    record(state.step + 1, u := diffused(state["u"]))
+    return {"u": u}
 
 
 u = pipe.run()["u"]

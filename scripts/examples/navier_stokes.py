@@ -5,7 +5,8 @@
 The solver is 3-D. It starts from the 2-D Taylor-Green vortex, which keeps its shape and decays. A steady
 drift carries the vortex along, so that the advection term has to be right too.
 
-It writes velocity.h5 and vortex.png. Run it again, on any rank count, to resume or to add steps.
+It writes velocity.h5, vortex.png, and frames/series.xdmf for ParaView. Run it again, on any rank count, to
+resume or to add steps.
 """
 
 import argparse
@@ -21,6 +22,7 @@ parser.add_argument("--size", type=int, default=32, help="points along each edge
 parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--dt", type=float, default=0.01, help="the time step; a finer grid needs a shorter one")
 parser.add_argument("--viscosity", type=float, default=0.1)
+parser.add_argument("--every", type=int, default=10, help="steps between frames, or 0 for no frames")
 parser.add_argument("--out", type=Path, default=Path("flow"), help="the folder for results and checkpoints")
 args = parser.parse_args()
 n, dt, viscosity = args.size, args.dt, args.viscosity
@@ -75,12 +77,19 @@ def vortex_energy(u):
     return float(u.var(axis=SPACE).sum() / 2)
 
 
+def record(step, u):
+    if args.every and step % args.every == 0:
+        frames.write(step, {"velocity": u.T}, time=step * dt)  # ParaView's order: z, y, x, component
+
+
+frames = hp.Series(args.out / "frames", spacing=2 * np.pi / n)
 pipe = hp.Pipeline(args.out / "checkpoints", params={"size": n, "dt": dt, "viscosity": viscosity})
 
 
 @pipe.stage
 def start(state):
-    u = exact(0)
+    frames.truncate(0)  # A run from the start keeps no frames of an earlier one.
+    record(0, u := exact(0))
     return {"u_hat": to_spectrum(u), "energy": [vortex_energy(u)]}
 
 
@@ -94,7 +103,8 @@ def advance(state):
         slope = tendency(u_hat + fraction * dt * slope)
         total += weight * slope
     u_hat += dt / 6 * total
-    return {"u_hat": u_hat, "energy": [*state["energy"], vortex_energy(to_field(u_hat))]}
+    record(state.step + 1, u := to_field(u_hat))
+    return {"u_hat": u_hat, "energy": [*state["energy"], vortex_energy(u)]}
 
 
 state = pipe.run()

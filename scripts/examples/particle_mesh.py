@@ -3,7 +3,8 @@
     mpiexec -n 4 python scripts/examples/particle_mesh.py
 
 Each step sends the particles to the ranks that own their cells, deposits their mass on the grid, solves for
-the force by FFT, and interpolates that back. It writes particles.h5, and checks against one NumPy process.
+the force by FFT, and interpolates that back. It writes particles.h5, and frames/series.xdmf with the density
+for ParaView. It checks against one NumPy process.
 """
 
 import argparse
@@ -21,6 +22,7 @@ parser.add_argument("--particles", type=int, default=100_000)
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--dt", type=float, default=0.3)
 parser.add_argument("--no-check", action="store_true", help="skip the check, for which one rank holds it all")
+parser.add_argument("--every", type=int, default=1, help="steps between frames, or 0 for no frames")
 parser.add_argument("--out", type=Path, default=Path("particles"), help="the folder for the result")
 args = parser.parse_args()
 
@@ -54,7 +56,9 @@ def in_parallel(positions, velocities):
     # A particle reaches one cell beyond its own, so the grid needs ghost cells on one side only.
     grid = hp.zeros(GRID, pencils).with_halo([(0, 1)] * 3, boundary="wrap")
     origin = [part.start for part in grid.index]
-    for _ in range(args.steps):
+    frames = hp.Series(args.out / "frames")
+    frames.truncate(0)  # An earlier run may have been longer.
+    for step in range(args.steps):
         cells = np.floor(positions).astype(int)
         owners = pencils.owner(GRID, cells[:, 0], cells[:, 1], cells[:, 2])
         positions, velocities, names = hp.migrate(owners, positions, velocities, names)
@@ -64,6 +68,8 @@ def in_parallel(positions, velocities):
         for points, shares in cloud:
             np.add.at(grid.padded, points, MASS * shares)
         grid.accumulate_halo()
+        if args.every and step % args.every == 0:
+            frames.write(step, {"density": grid}, time=step * args.dt)
 
         for axis, force in enumerate(force_fields(grid)):
             grid[...] = force

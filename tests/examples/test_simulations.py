@@ -36,13 +36,17 @@ def heat_error(folder):
 def test_heat_diffusion_converges_to_the_analytic_solution(tmp_path, exhaustive):
     coarse, fine = tmp_path / "coarse", tmp_path / "fine"
     run("heat_diffusion", 1, coarse, size=9, steps=5)
-    run("heat_diffusion", 4 if exhaustive else 2, fine, size=27, steps=20)
-    job = run("heat_diffusion", 3, fine, size=27, steps=45)
+    run("heat_diffusion", 4 if exhaustive else 2, fine, size=27, steps=20, every=15)
+    job = run("heat_diffusion", 3, fine, size=27, steps=45, every=15)
     assert "resuming" in job.stderr
     assert heat_error(fine) < 2e-3
     assert heat_error(coarse) / heat_error(fine) == pytest.approx(9, rel=0.2)  # second order
     assert printed_error(job) == pytest.approx(heat_error(fine), rel=0.01)
     assert imread(fine / "temperature.png").std() > 0
+    with h5py.File(fine / "frames" / "series.h5") as frames, h5py.File(fine / "temperature.h5") as last:
+        np.testing.assert_allclose(frames["#time"], np.array([0, 15, 30, 45]) / 8 / 27**2)
+        np.testing.assert_array_equal(frames["u"][-1], last["u"])
+        assert (np.diff(frames["u"][:, 0, 0, 0]) < 0).all()  # The hottest corner cools.
 
 
 def test_conjugate_gradients_find_scipys_solution(tmp_path):
@@ -56,7 +60,7 @@ def test_conjugate_gradients_find_scipys_solution(tmp_path):
 
 
 def test_the_taylor_green_vortex_drifts_and_decays(tmp_path, exhaustive):
-    options = {"size": 9, "dt": 0.02, "viscosity": 0.3}
+    options = {"size": 9, "dt": 0.02, "viscosity": 0.3, "every": 5}
     run("navier_stokes", 4 if exhaustive else 1, tmp_path, steps=6, **options)
     job = run("navier_stokes", 2, tmp_path, steps=15, **options)
     assert "resuming" in job.stderr
@@ -70,6 +74,10 @@ def test_the_taylor_green_vortex_drifts_and_decays(tmp_path, exhaustive):
     np.testing.assert_allclose(energy, np.exp(-4 * 0.3 * 0.02 * np.arange(16)) / 4, rtol=1e-7)
     assert printed_error(job) == pytest.approx(abs(u - exact).max(), rel=0.01)
     assert imread(tmp_path / "vortex.png").std() > 0
+    with h5py.File(tmp_path / "frames" / "series.h5") as frames:
+        np.testing.assert_allclose(frames["#time"], [0, 0.1, 0.2, 0.3])
+        np.testing.assert_allclose(frames["velocity"][-1].T, exact, rtol=0, atol=1e-8)
+        np.testing.assert_allclose(frames["velocity"][...].var((1, 2, 3)).sum(1) / 2, energy[::5])
 
 
 def test_particles_fall_as_they_do_in_one_process(tmp_path, exhaustive):
@@ -79,3 +87,5 @@ def test_particles_fall_as_they_do_in_one_process(tmp_path, exhaustive):
         start, velocities = file["start"][...], file["velocities"][...]
     assert abs(velocities.sum(0)).max() < 1e-10  # The method conserves momentum.
     assert ((3.5 - start) * velocities).sum(1).mean() > 0.1  # They fall towards the middle.
+    with h5py.File(tmp_path / "frames" / "series.h5") as frames:
+        np.testing.assert_allclose(frames["density"][...].mean((1, 2, 3)), [1] * 4)  # It conserves mass.
