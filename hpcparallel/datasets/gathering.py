@@ -1,6 +1,6 @@
 """`gather_dataset`."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from ..comm import as_group
@@ -36,11 +36,7 @@ def gather_dataset(dataset: Labelled, root: int | None = None) -> Labelled | Non
     array([0, 1, 2, 3])
     """
     result: Any = require_labelled(dataset, "gather_dataset").copy(deep=False)
-    variables = (
-        {**result.coords.variables, None: result.variable}
-        if hasattr(type(result), "variable")
-        else result.variables
-    )
+    variables = variables_of(result)
     sharded = [variables[name] for name in in_order(variables) if is_sharded(variables[name])]
     group = sharded[0].data.group if sharded else None
     for variable in sharded:
@@ -58,9 +54,16 @@ def require_labelled(dataset: Any, call: str) -> Any:
     return dataset
 
 
+def variables_of(dataset: Any) -> Mapping[Any, Any]:
+    """Return the variables of a Dataset or a DataArray, and none for anything else."""
+    if hasattr(type(dataset), "variable"):
+        return {**dataset.coords.variables, None: dataset.variable}
+    return getattr(dataset, "variables", {})
+
+
 def is_sharded(variable: Any) -> bool:
     # Asking a lazy variable for `.data` would read it.
-    return isinstance(variable._data, ShardedTensor)
+    return isinstance(getattr(variable, "_data", None), ShardedTensor)
 
 
 def in_order(names: Iterable[Hashable]) -> list[Any]:

@@ -6,18 +6,18 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..comm import Group, as_group, guard_collective, propagate_errors
+from ..comm import Group, guard_collective, propagate_errors
 from ..errors import ArgumentError, UnsupportedError
 from ..layout.planner.costs import check_max_buffer
 from ..storage.filesystem.paths import PathLike, as_path, suffix_of
 from ..storage.formats.foreign import FOREIGN_SUFFIXES
 from ..storage.formats.zarr import is_named_zarr
 from ..storage.messages import warn_user
-from ..storage.writing import as_mapping, as_sharded, write_tensor
+from ..storage.writing import as_mapping, as_sharded, group_to_write, write_tensor
 from ..tensor import ShardedTensor
 from ..tensor.primitives.operands import SMALL_BYTES
 from .encoding import Skeleton, VariableEncoder, require_fit, translate_xarray_errors
-from .gathering import in_order, is_sharded, require_labelled
+from .gathering import in_order, is_sharded, require_labelled, variables_of
 from .writers import NetcdfWriter, ZarrDatasetWriter
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def save_dataset(
     >>> xarray.load_dataset("depths.nc").depth.values
     array([0., 1., 2., 3.])
     """
-    group = as_group(group or _group_of(dataset))
+    group = group_to_write(group, _values_of(dataset))
     context = group.context
     with propagate_errors(context, "save_dataset") as agreement:
         encoding = as_mapping(encoding, "encoding")
@@ -127,13 +127,8 @@ def _put_placeholders(dataset: Any, tensors: Mapping[str, ShardedTensor]) -> dic
     return encoders
 
 
-def _group_of(dataset: Any) -> Group | None:
-    variables = (
-        [dataset.variable]
-        if hasattr(type(dataset), "variable")
-        else getattr(dataset, "variables", {}).values()
-    )
-    return next((each.data.group for each in variables if is_sharded(each)), None)
+def _values_of(dataset: Any) -> dict[Any, Any]:
+    return {name: each.data for name, each in variables_of(dataset).items() if is_sharded(each)}
 
 
 def _as_dataset(given: Any, encoding: Mapping[str, Any]) -> Any:

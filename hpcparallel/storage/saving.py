@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from ..comm import Group, as_group, guard_collective, propagate_errors
+from ..comm import Group, guard_collective, propagate_errors
 from ..errors import ArgumentError
 from ..layout.planner.costs import check_max_buffer
 from ..tensor.sharded import ShardedTensor, resolved
 from .filesystem.paths import PathLike, as_path, translate_os_errors
 from .formats import format_to_write
 from .formats.writer import Batch, BatchWriter, CompressedChunk, FileContents, TensorEntry
-from .writing import as_mapping, as_sharded, move_to_batches, named_tensors, write_tensor
+from .writing import as_mapping, as_sharded, group_to_write, move_to_batches, named_tensors, write_tensor
 
 
 def save(
@@ -66,8 +66,7 @@ def save(
     >>> print(hp.info("state.h5", "u").file_attrs["step"])
     7
     """
-    values = list(tensors.values()) if isinstance(tensors, Mapping) else [tensors]
-    group = as_group(group or next((t.group for t in values if isinstance(t, ShardedTensor)), None))
+    group = group_to_write(group, tensors)
     with propagate_errors(group.context, "save") as agreement:
         path = as_path(path)
         file_format = format_to_write(path)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..comm import Group, propagate_errors, run_move
+from ..comm import Group, as_group, propagate_errors, run_move
 from ..comm.messaging.wire import as_plain_block
 from ..device import blocks
 from ..dtypes import Array
@@ -20,6 +20,12 @@ from .checksums import digest_of
 from .filesystem.extents import array_in
 from .formats.base import FileFormat
 from .formats.writer import Batch, BatchWriter, TensorEntry
+
+
+def group_to_write(given: Group | None, tensors: Any) -> Group:
+    """Return the group that was given, or else that of the tensors, or else the world."""
+    values = tensors.values() if isinstance(tensors, Mapping) else [tensors]
+    return as_group(given or next((t.group for t in values if isinstance(t, ShardedTensor)), None))
 
 
 def named_tensors(file_format: FileFormat, tensors: Any) -> Mapping[str, Any]:

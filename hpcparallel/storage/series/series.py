@@ -15,7 +15,7 @@ from ...errors import ArgumentError, UnsupportedError
 from ..filesystem.paths import PathLike, as_path, translate_os_errors
 from ..formats.series import catalog
 from ..saving import save
-from ..writing import as_mapping
+from ..writing import as_mapping, group_to_write
 from . import folder
 
 
@@ -32,7 +32,7 @@ class Series:
         For ParaView: the distance between grid points, and the position of the first. Give one number, or one
         for each dimension of the grid. The defaults are those of the existing series, or else 1 and 0.
     group : Group, optional
-        The ranks that write. The default is `hp.world()`.
+        The ranks that write. The default is the tensors' group, and for `truncate` it is `hp.world()`.
 
     Attributes
     ----------
@@ -90,7 +90,7 @@ class Series:
         attrs, dataset_attrs, compression, compression_opts, max_buffer : optional
             As in `save`, for this frame's file.
         """
-        group = as_group(self._group)
+        group = group_to_write(self._group, tensors)
         with propagate_errors(group.context, "Series.write") as agreement:
             index, attrs = _as_index(index), as_mapping(attrs, "attrs")
             time = _as_time(index if time is None else time)

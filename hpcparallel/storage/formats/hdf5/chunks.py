@@ -19,7 +19,7 @@ class ChunkIndex:
     """An open HDF5 file in which chunks get their room, but are not written."""
 
     def __init__(self, fd: int, mode: str) -> None:
-        self._disk = _FileDriver(fd)
+        self._disk = FileDriver(fd)
         self._file = h5py.File(self._disk, mode, libver=schema.LIBRARY_VERSIONS)
         self._datasets: dict[str, Any] = {}
 
@@ -77,7 +77,7 @@ def _places(index: ChunkIndex, entry: TensorEntry, told: Mapping[int, memoryview
     return {rank: np.array([(at, *room) for at, room in own]).tobytes() for rank, own in placed.items()}
 
 
-class _FileDriver(io.RawIOBase):
+class FileDriver(io.RawIOBase):
     """The file object that HDF5 writes through.
 
     It holds back write errors until `raise_failure`, because HDF5 can't close a file after one.

@@ -17,7 +17,7 @@ from ....errors import StorageError
 from ....layout import Shape
 from ...filesystem.paths import translate_library_errors
 from ..hdf5 import schema
-from ..hdf5.chunks import _FileDriver
+from ..hdf5.chunks import FileDriver
 from ..hdf5.reader import open_file
 
 VERSION = 1
@@ -108,7 +108,7 @@ def opened(folder: str) -> Iterator[Catalog]:
 def editing(path: str, mode: str = "r+") -> Iterator[Any]:
     """Open a draft to write it. HDF5's own driver might lock it, and couldn't close it on a full disk."""
     with open(path, "r+b", buffering=0) as raw:
-        disk = _FileDriver(raw.fileno())
+        disk = FileDriver(raw.fileno())
         try:
             with h5py.File(disk, mode, libver=schema.LIBRARY_VERSIONS) as file:
                 yield file
