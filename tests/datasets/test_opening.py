@@ -70,9 +70,11 @@ def test_a_pattern_gives_xarrays_dataset(world, shared_path, kind, calendar, spl
 def test_a_list_keeps_its_order_and_options_reach_xarray(world, shared_path):
     paths = write(world, shared_path, [month(1), month(0)])
     assert_sharded_like(hp.open_dataset(paths, concat_dim="time"), by_xarray(paths), "time")
-    found = hp.open_dataset(paths[0], "lat", variables="sst", mask_and_scale=False, decode_times=False)
+    found = hp.open_dataset(
+        paths[0], "lat", variables="sst", mask_and_scale={"sst": False}, decode_times=False
+    )
     assert_sharded_like(
-        found, xr.load_dataset(paths[0], mask_and_scale=False, decode_times=False)[["sst"]], "lat"
+        found, xr.load_dataset(paths[0], mask_and_scale={"sst": False}, decode_times=False)[["sst"]], "lat"
     )
 
 
