@@ -19,7 +19,7 @@ import pytest
 from random_tensors import assert_matches, quietly, random_values, spread
 
 import hpcparallel as hp
-from hpcparallel.tensor.primitives import operands
+from hpcparallel.tensor.primitives import operands, tiles
 
 DTYPES = ("?", "u1", "i2", "i8", "f4", "f8", "f8", "c16")
 
@@ -76,12 +76,13 @@ def assert_like_numpy(line, world, monkeypatch, dtypes=DTYPES, extra=None):
     """Compare values, shapes and dtypes. Where NumPy refuses, we must too, and the group must stay usable."""
     used = {node.id for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Name)}
     wanted = 60 if "--slow" in sys.argv else 2 if world.size > 3 or "--exhaustive" not in sys.argv else 5
-    small = operands.SMALL_BYTES
+    small, tile = operands.SMALL_BYTES, tiles.TILE_ELEMENTS
     for attempt in range(50 * wanted):
         print("seed", seed := zlib.crc32(f"{line} {world.size} {attempt}".encode()))
         rng = random.Random(seed)
         # Small tensors take a shortcut, which would hide the paths that large ones take.
         monkeypatch.setattr(operands, "SMALL_BYTES", rng.choice([0, 0, 0, small]))
+        monkeypatch.setattr(tiles, "TILE_ELEMENTS", (1, 6, 40, tile)[seed % 4])
         arrays, plain = _arrays(rng, dtypes)
         arrays = {
             name: array for name, array in (arrays | (extra(rng) if extra else {})).items() if name in used

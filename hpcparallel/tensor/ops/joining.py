@@ -72,9 +72,9 @@ def stack(
     arrays: Sequence[Any], axis: int = 0, *, dtype: DTypeLike | None = None, casting: Any = "same_kind"
 ) -> ShardedTensor:
     """Join tensors and arrays along a new dimension."""
+    blocks.namespace(common_group_and_device("stack", arrays)[1])
 
     def with_new_dim(part: Operand) -> Operand:
-        blocks.namespace(common_group_and_device("stack", arrays)[1])
         dim = as_dimension(axis, part.ndim + 1)
         if isinstance(part, ShardedTensor):
             return with_dims(part, (*range(dim), None, *range(dim, part.ndim)))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...device.blocks import Block
 from ...dtypes import accumulation_dtype
 from ...errors import ArgumentError
-from ..primitives.operands import Axis, TensorOrScalar, scalar_if_0d
+from ..primitives.operands import Axis, TensorOrScalar
 from ..primitives.reduction import Reducer, degrees_lost, identity_of, squared_magnitude
 from ..registry import operation
 from ..sharded import ShardedTensor
@@ -35,7 +37,32 @@ def nansum(
     a: ShardedTensor, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> TensorOrScalar:
     """Return the sum, with NaN as 0."""
-    return without_nan(a, 0).sum(axis, dtype, keepdims=keepdims)
+    if not can_be_nan(a):
+        return a.sum(axis, dtype, keepdims=keepdims)
+    job = Reducer("sum", a, axis, keepdims, dtype)
+    return job.result(_total(job, accumulation_dtype(job.dtype)))
+
+
+def _where_present(values: Block, source: Block) -> Block:
+    """Return a copy of `values`, with 0 where `source` is NaN."""
+    present = source == source
+    if values.ndim and values.dtype in (np.float32, np.float64):  # Clearing the bits needs no branch.
+        return (values.view(f"i{values.itemsize}") * present).view(values.dtype)
+    return np.where(present, values, values.dtype.type(0))
+
+
+def _total(job: Reducer, dtype: Any) -> Block:
+    return job.reduce_in_tiles(
+        "sum", dtype, lambda tile: _where_present(tile, tile).sum(job.dims, dtype, keepdims=True)
+    )
+
+
+def _count(job: Reducer) -> Block:
+    def count(tile: Block) -> Block:
+        narrow = np.min_scalar_type(math.prod(tile.shape[dim] for dim in job.dims))
+        return (tile == tile).sum(job.dims, narrow, keepdims=True)
+
+    return job.reduce_in_tiles("sum", np.dtype(np.intp), count)
 
 
 @operation(np.nanprod)
@@ -61,14 +88,18 @@ def nanmax(a: ShardedTensor, axis: Axis = None, *, keepdims: bool = False) -> Te
 def _extreme(op: str, t: Any, axis: Axis, keepdims: bool) -> Any:
     if not (can_be_nan(t) or t.dtype.kind in "mM"):
         return getattr(t, op)(axis, keepdims=keepdims)
-    missing = np.isnan(t)
-    found = getattr(np.where(missing, np.array(identity_of(op, t.dtype), t.dtype), t), op)(
-        axis, keepdims=keepdims
+    job = Reducer(op, t, axis, keepdims)
+    dtype = accumulation_dtype(job.dtype)
+    end, missing = (
+        np.array(each, dtype)[()]
+        for each in (identity_of(op, dtype), "NaT" if dtype.kind in "mM" else np.nan)
     )
-    _warn_if(is_empty := missing.all(axis, keepdims=keepdims), "All-NaN slice encountered")
-    return scalar_if_0d(
-        np.where(is_empty, np.array("NaT" if t.dtype.kind in "mM" else np.nan, t.dtype), found)
+    found = job.reduce_in_tiles(
+        op, dtype, lambda tile: getattr(np.where(tile == tile, tile, end), op)(job.dims, keepdims=True)
     )
+    is_empty = _count(job) == 0
+    _warn_if(job.result(is_empty, np.dtype(bool)), "All-NaN slice encountered")
+    return job.result(np.where(is_empty, missing, found))
 
 
 @operation(np.nanargmin)
@@ -97,14 +128,13 @@ def nanmean(
     if not can_be_nan(a):
         return a.mean(axis, dtype, keepdims=keepdims)
     job = Reducer("mean", a, axis, keepdims, dtype)
-    mean, count = _mean_and_count(job, np.isnan(job.block), accumulation_dtype(job.dtype))
+    mean, count = _mean_and_count(job, accumulation_dtype(job.dtype))
     _warn_if(job.result(count == 0, np.dtype(bool)), "Mean of empty slice")
     return job.result(mean)
 
 
-def _mean_and_count(job: Reducer, missing: Any, dtype: Any) -> tuple[Any, Any]:
-    count = job.reduce("sum", np.dtype(np.intp), lambda: ~missing)
-    total = job.reduce("sum", dtype, lambda: np.where(missing, job.block.dtype.type(0), job.block))
+def _mean_and_count(job: Reducer, dtype: Any) -> tuple[Any, Any]:
+    count, total = _count(job), _total(job, dtype)
     with np.errstate(invalid="ignore"):
         return total / count, count
 
@@ -123,18 +153,14 @@ def nanvar(
     if not can_be_nan(a):
         return a.var(axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction)
     job = Reducer("var", a, axis, keepdims, dtype)
-    missing, precise = np.isnan(job.block), np.result_type(accumulation_dtype(a.dtype), np.float64)
-    mean, count = _mean_and_count(job, missing, precise)
+    precise = np.result_type(accumulation_dtype(a.dtype), np.float64)
+    mean, count = _mean_and_count(job, precise)
 
-    def squares() -> Any:
-        deviations = job.xp.asarray(job.block - mean)
-        deviations[missing] = 0
-        return squared_magnitude(deviations)
+    def squares(tile: Block, centre: Block) -> Block:
+        return squared_magnitude(_where_present(tile - centre, tile)).sum(job.dims, keepdims=True)
 
-    total, freedom = (
-        job.reduce("sum", np.finfo(precise).dtype, squares),
-        count - degrees_lost(ddof, correction),
-    )
+    total = job.reduce_in_tiles("sum", np.finfo(precise).dtype, squares, job.xp.asarray(mean))
+    freedom = count - degrees_lost(ddof, correction)
     _warn_if(job.result(freedom <= 0, np.dtype(bool)), "Degrees of freedom <= 0 for slice.")
     return job.result(total / np.where(freedom > 0, freedom, np.nan))
 

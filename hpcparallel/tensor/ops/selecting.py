@@ -12,7 +12,7 @@ from ...comm import propagate_errors
 from ...errors import ArgumentError, IndexingError, UnsupportedError
 from ...layout.shapes import as_dimension
 from ..lost_writes import note_write, unwatched
-from ..primitives.elementwise import apply_function, elementwise
+from ..primitives.elementwise import elementwise
 from ..primitives.operands import (
     TensorOrScalar,
     as_array_operand,
@@ -24,6 +24,7 @@ from ..primitives.operands import (
 )
 from ..primitives.rows import writing_rows
 from ..primitives.slices import flat_or_along, index_along, lined_up
+from ..primitives.tiles import map_tiles
 from ..ranges import positions
 from ..registry import When, call_numpy_function, operation
 from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor
@@ -36,7 +37,11 @@ def where(condition: Any, *choices: Any) -> Any:
         return np.nonzero(condition)
     if len(choices) != 2:
         raise ArgumentError("np.where takes a condition and two values, or the condition alone.")
-    return apply_function("where", as_array_operand(condition), *choices)
+
+    def choose(xp: Any, parts: list[Any], _: tuple[Any, ...]) -> Any:
+        return map_tiles(np.where, parts) if xp is np else xp.where(*parts)
+
+    return elementwise("where", choose, [as_array_operand(condition), *choices])
 
 
 def _by_mode(indices: Any, length: int, mode: str) -> Any:

@@ -68,7 +68,7 @@ def _apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]
             *parts, *(into if any(o is not None for o in outs) else ()), **options
         )
 
-    results = elementwise_outputs(ufunc.__name__, compute, [*inputs, *masks], outs)
+    results = elementwise_outputs(ufunc.__name__, compute, [*inputs, *masks], outs, overwrites=not masks)
     return tuple(results) if len(results) > 1 else results[0]
 
 

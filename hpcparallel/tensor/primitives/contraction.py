@@ -176,8 +176,7 @@ def _on_shards(terms: list[_Factor], kept: Labels, extents: Extents, dtype: DTyp
     lead, layout = tensors[0], frame.layout(kept, is_result=True)
     parts = [align_operand(t, frame.layout(own), t.shape, lead.group, lead.device) for t, own in terms]
     if all(part.size for part in parts):
-        parts = [part.astype(dtype, copy=False) for part in parts]
-        block = _contract_blocks(parts, [term.labels for term in terms], kept)
+        block = _contract_blocks(parts, [term.labels for term in terms], kept, dtype)
         result = ShardedTensor(block, shape, layout, lead.group)
     else:
         result = allocate(lead, shape, layout, dtype)
@@ -196,7 +195,7 @@ def _roles(a: Labels, b: Labels, kept: Labels) -> tuple[Labels, Labels, Labels, 
     )
 
 
-def _contract_blocks(parts: list[Block], labels: list[Labels], kept: Labels) -> Block:
+def _contract_blocks(parts: list[Block], labels: list[Labels], kept: Labels, dtype: DType) -> Block:
     xp = blocks.namespace(blocks.device_of(parts[0]))
     extents = {
         label: n
@@ -204,7 +203,14 @@ def _contract_blocks(parts: list[Block], labels: list[Labels], kept: Labels) -> 
         for label, n in zip(own, part.shape, strict=True)
     }
     stack, rows, inner, columns = _roles(labels[0], labels[1], kept)
-    if len(parts) == 2 and inner and (rows or columns or not stack):  # BLAS is faster than einsum here.
+    # If each element is used once, einsum converts a few at a time, and no converted shard is held.
+    converts_in_passing = xp is np and len(parts) == 2 and dtype == np.float64
+    converts_in_passing &= any(
+        part.dtype != dtype and len(own) == len(extents) for part, own in zip(parts, labels, strict=True)
+    )
+    parts = parts if converts_in_passing else [part.astype(dtype, copy=False) for part in parts]
+    # BLAS is faster than einsum at a matrix product.
+    if len(parts) == 2 and inner and (rows or columns or not stack) and not converts_in_passing:
         left, right = (
             part.transpose([own.index(label) for role in roles for label in role]).reshape(
                 [_size(role, extents) for role in roles]
@@ -219,7 +225,8 @@ def _contract_blocks(parts: list[Block], labels: list[Labels], kept: Labels) -> 
     else:
         numbers = [[list(extents).index(label) for label in own] for own in (*labels, kept)]
         pairs = itertools.chain(*zip(parts, numbers, strict=False))
-        block = xp.einsum(*pairs, numbers[-1], optimize=len(parts) > 2)
+        options = {"dtype": dtype, "casting": "unsafe"} if converts_in_passing else {}
+        block = xp.einsum(*pairs, numbers[-1], optimize=len(parts) > 2, **options)
     return xp.asarray(block, order="C")
 
 

@@ -41,9 +41,12 @@ def elementwise(call: str, compute: Compute, inputs: Sequence[Any], out: Any = N
 
 
 def elementwise_outputs(
-    call: str, compute: Compute, inputs: Sequence[Any], outs: Sequence[Any]
+    call: str, compute: Compute, inputs: Sequence[Any], outs: Sequence[Any], overwrites: bool = False
 ) -> list[ShardedTensor]:
-    """Like `elementwise`, with a result for each of `outs`. For several, `compute` returns a tuple."""
+    """Like `elementwise`, with a result for each of `outs`. For several, `compute` returns a tuple.
+
+    If `compute` `overwrites` any shard that it gets and returns it, the copy of a moved input may be one.
+    """
     with NumpyErrors(call):
         operands = [as_operand(each) for each in inputs]
     given = [_checked_out(out) for out in outs if out is not None]
@@ -58,7 +61,15 @@ def elementwise_outputs(
         parts = [align_operand(each, layout, shape, group, device) for each in operands]
         targets = [None if out is None else in_layout(out, layout) for out in outs]
         with NumpyErrors(call):
-            computed = compute(xp, parts, tuple(None if each is None else each.local for each in targets))
+            into = tuple(None if each is None else each.local for each in targets)
+            if moves and overwrites and not given and len(outs) == 1 and xp is np:
+                moved = [
+                    part
+                    for each, part in zip(operands, parts, strict=True)
+                    if must_move(each, layout, shape) and each.shape == shape and not each.layout.partial
+                ]
+                into = (_with_result_dtype(moved, compute, parts),)
+            computed = compute(xp, parts, into)
         blocks.synchronize(device)
         results = []
         for block, target, out in zip(computed if len(outs) > 1 else [computed], targets, outs, strict=True):
@@ -72,6 +83,15 @@ def elementwise_outputs(
     for out in given:
         note_write(out)
     return results
+
+
+def _with_result_dtype(copies: list[Any], compute: Compute, parts: list[Any]) -> Any:
+    """Return one of `copies` that can take the result, or None."""
+    if not copies:
+        return None
+    nothing = [np.empty(0, part.dtype) if isinstance(part, np.ndarray) else part for part in parts]
+    dtype = compute(np, nothing, (None,)).dtype
+    return next((copy for copy in copies if copy.dtype == dtype), None)
 
 
 def _result_shape_and_layout(

@@ -12,7 +12,7 @@ from ...device import blocks
 from ...device.blocks import Block
 from ...errors import IndexingError, UnsupportedError, also_a
 from ...layout import Layout, Shape
-from ...layout.propagation import broadcast_layout, cut_dims, even_blocks, propagate_layout
+from ...layout.propagation import broadcast_layout, cut_dims, even_blocks, have_equal_shards, propagate_layout
 from ..lost_writes import unwatched
 from ..sharded import ShardedTensor, in_layout, resolved
 from .lanes import whole_along
@@ -87,12 +87,22 @@ def read_picked(t: ShardedTensor, index: Any) -> Any:
             _places(part, picked),
         )
         return _moved(found, range(len(picked.shape)), picked.dims)
-    key, own = _local_key(part, picked), in_layout(part, layouts[0]).local
+    is_placed = have_equal_shards(part.layout, layouts[0], part.shape)  # as with a mesh axis of one rank
+    key, own = _local_key(part, picked), (part if is_placed else in_layout(part, layouts[0])).local
     result = allocate(part, picked.result_shape(part.shape), layouts[1], t.dtype)
     if result.local.size:
-        result.local[...] = np.moveaxis(own[key], _numpys_dims(picked), picked.dims)
+        _pick_into(result.local, own, key, picked)
     blocks.synchronize(t.device)
     return result
+
+
+def _pick_into(target: Block, source: Block, key: tuple[Any, ...], picked: _ArrayIndex) -> None:
+    is_plain = isinstance(source, np.ndarray) and source.flags.c_contiguous  # Or else take would copy it.
+    if is_plain and list(picked.arrays) == [picked.at]:
+        # The indices are in range. In the mode that checks them, take holds a second copy of the result.
+        source.take(key[picked.at], picked.at, target, "clip")
+    else:
+        target[...] = np.moveaxis(source[key], _numpys_dims(picked), picked.dims)
 
 
 def write_picked(t: ShardedTensor, index: Any, value: Operand, write: Write = operator.setitem) -> None:

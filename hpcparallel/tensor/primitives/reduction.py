@@ -20,6 +20,7 @@ from ...layout.mesh import line_of
 from ...layout.propagation import axes_of, cut_dims, even_blocks, propagate_layout
 from ..sharded import ShardedTensor, in_layout
 from .operands import NumpyErrors, as_dimensions
+from .tiles import reduce_tiles
 
 UFUNC_OF_OP = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 LARGEST_INDEX = np.iinfo(np.intp).max
@@ -86,6 +87,18 @@ class Reducer:
         def compute() -> Block:
             options = {"dtype": dtype} if op in ("sum", "prod") and dtype.kind != "m" else {}
             return getattr(values() if values else self.block, op)(self.dims, keepdims=True, **options)
+
+        return self.over_ranks(op, dtype, compute)
+
+    def reduce_in_tiles(self, op: str, dtype: DType, reduce: Callable[..., Block], *earlier: Block) -> Block:
+        """Combine by `op` what `reduce` makes of each tile of the shard, which is all that it holds at once.
+
+        `reduce` keeps `dims` with extent 1. It also gets its part of the `earlier` passes' results.
+        """
+
+        def compute() -> Block:
+            kept = (each.reshape(_collapsed(self.block.shape, self.dims)) for each in earlier)
+            return reduce_tiles(UFUNC_OF_OP[op], self.dims, dtype, reduce, self.block, *kept)
 
         return self.over_ranks(op, dtype, compute)
 
