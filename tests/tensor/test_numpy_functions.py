@@ -34,6 +34,7 @@ def test_running_totals_and_differences(line, world, monkeypatch):
 @lines("""
     pick(np.nansum, np.nanmean)(pick(n, n, a), axes, keepdims=pick(True, False)), np.nanprod(np.sign(n), axes)
     np.nanmin(pick(n, n, a), axes), np.nanmax(n, axes, keepdims=True)
+    d = n.astype("m8[s]"); np.nanmin(d, axes), np.nanmax(d, axes)
     np.nanvar(pick(n, n, a), axes, ddof=pick(0, 1)), np.nanstd(n, axes, correction=1, keepdims=True)
     np.nanargmin(n, pick(None, axis)), np.nanargmax(n, axis, keepdims=True)
     np.ptp(n, axes), np.var(n, axes, correction=1)
@@ -55,6 +56,8 @@ def test_statistics(line, world, monkeypatch):
     np.median(pick(a, n), axes, keepdims=pick(True, False)), np.median(v)
     np.nanmedian(n, axes, keepdims=pick(True, False))
     np.quantile(pick(a, n), pick(0.3, [0, 0.5, 1], [[0.1], [0.99]]), axes, keepdims=pick(True, False))
+    n[(0,) * (axis % n.ndim)] = np.nan; \
+        np.nanquantile(n, np.array([0.2, 1]), axis, method=pick("linear", "lower"))
     np.nanquantile(n, pick(0.3, [0.25, 0.5] if n.size else 1), axes), np.nanpercentile(n, 90, axes)
     np.percentile(v, [0, 10, 25, 50, 75, 100], method=pick("lower", "higher", "nearest", "midpoint"))
     np.quantile(v, [0, 0.1, 0.25, 0.5, 1], \
@@ -123,6 +126,7 @@ def test_sorting_and_searching(line, world, monkeypatch):
     np.place(a, K, np.append(W, v.dtype.type(1))); np.putmask(b, K, W); np.copyto(n, N, where=K); a, b, n
     np.compress(np.arange(a.shape[axis] - pick(0, 1)) % 2, a, axis), np.extract(K, a), v.compress(W.real > 0)
     np.choose(k * 2, [a, B, 1]), np.choose(k * 3, [a, b], mode=pick("wrap", "clip"))
+    np.where(K, a, pick(B, n, 1, 0.5)), np.where(k.any(0), pick(np.float32(2), 2), N)
     np.select([k, K], [a, N], -1), np.piecewise(n, [n < 0, n > 2], [lambda x: x - x.max(), 7, np.sqrt])
     a.fill(1); np.fill_diagonal(m, pick(1, [1, 0])); a, m
 """)

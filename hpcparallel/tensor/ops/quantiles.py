@@ -82,7 +82,7 @@ def nanpercentile(
 def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: str, keepdims: bool) -> Any:
     name, a, q = function.__name__, a if isinstance(a, ShardedTensor) else as_tensor(a, q), whole_value(q)
 
-    def by_numpy(values: Any, axis: int) -> Any:
+    def by_numpy(values: Any, axis: int, function: Callable[..., Any] = function) -> Any:
         return (
             function(values, axis=axis) if "median" in name else function(values, q, axis=axis, method=method)
         )
@@ -91,11 +91,19 @@ def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: 
         dims, dtype = as_dimensions(axis, a.ndim), by_numpy(np.zeros(1, a.dtype), 0).dtype
         agreement.update(q=str(np.asarray(q).tolist()), method=method, axes=dims, keepdims=bool(keepdims))
     kept, count = tuple(n for dim, n in enumerate(a.shape) if dim not in dims), math.prod(np.shape(q))
+    is_lane_by_lane = function in (np.nanquantile, np.nanpercentile) and a.dtype.kind == "f"
+    if is_lane_by_lane and a.size and dtype != a.dtype:
+        # NumPy takes the dtype from the first lane's result, which is not promoted if the lane is all NaN.
+        first = a[(*(slice(None) if dim in dims else 0 for dim in range(a.ndim)), ...)]
+        dtype = a.dtype if np.isnan(first).all() else dtype
 
     def of_tile(block: Any, dim: int) -> Any:
         lanes = block.shape[:dim] + block.shape[dim + 1 :]
-        # Without values, the functions that skip NaN forget the dimensions of q.
-        found = np.broadcast_to(by_numpy(block, dim), np.shape(q) + lanes)
+        if is_lane_by_lane and block.size:
+            plain = functools.partial(by_numpy, axis=1, function=getattr(np, name.removeprefix("nan")))
+            found = _skipping_nan(plain, np.moveaxis(block, dim, -1), count, dtype)
+        else:  # Without values, the functions that skip NaN forget the dimensions of q.
+            found = np.broadcast_to(by_numpy(block, dim), np.shape(q) + lanes)
         return np.moveaxis(found.reshape(count, *lanes), 0, dim)
 
     def distributed(lane: ShardedTensor) -> Any:
@@ -110,6 +118,20 @@ def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: 
     )
     result = unwatched(result.reshape(shape) if np.ndim(q) > 1 else with_extents(result, shape))
     return unpackable(result) if np.ndim(q) else scalar_if_0d(result)
+
+
+def _skipping_nan(estimate: Callable[[Any], Any], block: Any, count: int, dtype: np.dtype[Any]) -> Any:
+    """Return `count` estimates along the last axis. NumPy loops over lanes, and this over their lengths."""
+    lanes = np.sort(block.reshape(-1, block.shape[-1]))  # NaN sorts last
+    lengths = (lanes == lanes).sum(1)
+    found = np.full_like(lanes, np.nan, dtype, shape=(count, len(lanes)))
+    for length in np.unique(lengths).tolist():
+        if length:
+            chosen = lanes[lengths == length, :length]
+            found[:, lengths == length] = estimate(chosen).reshape(count, len(chosen))
+        else:
+            warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=2)
+    return found
 
 
 def _by_tiles(fn: Callable[[Any, int], Any], block: Any, dim: int) -> Any:
