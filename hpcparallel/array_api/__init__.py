@@ -2,7 +2,8 @@
 
 Most functions are NumPy's namesakes, with 0-d tensors in place of scalars (`wrapping`). `functions` has those
 that differ from NumPy's. Libraries also look here for names beyond the standard, so every other NumPy
-function that takes a tensor is found too.
+function that takes a tensor is found too. `cutting` keeps large results cut, and `xarray_patches` covers the
+few places where xarray doesn't ask the namespace.
 """
 
 from typing import Any
@@ -31,7 +32,7 @@ reciprocal remainder round sign signbit sin sinh sqrt square subtract tan tanh t
 all any argmax argmin count_nonzero cumulative_prod cumulative_sum diff max mean min prod std sum var
 nonzero searchsorted take take_along_axis unique_all unique_counts unique_inverse unique_values where
 
-broadcast_to concat flip moveaxis permute_dims repeat roll squeeze stack tile tril triu unstack
+broadcast_to flip moveaxis permute_dims repeat roll squeeze tile tril triu unstack
 matmul matrix_transpose tensordot vecdot
 """
 _FROM_NUMPY = {name: getattr(np, name) for name in _SAME_AS_NUMPY.split()} | from_numpy(np, _NAMESAKES)

@@ -21,6 +21,7 @@ from ..numpy.creation import (
 )
 from ..tensor import ShardedTensor
 from ..tensor.lost_writes import unwatched
+from .cutting import cut_before_growing
 from .wrapping import standard
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "broadcast_arrays",
     "can_cast",
     "clip",
+    "concat",
     "empty",
     "empty_like",
     "expand_dims",
@@ -46,6 +48,7 @@ __all__ = [
     "ones_like",
     "reshape",
     "sort",
+    "stack",
     "zeros",
     "zeros_like",
 ]
@@ -60,8 +63,15 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Any]:
     return list(grids.meshgrid(*arrays, indexing=indexing))
 
 
-@standard
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None, **options: Any) -> Any:
+    # xarray converts the arrays beside a tensor. As tensors, they would bring a group and a cut of their own.
+    if isinstance(x, np.ndarray) and device is None:
+        return x.astype(dtype, copy=copy, **options)
+    return _tensor_as(x, dtype, copy=copy, device=device, **options)
+
+
+@standard
+def _tensor_as(x: Any, dtype: Any, *, copy: bool, device: str | None, **options: Any) -> Any:
     return asarray(x, device=device).astype(dtype, copy=copy, **options)
 
 
@@ -102,6 +112,16 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
 @standard
 def broadcast_arrays(*arrays: Any) -> list[Any]:
     return list(np.broadcast_arrays(*arrays))
+
+
+@standard
+def concat(arrays: Any, /, axis: int | None = 0, **options: Any) -> Any:
+    return np.concatenate(cut_before_growing(arrays, sum(map(np.size, arrays))), axis, **options)
+
+
+@standard
+def stack(arrays: Any, /, axis: int = 0, **options: Any) -> Any:
+    return np.stack(cut_before_growing(arrays, sum(map(np.size, arrays))), axis, **options)
 
 
 @standard

@@ -13,15 +13,20 @@ from ..numpy.creation import asarray
 from ..tensor import ShardedTensor
 from ..tensor.primitives.operands import tensors_in
 from ..tensor.primitives.replicated import on_device
+from .cutting import cut_if_large
 
 
 def standard(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that calls `function`, and gives a 0-d tensor where that gives a NumPy scalar."""
+    """Return a function that calls `function`, and gives a 0-d tensor where that gives a NumPy scalar.
+
+    A large result that has lost its operands' cut, as a sum along that dimension has, is cut again.
+    """
 
     @functools.wraps(function, updated=())
     def call(*arguments: Any, **options: Any) -> Any:
-        lead = next(tensors_in([*arguments, *options.values()]), None)
-        return _as_result(function(*arguments, **options), lead)
+        given = [*arguments, *options.values()]
+        result = _as_result(function(*arguments, **options), next(tensors_in(given), None))
+        return result if any(result is each for each in given) else cut_if_large(result, given)
 
     return call
 

@@ -397,13 +397,6 @@ class ShardedTensor(ArrayMethods):
             raise UnsupportedError("A 0-d tensor has no length.")
         return self.shape[0]
 
-    def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise UnsupportedError(
-            "A ShardedTensor never turns into an array by itself, as the whole may not fit on one rank.\n"
-            f"Use t.gather() for the whole, t.local for this rank's shard, or np.stack to join a list of "
-            f"tensors. {MAKE_IT_A_TENSOR}"
-        )
-
     def __iter__(self) -> NoReturn:
         raise UnsupportedError(
             "A ShardedTensor can't be iterated over, which would gather it piece by piece.\n"
@@ -416,13 +409,6 @@ class ShardedTensor(ArrayMethods):
             if not name.startswith("_") and hasattr(np.ndarray, name) and not hasattr(type(self), name):
                 raise also_a(UnsupportedError, AttributeError, not_supported(f"numpy.ndarray.{name}"))
             return object.__getattribute__(self, name)
-
-    def __repr__(self) -> str:
-        return f"<ShardedTensor {self.shape} {self.dtype} on {self.device}, in {self.layout!r}>"
-
-
-# xarray takes any operand that has `coords` for labelled data. These tell it that a tensor has no labels.
-vars(ShardedTensor.coords).update(variables={}, xindexes={})
 
 
 def not_supported(name: str) -> str:

@@ -174,3 +174,27 @@ def test_an_unknown_operand_gets_its_turn(t):
     for call in (operator.add, operator.eq, np.add):
         with pytest.raises(TypeError):
             call(t, object())
+
+
+def test_a_large_result_stays_cut_unless_an_operand_was_whole(world):
+    whole, mesh = np.arange(6.0 * 9000).reshape(6, 9000), world.mesh("x")
+    rows, everywhere = (hp.distribute(whole, hp.Layout(mesh, cut)) for cut in ("x", None))
+    small = everywhere[:, :1000]
+    for found, expected, is_cut in [
+        (xp.sum(rows, axis=0), whole.sum(0), True),
+        (xp.concat([small] * 2), np.concatenate([whole[:, :1000]] * 2), True),
+        (xp.sum(rows[:, :1000], axis=0), whole[:, :1000].sum(0), False),
+        (xp.sum(everywhere, axis=0), whole.sum(0), False),
+        (rows.sum(0), whole.sum(0), False),
+    ]:
+        np.testing.assert_array_equal(found.local, expected[found.index], strict=True)
+        assert (found.local.size < found.size) == (is_cut and world.size > 1)
+
+
+def test_only_a_0d_tensor_turns_into_an_array(world):
+    t = xp.arange(4)
+    np.testing.assert_array_equal(np.asarray(xp.sum(t), "f4"), np.array(6, "f4"), strict=True)
+    with pytest.raises(hp.ArgumentError, match="only as a copy"):
+        np.asarray(xp.sum(t), copy=False)
+    with pytest.raises(hp.UnsupportedError, match="never turns into an array"):
+        np.asarray(t[:1])

@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     indexing,
     inspection,
     joining,
+    labelled,
     lanewise,
     linalg,
     logic,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...errors import ArgumentError, IndexingError, UnsupportedError, also_a
 from ..primitives.operands import NumpyErrors, whole_value
 from ..registry import When, operation
 from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor
+from .labelled import beside_labels, is_xarray
 
 
 def _only_element(t: ShardedTensor, what: str, remedy: str) -> Any:
@@ -58,9 +60,31 @@ def _index(t: ShardedTensor) -> int:
     return operator.index(whole_value(t))
 
 
+@operation(method="__array__", collective=When.IF_MOVING)
+def _array(t: ShardedTensor, dtype: Any = None, copy: bool | None = None) -> Any:
+    if t.ndim:
+        raise UnsupportedError(
+            "A ShardedTensor never turns into an array by itself, as the whole may not fit on one rank.\n"
+            "Use t.gather() for the whole, t.local for this rank's shard, or np.stack to join a list of "
+            f"tensors. {MAKE_IT_A_TENSOR}\n"
+            "With xarray, write files by hp.save_dataset, and call hp.gather_dataset on a small result "
+            "before a method that needs NumPy's arrays, such as plot."
+        )
+    if copy is False:
+        raise ArgumentError("A 0-d ShardedTensor turns into an array only as a copy, so not with copy=False.")
+    return np.asarray(whole_value(t), dtype)
+
+
 @operation(method="__contains__")
 def _contains(t: ShardedTensor, value: Any) -> bool:
     return bool((t == value).any())
+
+
+@operation(method="__repr__", collective=When.NEVER)
+def _repr(t: ShardedTensor) -> str:
+    if is_xarray(sys._getframe(1)):
+        return beside_labels(t)
+    return f"<ShardedTensor {t.shape} {t.dtype} on {t.device}, in {t.layout!r}>"
 
 
 @operation(method="__str__", collective=When.NEVER)

@@ -183,6 +183,8 @@ def _check_writable(t: ShardedTensor) -> None:
 
 def _assignable(value: Any, t: ShardedTensor) -> Operand:
     _check_writable(t)
+    if hasattr(value, "dims") and isinstance(getattr(value, "data", None), ShardedTensor):
+        value = value.data  # As NumPy does, take the values of xarray's objects.
     if isinstance(value, list | tuple) and any(True for _ in tensors_in(value)):
         value = np.stack([_assignable(each, t) for each in value])
     if isinstance(value, ShardedTensor):
