@@ -368,7 +368,8 @@ def test_what_is_refused(line, world):
     if line in NEEDS:
         pytest.importorskip(NEEDS[line])
     ds = cut(climate(), "lat", world)
-    with xr.set_options(use_bottleneck=True), pytest.raises(hp.UnsupportedError):
+    error = TypeError if "plain.chunk" in line else hp.UnsupportedError  # Dask may take such a call itself.
+    with xr.set_options(use_bottleneck=True), pytest.raises(error):
         evaluate(line, ds, ds)
     assert ds.storms.sum() == climate().storms.sum()  # The ranks are still in step.
 
