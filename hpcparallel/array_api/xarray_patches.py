@@ -4,13 +4,15 @@ They are installed when xarray first gets a tensor. For any other data, each cal
 """
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from ..errors import UnsupportedError
 from ..tensor import ShardedTensor
 from ..tensor.primitives.lanes import has_room, whole_along
 from ..tensor.primitives.operands import as_tensor, is_small, spread_if_growing, tensors_in, whole_value
@@ -22,7 +24,7 @@ from .wrapping import standard
 
 @functools.cache
 def install() -> None:
-    from xarray import Dataset, Variable, where
+    from xarray import DataArray, Dataset, Variable, where
     from xarray.core import duck_array_ops, indexing, nputils, variable
 
     # For an array with a namespace, xarray refuses pointwise indices, assigns to several lists of indices as
@@ -52,6 +54,9 @@ def install() -> None:
     _patch(variable, "_broadcast_compat_data", _for_operator)
     # If opt_einsum is installed, this goes round the namespace, and a sum along the cut would stay whole.
     _patch(duck_array_ops, "einsum", lambda _, *given, **options: standard(np.einsum)(*given, **options))
+    # These would fail only after they had emptied an existing file.
+    for kind, name in itertools.product((Dataset, DataArray), ("to_netcdf", "to_zarr")):
+        _patch(kind, name, _refuse_to_write, _variables)
 
 
 def _patch(owner: Any, name: str, ours: Callable[..., Any], operands: Callable[[Any], Any] = iter) -> None:
@@ -81,6 +86,20 @@ def _indexers(arguments: tuple[Any, ...]) -> list[Any]:
     key = arguments[1] if arguments[1:] else ()
     entries = key.values() if isinstance(key, dict) else key if isinstance(key, tuple) else ()
     return [entry for entry in entries if not isinstance(entry, list)]
+
+
+def _variables(arguments: tuple[Any, ...]) -> list[Any]:
+    """Return the variables of a method's Dataset or DataArray, but for the 0-d ones, which convert."""
+    labelled = arguments[0]
+    own = [labelled.variable] if hasattr(type(labelled), "variable") else labelled.variables.values()
+    return [each for each in (*own, *labelled.coords.variables.values()) if each.ndim]
+
+
+def _refuse_to_write(usual: Any, *arguments: Any, **options: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"{usual.__name__} writes from one process, but this data is sharded.\n"
+        "Call hp.save_dataset(dataset, path) on every rank."
+    )
 
 
 def _read_outer(usual: Any, adapter: Any, indexer: Any) -> Any:

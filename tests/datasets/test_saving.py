@@ -116,6 +116,9 @@ def test_a_failure_on_any_rank_keeps_the_old_file(world, shared_path, monkeypatc
         hp.save_dataset(new.where(new.sst < 999), path, encoding={"sst": {"dtype": "i2"}})
     with pytest.raises(hp.ArgumentError, match="'lat' has the value -60"):
         hp.save_dataset(new, path, encoding={"lat": {"dtype": "u1"}})
+    for labelled in (new, new.sst):
+        with pytest.raises(hp.UnsupportedError, match="save_dataset"):
+            labelled.to_zarr(path, mode="w") if name == "a.zarr" else labelled.to_netcdf(path)
     with pytest.raises(hp.ArgumentError, match="zlibb"):
         hp.save_dataset(new, path, encoding={"sst": {"zlibb": True}})
     with pytest.raises(hp.ArgumentError, match="not whole numbers of days"):
