@@ -73,10 +73,11 @@ def require_fit(name: str, values: Array, attrs: Mapping[str, Any], encoding: Ma
         back = xarray.conventions.decode_cf_variable(name, packed, decode_times=False, decode_timedelta=False)
     step = np.abs(packed.attrs.get("scale_factor", 1))
     fits = np.isclose(back.to_numpy(), ends, rtol=1e-6, atol=step, equal_nan=True)
-    # A value may be the fill value itself, in data that was never masked.
-    fits |= np.isin(
-        ends, np.hstack([packed.attrs.get(key, np.nan) for key in ("_FillValue", "missing_value")])
-    )
+    if not packed.attrs.keys() & {"scale_factor", "add_offset"}:
+        # A value may be the fill value itself, in data that was never masked.
+        fits |= np.isin(
+            ends, np.hstack([packed.attrs.get(key, np.nan) for key in ("_FillValue", "missing_value")])
+        )
     if not fits.all():
         kept = {key: encoding[key] for key in PACKING if key in encoding}
         raise ArgumentError(

@@ -2,20 +2,26 @@
 
 import contextlib
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 
+from ..dtypes import Array
 from ..errors import ArgumentError, StorageError, UnknownNameError, UnsupportedError, also_a, import_extra
+from ..layout.placement import Box
+from ..storage.filesystem.folders import finish_all_replacing
 from ..storage.filesystem.paths import PathLike, as_path, translate_library_errors, translate_os_errors
 from ..storage.formats.foreign import unknown_format
-from ..storage.formats.netcdf import import_netcdf4, is_netcdf3, require_whole
+from ..storage.formats.netcdf import is_netcdf3, open_netcdf, require_whole
 from ..storage.formats.zarr import ZarrFormat
 from ..storage.formats.zarr.stores import OpenStore, quietly, refuse_pickles
 from ..storage.messages import changed, unknown_name
+
+MOST_OPEN = 32
 
 _OPTIONS = (
     "concat_characters",
@@ -48,6 +54,10 @@ def expand(pattern: str) -> list[str]:
         pattern = os.path.join(glob.escape(pattern), "*.nc")
     elif os.path.lexists(pattern) or not glob.has_magic(pattern):
         return [pattern]
+    # A store whose replacement was killed halfway would be left out.
+    for folder in glob.glob(os.path.dirname(pattern.rstrip(os.sep)) or os.curdir, recursive=True):
+        with translate_os_errors("finish an interrupted save in", folder):
+            finish_all_replacing(folder)
     if not (found := glob.glob(pattern, recursive=True)):
         raise also_a(
             StorageError, FileNotFoundError, f"No file matches {pattern}.\nCheck the pattern and the folder."
@@ -67,76 +77,84 @@ def check_options(options: Mapping[str, Any]) -> None:
         )
 
 
+class _OpenFile(NamedTuple):
+    dataset: Any
+    version: int | None
+    """When it was written."""
+    zarr: OpenStore | None
+    closing: contextlib.ExitStack
+
+
 class DatasetFiles:
-    """Opens files on demand. Only the last one stays open, since each holds a cache of its chunks."""
+    """Opens files on demand, and keeps the last few open."""
 
     def __init__(
         self, variables: list[str] | None, subgroup: str | None, verify: bool, options: Mapping[str, Any]
     ) -> None:
         self._variables, self._subgroup, self._verify, self._options = variables, subgroup, verify, options
         self._xarray = import_xarray("open_dataset")
-        self._known: dict[str, tuple[Any, Any, int | None]] = {}
-        self._last: Any = None
+        self._open: dict[str, _OpenFile] = {}
 
     @contextlib.contextmanager
     def open(self, path: str, what: str | None = None) -> Iterator[Any]:
         """Give a file as a lazy Dataset, and explain any failure to read `what` from it."""
-        if path not in self._known:
-            self.close()
-            self._known[path] = (
-                self._open_zarr(path) if ZarrFormat().recognizes(path) else self._open_netcdf(path)
-            )
-        dataset, source, _ = self._known[path]
-        if isinstance(source, OpenStore):
-            with source.reading(what or path):
-                yield dataset
-            return
-        if source is not self._last:
-            self.close()
-            self._last = source
-        with translate_library_errors(path, what or path):
-            yield dataset
-            if os.stat(path).st_mtime_ns != self.version(path):
-                raise changed(path)
+        if path not in self._open and len(self._open) == MOST_OPEN:
+            self._open.pop(next(iter(self._open))).closing.close()
+        self._open[path] = file = self._open.pop(path, None) or self._opened(path)
+        with file.zarr.reading(what or path) if file.zarr else translate_library_errors(path, what or path):
+            yield file.dataset
 
     def version(self, path: str) -> int | None:
-        """Return when a file that has been opened was written."""
-        return self._known[path][2]
+        """Return when an open file was written."""
+        return self._open[path].version
 
-    def _open_netcdf(self, path: str) -> tuple[Any, Any, int]:
+    def read(self, path: str, version: int | None, name: str, box: Box) -> Array:
+        """Return decoded values. A file lacks the first dimension of `box` if that is a new one."""
+        with self.open(path, f"variable {name!r} of {path}") as dataset:
+            if self.version(path) != version:
+                raise changed(path)
+            variable = dataset.variables[name]
+            values: Array = variable[
+                tuple(itertools.starmap(slice, box[len(box) - variable.ndim :]))
+            ].to_numpy()
+        return values
+
+    def _opened(self, path: str) -> _OpenFile:
+        with contextlib.ExitStack() as closing:
+            store, version, zarr = (
+                self._open_zarr(path) if ZarrFormat().recognizes(path) else self._open_netcdf(path, closing)
+            )
+            return _OpenFile(self._decoded(path, store), version, zarr, closing.pop_all())
+
+    def _open_netcdf(self, path: str, closing: contextlib.ExitStack) -> tuple[Any, int, None]:
         with translate_os_errors("read", path), open(path, "rb") as file:
             version = os.fstat(file.fileno()).st_mtime_ns
-        import_netcdf4(f"Reading {path} as netCDF")
         if is_netcdf3(path):
             require_whole(path)
         elif not h5py.is_hdf5(path):
             raise unknown_format(path)
         with translate_library_errors(path, path):
-            try:
-                self._last = store = self._xarray.backends.NetCDF4DataStore.open(
-                    os.path.abspath(path), group=self._subgroup
-                )
-            except OSError as error:
-                if "group not found" in str(error):
-                    raise UnknownNameError(f"{path} has no group {self._subgroup!r}.") from error
-                raise
-        return self._decoded(path, store), store, version
+            group = root = closing.enter_context(open_netcdf(path))
+            for name in filter(None, (self._subgroup or "").split("/")):
+                if (group := group.groups.get(name)) is None:
+                    raise UnknownNameError(f"{path} has no group {self._subgroup!r}.")
+            # Each chunk is read once, and every variable's cache would keep up to 64 MiB of them.
+            for variable in group.variables.values() if root.disk_format == "HDF5" else ():
+                variable.set_var_chunk_cache(size=1)
+            return self._xarray.backends.NetCDF4DataStore(root, group=self._subgroup), version, None
 
-    def _open_zarr(self, path: str) -> tuple[Any, Any, int | None]:
+    def _open_zarr(self, path: str) -> tuple[Any, int | None, OpenStore]:
         opened = OpenStore(path, self._verify)
         with opened.reading(path), quietly():
             if not hasattr(opened.root, "arrays"):
                 raise UnsupportedError(f"{path} is one Zarr array, and not a dataset.\nRead it with hp.load.")
-            if not hasattr(
-                group := opened.root.get(self._subgroup) if self._subgroup else opened.root, "arrays"
-            ):
+            group = opened.root.get(self._subgroup) if self._subgroup else opened.root
+            if not hasattr(group, "arrays"):
                 raise UnknownNameError(f"{path} has no group {self._subgroup!r}.")
             for name, array in group.arrays():
                 refuse_pickles(array, f"array {name!r} of {path}")
-            store = self._xarray.backends.ZarrStore.open_group(
-                opened.store, group=self._subgroup, consolidated=False
-            )
-            return self._decoded(path, store), opened, opened.version
+            open_group = self._xarray.backends.ZarrStore.open_group
+            return open_group(opened.store, group=self._subgroup, consolidated=False), opened.version, opened
 
     def _decoded(self, path: str, store: Any) -> Any:
         with translate_library_errors(path, path):
@@ -151,7 +169,5 @@ class DatasetFiles:
         return dataset[self._variables]
 
     def close(self) -> None:
-        """Close the last file. xarray opens it again if it is read."""
-        last, self._last = self._last, None
-        if last is not None:
-            last.close()
+        while self._open:
+            self._open.popitem()[1].closing.close()

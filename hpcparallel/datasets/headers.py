@@ -1,15 +1,18 @@
 """What a file holds beside its sharded values, as plain values that can be sent to another rank."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from .. import dtypes
 from ..comm.messaging import wire
 from ..dtypes import Array
 from ..errors import UnsupportedError, import_extra
 from ..layout import Shape
+from ..storage.batching.batches import BATCH_BYTES
 from ..storage.checksums import digest_of
 from ..storage.formats.hdf5.schema import PREFIX
 
@@ -24,6 +27,7 @@ class VariableHeader(NamedTuple):
     dims: tuple[str, ...]
     shape: Shape
     is_coord: bool
+    is_sharded: bool
     dtype: Any
     """As `dtypes.to_json` describes it."""
     meaning: str
@@ -33,7 +37,7 @@ class VariableHeader(NamedTuple):
     attrs: dict[str, Any]
     encoding: dict[str, Any]
     digest: str | None
-    """A hash of the values, or None if they are to be sharded."""
+    """A hash of the values, unless they are sharded and each file has its own."""
     values: Any
     """As `to_plain` gives them, if they are needed."""
 
@@ -80,24 +84,33 @@ def describe(
         has_split = split in variable.dims or (is_new and split == concat_dim)
         is_sharded = has_split and not is_coord and not variable.dtype.hasobject and name != concat_dim
         values = None if is_sharded else to_plain(variable.to_numpy(), f"{name!r} of {path}")
-        chunks = variable.encoding.get("preferred_chunks", {})
+        chunks, digest = _chunks_of(variable), None
+        if not is_sharded:
+            digest = _digest(values)
+        elif concat_dim in dataset.dims and concat_dim not in variable.dims:
+            digest = _digest_in_slabs(variable, chunks[0] if chunks else 1)
         variables[name] = VariableHeader(
             variable.dims,
             variable.shape,
             is_coord,
+            is_sharded,
             "O" if variable.dtype.hasobject else dtypes.to_json(variable.dtype),
             _meaning(variable, values),
             repr([encoding.get(key) for key in PACKING]),
-            tuple(int(np.max(chunks.get(dim, size))) for dim, size in variable.sizes.items())
-            if chunks
-            else None,
+            chunks,
             {key: value for key, value in variable.attrs.items() if not key.startswith(PREFIX)},
             encoding,
-            None if values is None else _digest(values),
+            digest,
             values,
         )
     attrs = {key: value for key, value in dataset.attrs.items() if not key.startswith(PREFIX)}
     return FileHeader(path, version, variables, attrs, sorted(dataset.encoding.get("unlimited_dims", ())))
+
+
+def _chunks_of(variable: Any) -> Shape | None:
+    if not (chunks := variable.encoding.get("preferred_chunks")):
+        return None
+    return tuple(max(1, int(np.max(chunks.get(dim, size)))) for dim, size in variable.sizes.items())
 
 
 def _meaning(variable: Any, values: Any) -> str:
@@ -105,12 +118,18 @@ def _meaning(variable: Any, values: Any) -> str:
     if isinstance(values, dict):
         return f"dates of the {values['calendar']} calendar" if "calendar" in values else "strings"
     units = " ".join(str(variable.attrs[key]) for key in ("units", "calendar") if key in variable.attrs)
-    return kinds.get(variable.dtype.kind, "numbers") + (f" in {units!r}" if units else "")
+    # Values that were not decoded mean the same only if they are packed alike.
+    packing = ", ".join(f"{key} {variable.attrs[key]}" for key in PACKING[1:] if key in variable.attrs)
+    return (
+        kinds.get(variable.dtype.kind, "numbers")
+        + f" in {units!r}" * bool(units)
+        + f" with {packing}" * bool(packing)
+    )
 
 
 def _plain_encoding(encoding: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out what can't be sent, such as Zarr's codecs, and what holds for one file alone."""
-    plain = {
+    plain: dict[str, Any] = {
         key: value
         for key, value in encoding.items()
         if isinstance(value, str | bytes | int | float | np.generic | np.ndarray | None) and key != "source"
@@ -119,7 +138,7 @@ def _plain_encoding(encoding: Mapping[str, Any]) -> dict[str, Any]:
         key: encoding[key] for key in ("chunks", "chunksizes", "shards") if _is_shape(encoding.get(key))
     }
     if isinstance(dtype := encoding.get("dtype"), np.dtype) and dtype.kind in "biufcS":
-        plain["dtype"] = dtype.str
+        plain["dtype"] = dtype.str, dict(dtype.metadata or {})  # An enum has its labels there.
     return plain
 
 
@@ -159,6 +178,19 @@ def _digest(plain: Any) -> str:
     """Return a hash that is the same for equal values, whatever the width of their floats."""
     if isinstance(plain, dict):
         return digest_of(plain["fields"] if "fields" in plain else np.array(repr(plain["items"])))
-    if plain.dtype.kind == "f":
-        plain = np.where(np.isnan(plain), np.nan, plain.astype(float) + 0.0)
-    return digest_of(plain.astype(np.int64) if plain.dtype.kind in "iu" else plain)
+    return digest_of(_widened(plain))
+
+
+def _widened(values: Array) -> Array:
+    if values.dtype.kind == "f":
+        return np.where(np.isnan(values), np.nan, values.astype(float) + 0.0)
+    return values.astype(np.int64) if values.dtype.kind in "iu" else values
+
+
+def _digest_in_slabs(variable: Any, chunk_rows: int) -> str:
+    """Return a hash of a lazy variable that may be too large to hold. It doesn't depend on the chunks."""
+    rows = max(1, BATCH_BYTES // 8 // max(1, chunk_rows * math.prod(variable.shape[1:]))) * chunk_rows
+    digest = xxhash.xxh3_64()
+    for start in range(0, len(variable), rows):
+        digest.update(_widened(variable[start : start + rows].to_numpy()).tobytes())
+    return digest.hexdigest()

@@ -12,6 +12,7 @@ from ..layout import Shape
 from .headers import PACKING, FileHeader, VariableHeader, from_plain, to_plain
 
 _SEPARATELY = "Open them one by one, and then use xarray.merge or xarray.concat"
+_OR_DROP = f"{_SEPARATELY}, or pass drop_variables="
 
 
 class FilePart(NamedTuple):
@@ -72,9 +73,7 @@ def _misfit(first: FileHeader, other: FileHeader, problem: str, remedy: str = _S
 def _require_fit(first: FileHeader, other: FileHeader, dim: str | None) -> None:
     if odd := sorted(first.variables.keys() ^ other.variables.keys()):
         owner = first if odd[0] in first.variables else other
-        raise _misfit(
-            first, other, f"only {owner.path} has {odd[0]!r}", f"{_SEPARATELY}, or pass drop_variables="
-        )
+        raise _misfit(first, other, f"only {owner.path} has {odd[0]!r}", _OR_DROP)
     is_new = dim not in first.sizes
     for name, one in first.variables.items():
         two = other.variables[name]
@@ -83,19 +82,12 @@ def _require_fit(first: FileHeader, other: FileHeader, dim: str | None) -> None:
         for along, *sizes in zip(one.dims, one.shape, two.shape, strict=True):
             if along != dim and sizes[0] != sizes[1]:
                 raise _misfit(first, other, f"dimension {along!r} has {sizes[0]} and {sizes[1]} indices")
-        if one.meaning != two.meaning or (one.digest is None) != (two.digest is None):
+        if one.meaning != two.meaning or one.is_sharded != two.is_sharded:
             raise _misfit(
                 first, other, f"{name!r} holds {one.meaning} in one, and {two.meaning} in the other"
             )
         if one.digest != two.digest and not is_joined(one, dim, is_new):
-            raise values_differ(first.path, other.path, name, dim)
-
-
-def values_differ(first: str, other: str, name: str, dim: str | None) -> ArgumentError:
-    return ArgumentError(
-        f"{first} and {other} don't fit together: {name!r} differs, and has no dimension {dim!r}.\n"
-        f"{_SEPARATELY}, or pass drop_variables=."
-    )
+            raise _misfit(first, other, f"{name!r} differs, and has no dimension {dim!r}", _OR_DROP)
 
 
 def _by_labels(headers: list[FileHeader], dim: str) -> list[FileHeader]:
@@ -124,8 +116,12 @@ def _joined(
     result, encoding = parts[0], dict(parts[0].encoding)
     if any(each.packing != result.packing for each in parts):
         # One file's packing may not hold another's values.
+        if encoding.keys() & {"scale_factor", "add_offset"}:  # Its valid range is of packed values.
+            result = result._replace(
+                attrs={key: value for key, value in result.attrs.items() if not key.startswith("valid_")}
+            )
         encoding = {key: value for key, value in encoding.items() if key not in PACKING}
-    if result.digest is None:
+    if result.is_sharded:
         dtype = np.result_type(*{dtypes.from_json(each.dtype) for each in parts})
         result = result._replace(dtype=dtypes.to_json(dtype), chunks=_largest_chunk(parts))
     is_shared_scalar = (
@@ -140,7 +136,7 @@ def _joined(
         result = result._replace(
             chunks=result.chunks and (1, *result.chunks), is_coord=result.is_coord or name == dim
         )
-    if result.digest is not None:
+    if not result.is_sharded:
         arrays = [from_plain(each.values) for each in parts]
         result = result._replace(
             values=to_plain(np.stack(arrays) if is_new else np.concatenate(arrays, axis), name)

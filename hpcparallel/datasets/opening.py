@@ -17,7 +17,7 @@ from . import headers
 from .files import DatasetFiles, as_paths, check_options, expand, import_xarray
 from .headers import FileHeader
 from .joining import FilePart, default_split, differing_dim, is_joined, join
-from .reading import JoinedVariable, read_shards
+from .reading import read_shards
 
 if TYPE_CHECKING:
     import xarray
@@ -107,11 +107,9 @@ def open_dataset(
             survey = _survey(files, given, split, concat_dim) if group.rank == 0 else None
         found, split, concat_dim = group.broadcast(survey)
         header, parts = _joined_header(files, found, split, concat_dim, is_ordered, group)
-        data = {}
-        for name, variable in header.variables.items():
-            if split is not None and variable.digest is None:
-                joined = JoinedVariable(name, variable, files, parts, concat_dim)
-                data[name] = read_shards(joined, split, group, device, max_buffer)
+        data = (
+            read_shards(files, header, parts, split, concat_dim, group, device, max_buffer) if split else {}
+        )
         with propagate_errors(context, "open_dataset"):
             return _assemble(header, data)
 
@@ -181,7 +179,8 @@ def _assemble(header: FileHeader, data: dict[str, Any]) -> xarray.Dataset:
     for name, each in header.variables.items():
         encoding = {**each.encoding, "original_shape": each.shape}
         if "dtype" in encoding:
-            encoding["dtype"] = np.dtype(encoding["dtype"])
+            stored, labels = encoding["dtype"]
+            encoding["dtype"] = np.dtype(stored, metadata=labels) if labels else np.dtype(stored)
         values = data[name] if name in data else headers.from_plain(each.values)
         (coords if each.is_coord else data_vars)[name] = library.Variable(
             each.dims, values, each.attrs, encoding

@@ -1,8 +1,12 @@
-"""Reads a variable of one or many files into shards."""
+"""Reads the variables of one or many files into shards.
+
+Opening a file takes time for each of its variables. So all variables go through the files side by side.
+"""
 
 import bisect
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,102 +20,123 @@ from ..layout.mesh import line_of
 from ..layout.placement import Box
 from ..layout.planner.move import Move
 from ..storage.batching.bands import BandBatches
-from ..storage.batching.batches import BATCH_BYTES
-from ..storage.filesystem.extents import array_in
-from ..storage.messages import changed
+from ..storage.batching.batches import BATCH_BYTES, RoundPlacement
+from ..storage.batching.tiles import tile_shape
 from ..tensor import ShardedTensor, empty
-from .files import DatasetFiles
-from .headers import VariableHeader
-from .joining import FilePart, values_differ
+from .files import MOST_OPEN, DatasetFiles
+from .headers import FileHeader, VariableHeader
+from .joining import FilePart
+
+# Without chunks, a library reads the gaps between short runs too. So whole rows are read, and shared.
+_RUN_BYTES = 256 << 10
 
 
 class JoinedVariable:
-    """A variable of all files together, of which one process reads boxes."""
+    """A variable of all files together, which is to be cut along its dimension `cut`."""
 
     def __init__(
-        self,
-        name: str,
-        header: VariableHeader,
-        files: DatasetFiles,
-        parts: Sequence[FilePart],
-        dim: str | None,
+        self, name: str, header: VariableHeader, parts: Sequence[FilePart], split: str, dim: str | None
     ) -> None:
-        self.name, self.dims, self.shape, self.dtype = (
-            name,
-            header.dims,
-            header.shape,
-            dtypes.from_json(header.dtype),
+        self.name, self.shape, self.dtype = name, header.shape, dtypes.from_json(header.dtype)
+        self.cut = header.dims.index(split)
+        self.axis = header.dims.index(dim) if dim in header.dims else None
+        """The dimension that joins the files. Without one, the first file has all values."""
+        self._parts, self._starts = parts, [0, *itertools.accumulate(part.length for part in parts)]
+        longest = max(part.length for part in parts)
+        stored = tuple(longest if axis == self.axis else extent for axis, extent in enumerate(self.shape))
+        self.chunk = tuple(
+            map(min, header.chunks or tile_shape(stored, _RUN_BYTES // self.dtype.itemsize), stored)
         )
-        self._files, self._parts, self._dim = files, parts, dim
-        self._axis = self.dims.index(dim) if dim in self.dims else None
-        self._starts = [0, *itertools.accumulate(part.length for part in parts)]
-        self.chunk = tuple(map(min, header.chunks or (1,) * len(self.shape), self.shape))
 
-    def chunk_edges(self) -> list[Sequence[int]]:
-        """Return the borders of the chunks along each dimension. Each file starts a new chunk."""
-        edges: list[Sequence[int]] = []
+    def batches(self, numbers: range, cuts: Sequence[int], nbytes: int) -> BandBatches | None:
+        """Share out the values that the files with these `numbers` have, if there are any."""
+        starts = self._starts[numbers.start : numbers.stop + 1]
+        if (numbers.start > 0) if self.axis is None else (starts[0] == starts[-1]):
+            return None
+        edges = []
         for axis, (extent, step) in enumerate(zip(self.shape, self.chunk, strict=True)):
-            spans = itertools.pairwise(self._starts if axis == self._axis else (0, extent))
-            edges.append(
-                range(extent + 1)
-                if step == 1
-                else [*(at for ends in spans for at in range(*ends, step)), extent]
-            )
-        return edges
+            borders = starts if axis == self.axis else (0, extent)  # Each file starts a new chunk.
+            each = (at for ends in itertools.pairwise(borders) for at in range(*ends, step))
+            edges.append(range(borders[0], borders[-1] + 1) if step == 1 else [*each, borders[-1]])
+        most = nbytes // self.dtype.itemsize
+        if self.axis == self.cut:  # A batch must not span more files than stay open.
+            most = min(most, math.prod(self.shape) // len(self._parts) * MOST_OPEN // 4)
+        return BandBatches(self.shape, edges, self.chunk, self.cut, cuts, max(1, most))
 
-    def read(self, box: Box, out: Array) -> None:
-        if (axis := self._axis) is None:
-            out[...] = self._values(self._parts[0], box)
-            for part in self._parts[1:]:
-                if not np.array_equal(self._values(part, box), out, equal_nan=out.dtype.kind in "fcmM"):
-                    raise values_differ(self._parts[0].path, part.path, self.name, self._dim)
-            return
+    def read(self, files: DatasetFiles, box: Box) -> Array:
+        out = np.empty(shape_of(box), self.dtype)
+        if (axis := self.axis) is None:
+            out[...] = files.read(self._parts[0].path, self._parts[0].version, self.name, box)
+            return out
         start, stop = box[axis]
         for number in range(
             bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
         ):
-            origin = self._starts[number]
-            low, high = max(start, origin), min(stop, self._starts[number + 1])
-            values = self._values(
-                self._parts[number], with_interval(box, axis, (low - origin, high - origin))
+            (path, version, length), origin = self._parts[number], self._starts[number]
+            low, high = max(start, origin), min(stop, origin + length)
+            values = files.read(
+                path, version, self.name, with_interval(box, axis, (low - origin, high - origin))
             )
+            if values.shape == out.shape:
+                return np.ascontiguousarray(values, self.dtype)
             out[(*[slice(None)] * axis, slice(low - start, high - start))] = values
-
-    def _values(self, part: FilePart, box: Box) -> Array:
-        with self._files.open(part.path, f"variable {self.name!r} of {part.path}") as dataset:
-            if self._files.version(part.path) != part.version:
-                raise changed(part.path)
-            variable = dataset.variables[self.name]
-            # A file lacks the first dimension if it is a new one.
-            values: Array = variable[
-                tuple(itertools.starmap(slice, box[len(box) - variable.ndim :]))
-            ].to_numpy()
-        return values
+        return out
 
 
 def read_shards(
-    variable: JoinedVariable, split: str, group: Group, device: str, max_buffer: int
-) -> ShardedTensor:
-    """Read a variable in even blocks of the dimension `split`. Collective."""
-    context, dim, dtype = group.context, variable.dims.index(split), variable.dtype
-    layout = Layout(line_of(range(group.size)), *[None] * dim, "x")
-    tensor = empty(variable.shape, layout, dtype, group=group, device=device)
-    if not tensor.size:
-        return tensor
-    with propagate_errors(context, "open_dataset"):
-        shards = layout.place(variable.shape)
-        cuts = [0, *itertools.accumulate(shards.local_shape(rank)[dim] for rank in range(group.size))]
-        # Decoding holds a few copies of a batch.
-        most = max(1, min(BATCH_BYTES, max_buffer // 8) // dtype.itemsize)
-        bands = BandBatches(variable.chunk_edges(), variable.chunk, dim, cuts, most)
-        scratch = np.empty(bands.largest() * dtype.itemsize, np.uint8)
-    for placement in bands.rounds():
+    files: DatasetFiles,
+    header: FileHeader,
+    parts: Sequence[FilePart],
+    split: str,
+    dim: str | None,
+    group: Group,
+    device: str,
+    max_buffer: int,
+) -> dict[str, ShardedTensor]:
+    """Read the sharded variables in even blocks of `split`. `dim` joins the files. Collective."""
+    context, mesh, tensors = group.context, line_of(range(group.size)), {}
+    variables = [
+        JoinedVariable(name, each, parts, split, dim)
+        for name, each in header.variables.items()
+        if each.is_sharded
+    ]
+    for each in variables:
+        layout = Layout(mesh, *[None] * each.cut, "x")
+        tensors[each.name] = empty(each.shape, layout, each.dtype, group=group, device=device)
+    if not (variables := [each for each in variables if 0 not in each.shape]):
+        return tensors
+    shards = Layout(mesh, "x").place((header.sizes[split],))
+    cuts = [0, *itertools.accumulate(shards.local_shape(rank)[0] for rank in range(group.size))]
+    # Decoding holds a few copies of a batch.
+    for variable, placement in _rounds(variables, len(parts), cuts, min(BATCH_BYTES, max_buffer // 8)):
         with propagate_errors(context, "open_dataset") as agreement:
-            batch = np.empty((0,) * tensor.ndim, dtype)
-            if (box := placement.box_of(group.rank)) is not None:
-                variable.read(box, batch := array_in(scratch, shape_of(box), dtype))
+            tensor, box = tensors[variable.name], placement.box_of(group.rank)
+            batch = np.empty((0,) * tensor.ndim, tensor.dtype) if box is None else variable.read(files, box)
             if device != "cpu":
                 batch = blocks.copy_to(batch, tensor.device)
-            move, room = Move(placement, shards), max(max_buffer // 2, dtype.itemsize)
+            move, room = (
+                Move(placement, tensor.layout.place(tensor.shape)),
+                max(max_buffer // 2, tensor.itemsize),
+            )
             agreement.then(prepare(context, move, batch, tensor.local, room).run)
-    return tensor
+    return tensors
+
+
+def _rounds(
+    variables: list[JoinedVariable], count: int, cuts: list[int], nbytes: int
+) -> Iterator[tuple[JoinedVariable, RoundPlacement]]:
+    """Yield the rounds for `count` files, in an order in which a rank seldom returns to a file."""
+    # Take as many files at a time as stay open. Ranks that need the same chunks take different files.
+    sharing = [
+        (len(cuts) - 1) * each.chunk[each.cut] // cuts[-1] for each in variables if each.axis is not None
+    ]
+    step = MOST_OPEN // 2 * max(1, min(sharing, default=1))
+    if variables[0].axis == variables[0].cut:  # Each rank goes through its own files.
+        step = count
+    for first in range(0, count, step):
+        rounds = []
+        for variable in variables:
+            batches = variable.batches(range(first, min(first + step, count)), cuts, nbytes)
+            own = list(batches.rounds()) if batches else []
+            rounds += [(number / len(own), variable, placement) for number, placement in enumerate(own)]
+        yield from (each[1:] for each in sorted(rounds, key=lambda each: each[0]))

@@ -12,9 +12,9 @@ from ..layout.planner.costs import check_max_buffer
 from ..storage.filesystem.paths import PathLike, as_path, suffix_of
 from ..storage.formats.foreign import FOREIGN_SUFFIXES
 from ..storage.formats.zarr import is_named_zarr
-from ..storage.messages import warn_user
 from ..storage.writing import as_mapping, as_sharded, group_to_write, write_tensor
 from ..tensor import ShardedTensor
+from ..tensor.lost_writes import warn_user
 from ..tensor.primitives.operands import SMALL_BYTES
 from .encoding import Skeleton, VariableEncoder, require_fit, translate_xarray_errors
 from .gathering import in_order, is_sharded, require_labelled, variables_of
@@ -140,7 +140,9 @@ def _as_dataset(given: Any, encoding: Mapping[str, Any]) -> Any:
         else:
             given = given.to_dataset()
     dataset = given.copy(deep=False)
-    if odd := [name for name in dataset.variables if not isinstance(name, str) or not name or "/" in name]:
+    if odd := [
+        name for name in dataset.variables if not isinstance(name, str) or not name or {*name} & {*"/\\"}
+    ]:
         raise UnsupportedError(
             f"{odd[0]!r} can't name a variable in a file. Rename it to a string without slashes."
         )

@@ -1,5 +1,6 @@
 """Writers whose header rank has xarray lay out the file, with placeholders for the tensors."""
 
+import math
 import operator
 import os
 import shutil
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import h5py
 
 from ..comm import CommContext
+from ..errors import ArgumentError
 from ..layout import Shape
 from ..storage.filesystem.extents import Extent
 from ..storage.formats.hdf5.chunks import ChunkIndex, write_chunks
@@ -26,17 +28,23 @@ if TYPE_CHECKING:
 _COMPRESSIONS = ("compression", "zlib", "szip", "zstd", "bzip2", "blosc")
 # The library would apply these as it writes the values, which it never sees.
 _LEFT_TO_THE_LIBRARY = ("endian", "least_significant_digit", "significant_digits", "quantize_mode")
+# netCDF gives each record its own chunk by default, however short.
+_SMALLEST_INHERITED = 16 << 10
 _CODECS = ("compressor", "compressors", "filters", "serializer")
 
 
-def _chunks(encoding: dict[str, Any], entry: TensorEntry) -> Shape:
-    """Return the chunks that the encoding asks for, unless they were chosen for another shape."""
-    given = encoding.get("chunksizes") or encoding.get("chunks")
-    if not isinstance(given, tuple | list) or len(given) != len(entry.shape):
+def _chunks(encoding: dict[str, Any], key: str, entry: TensorEntry) -> Shape:
+    """Return the chunks that the user asks for. Those of the file that a variable came from may not suit."""
+    if (given := encoding.get(key)) is None:
         return chunk_shape(entry)
-    if tuple(encoding.get("original_shape", entry.shape)) != entry.shape:
-        return chunk_shape(entry)
-    return tuple(map(min, given, entry.shape))
+    chunks = (given,) * len(entry.shape) if isinstance(given, int) else tuple(given)
+    if "original_shape" in encoding:
+        is_tiny = math.prod(chunks) * entry.dtype.itemsize < _SMALLEST_INHERITED
+        if is_tiny or tuple(encoding["original_shape"]) != entry.shape:
+            return chunk_shape(entry)
+    if len(chunks) != len(entry.shape) or min(chunks) < 1:
+        raise ArgumentError(f"The {key} {given} of {entry.name!r} don't fit its shape {entry.shape}.")
+    return tuple(map(min, chunks, entry.shape))
 
 
 class NetcdfWriter(TensorWriter):
@@ -51,15 +59,23 @@ class NetcdfWriter(TensorWriter):
         self._index: ChunkIndex | None = None
         for entry in entries:
             encoding = skeleton.dataset.variables[entry.name].encoding
+            if not (kind := encoding.get("compression") or "zlib").startswith(_COMPRESSIONS[1:]):
+                raise ArgumentError(f"netCDF has no compression {kind!r}. Use {{'zlib': True}}.")
+            if entry.name not in skeleton.given or "fletcher32" not in encoding:
+                encoding["fletcher32"] = True
             # h5py has zlib on every rank, and so has every reader.
             zlib = any([encoding.pop(key, None) for key in _COMPRESSIONS])  # noqa: C419
-            encoding.update(chunksizes=_chunks(encoding, entry), original_shape=entry.shape, contiguous=False)
+            encoding.update(
+                chunksizes=_chunks(encoding, "chunksizes", entry),
+                original_shape=entry.shape,
+                contiguous=False,
+            )
             encoding.update(zlib=zlib, complevel=min(encoding.get("complevel", 4), 9))
             for key in _LEFT_TO_THE_LIBRARY:
                 encoding.pop(key, None)
 
     def _lay_out(self, fd: int) -> dict[str, Any]:
-        # The library can't open the hidden file, which is locked. The skeleton is small, so it is copied.
+        # The library can't open the hidden file, which is locked. So the skeleton is copied there.
         with tempfile.TemporaryDirectory(prefix="hpcparallel-") as folder:
             draft, dataset = os.path.join(folder, "skeleton.nc"), self._skeleton.dataset
             unlimited = dataset.encoding.get("unlimited_dims") or ()
@@ -130,7 +146,7 @@ class ZarrDatasetWriter(ZarrWriter):
                 ):
                     del encoding[key]
             if entry := self._entries.get(name):
-                encoding["chunks"] = chunks = _chunks(encoding, entry)
+                encoding["chunks"] = chunks = _chunks(encoding, "chunks", entry)
                 shards = encoding.get("shards") or ()
                 if len(shards) != len(chunks) or any(map(operator.mod, shards, chunks)):
                     encoding.pop("shards", None)

@@ -21,6 +21,7 @@ from ..layout.placement import Box
 from ..layout.planner.costs import check_max_buffer
 from ..layout.planner.steps import plan_replication
 from ..tensor import ShardedTensor
+from ..tensor.lost_writes import warn_user
 from .batching.batches import BATCH_BYTES, Batches
 from .batching.regions import select
 from .batching.rounds import Rounds
@@ -30,7 +31,6 @@ from .filesystem.paths import PathLike, as_path
 from .formats import open_tensor
 from .formats.conventions import MissingValues, require_nan, with_nan
 from .formats.reader import TensorInfo, TensorReader
-from .messages import warn_user
 
 
 def load(

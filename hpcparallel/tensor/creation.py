@@ -18,6 +18,7 @@ from ..comm import (
     run_move,
 )
 from ..comm.messaging.wire import as_plain_block
+from ..comm.runtime.agreement import agree_on_detail, fingerprint
 from ..device import blocks
 from ..device.blocks import Block
 from ..errors import LayoutError, MismatchError
@@ -30,6 +31,8 @@ from .primitives.callbacks import compute_shards
 from .primitives.operands import NumpyErrors
 from .primitives.replicated import shard_of
 from .sharded import ShardedTensor
+
+_IS_LAZY = fingerprint("distribute", {})
 
 
 def distribute(
@@ -64,8 +67,6 @@ def distribute(
     """
     group = as_group(group)
     context = group.context
-    if root is None and is_lazy(array):
-        return _read_shards(array, layout, group)
     with check_collective(context, "distribute") as agreement:
         agreement.update(
             layout=context.check_layout(layout),
@@ -73,12 +74,18 @@ def distribute(
         )
         if root == context.rank and is_lazy(array):
             array = read_whole(array)
-        block = as_plain_block(array if root in (None, context.rank) else ())
+        if slices_lazily := root is None and is_lazy(array):
+            block, shape, dtype, device = array, tuple(map(int, array.shape)), dtype_of_slices(array), "cpu"
+        else:
+            block = as_plain_block(array if root in (None, context.rank) else ())
+            shape, dtype, device = block.shape, block.dtype, blocks.device_of(block)
         if root in (None, context.rank):
-            layout.place(block.shape)
+            layout.place(shape)
         if root is None:
-            agreement.update(shape=block.shape, dtype=block.dtype)
-    shape, dtype, device = block.shape, block.dtype, blocks.device_of(block)
+            agreement.update(shape=shape, dtype=dtype)
+    # Some ranks may hold in memory what the others slice lazily.
+    if root is None and (not agree_on_detail(context, _IS_LAZY, slices_lazily) or slices_lazily):
+        return _read_shards(block, empty(shape, layout, dtype, group=group))
     if root is not None:
         extents, described, kind = broadcast_json(
             context, [shape, dtypes.to_json(dtype), device.partition(":")[0]], root
@@ -99,17 +106,13 @@ def distribute(
     return result
 
 
-def _read_shards(array: Any, layout: Layout, group: Group) -> ShardedTensor:
-    """Have each rank read its shard of a lazy array. Collective."""
-    with check_collective(group.context, "distribute") as agreement:
-        shape, dtype = tuple(map(int, array.shape)), dtype_of_slices(array)
-        group.context.check_layout(layout).place(shape)
-        agreement.update(layout=layout, root=None, shape=shape, dtype=dtype, lazy=True)
-    result = empty(shape, layout, dtype, group=group)
+def _read_shards(array: Any, result: ShardedTensor) -> ShardedTensor:
+    """Have each rank slice its shard from an array. Collective."""
+    group = result.group
     with propagate_errors(group.context, "distribute"):
         if not _holds_the_value(result):
             result.local = 0
-        elif (region := layout.place(shape).region_of(group.rank)) is not None:
+        elif (region := result.layout.place(result.shape).region_of(group.rank)) is not None:
             read_region(array, region, result.local)
     return result
 

@@ -9,27 +9,24 @@ import numpy as np
 
 from .. import dtypes
 from ..dtypes import Array, DType
-from ..errors import ArgumentError, UnsupportedError
+from ..errors import UnsupportedError
 from ..layout.runs import Region, Runs, interval
+from .lost_writes import warn_user
 from .sharded import ShardedTensor
 
 _PIECE_BYTES = 8 << 20
+_IN_MEMORY = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "iloc")
 
 
 def is_lazy(array: Any) -> bool:
     """Return whether `array` can be sliced, and doesn't offer its values as memory."""
     if isinstance(array, np.ndarray | np.generic | ShardedTensor):
         return False
-    if any(
-        hasattr(type(array), name)
-        for name in ("__dlpack__", "__cuda_array_interface__", "__array_interface__")
-    ):
+    kind, dtype = type(array), getattr(array, "dtype", None)
+    if any(hasattr(kind, name) for name in _IN_MEMORY) or not hasattr(kind, "__getitem__"):
         return False
-    return (
-        hasattr(type(array), "__getitem__")
-        and hasattr(array, "dtype")
-        and bool(getattr(array, "shape", None))
-    )
+    # netCDF4 joins characters into strings, but only if it reads all of the last dimension.
+    return isinstance(dtype, np.dtype) and dtype != "S1" and bool(getattr(array, "shape", None))
 
 
 def dtype_of_slices(array: Any) -> DType:
@@ -58,14 +55,16 @@ def read_region(array: Any, region: Region, out: Array) -> None:
     for pairs in itertools.product(*lists):
         source, target = zip(*pairs, strict=True)
         values = array[source]
-        out[target] = np.asarray(values)
-        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-            if out.dtype.kind not in "fc":
-                raise ArgumentError(
-                    f"The array has masked values, and {out.dtype} has no NaN to stand for them.\n"
-                    "Use hp.load with decode=True, or switch the masking off, as with set_auto_mask(False)."
-                )
+        np.copyto(out[target], np.asarray(values), casting="safe")
+        if not (isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)):
+            continue
+        if out.dtype.kind in "fc":
             out[target][values.mask] = np.nan
+        else:
+            warn_user(
+                f"The array has masked values, and {out.dtype} has no NaN, so they keep their fill value.\n"
+                "Use hp.load with decode=True, or switch the masking off, as with set_auto_mask(False)."
+            )
 
 
 def _rows_of_a_chunk(array: Any) -> int:

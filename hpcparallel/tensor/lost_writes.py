@@ -111,5 +111,13 @@ def user_frame() -> FrameType:
     return frame
 
 
+def warn_user(message: str) -> None:
+    """Warn at the line of the user's code that made the call."""
+    frame = user_frame()
+    shown = frame.f_globals.setdefault("__warningregistry__", {})
+    module = frame.f_globals.get("__name__")
+    warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, module, shown)
+
+
 def is_user_code(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("hpcparallel", "numpy")

@@ -3,7 +3,9 @@
 import collections
 import itertools
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from files import flip_byte, on_first
 from jobs import only_exhaustive
 
 import hpcparallel as hp
-from hpcparallel.datasets.reading import JoinedVariable
+from hpcparallel.datasets import files, reading
+from hpcparallel.storage.filesystem import folders, locks
 
 pytestmark = pytest.mark.mpi
 
@@ -91,27 +94,81 @@ def test_each_file_is_unpacked_by_its_own_scale(world, shared_path):
     paths = write(world, shared_path, months)
     assert_sharded_like(found := hp.open_dataset(paths, "lat"), by_xarray(paths), "lat")
     assert "scale_factor" not in found.sst.encoding
+    with pytest.raises(hp.ArgumentError, match=r"don't fit together.*scale_factor 0\.01.*scale_factor 0\.2"):
+        hp.open_dataset(paths, mask_and_scale=False)
+    months[0].sst.attrs["valid_range"] = np.array([-32000, 32000], "i2")
+    assert hp.open_dataset(write(world, shared_path, months)).sst.attrs == {"units": "K"}
 
 
 @pytest.mark.parametrize(("split", "chunks"), [("time", (2, 3, 5)), ("lat", (1, 7, 5)), ("lat", (3, 2, 2))])
 def test_a_chunk_is_read_once_by_a_rank_that_needs_it(world, shared_path, monkeypatch, split, chunks):
     months = [month(number)[["sst"]] for number in range(3)]
-    paths, reads, values = write(world, shared_path, months, chunks=chunks), [], JoinedVariable._values
+    paths, reads, values = write(world, shared_path, months, chunks=chunks), [], files.DatasetFiles.read
 
-    def counting(self, part, box):
+    def counting(self, path, version, name, box):
         spans = [
             range(start - start % size, stop, size) for (start, stop), size in zip(box, chunks, strict=True)
         ]
-        reads.extend((paths.index(shared_path / part.path), *at) for at in itertools.product(*spans))
-        return values(self, part, box)
+        reads.extend((paths.index(shared_path / path), *at) for at in itertools.product(*spans))
+        return values(self, path, version, name, box)
 
-    monkeypatch.setattr(JoinedVariable, "_values", counting)
+    monkeypatch.setattr(files.DatasetFiles, "read", counting)
     sst = hp.open_dataset(paths, split, max_buffer=5000).sst
     assert set(collections.Counter(world.comm.allreduce(reads)).values()) == {1}
     for number, *starts in reads:
         index = tuple(slice(start, start + size) for start, size in zip(starts, chunks, strict=True))
         own = sst[split].values[sst.data.coords(sst.get_axis_num(split))]
         assert np.isin(months[number].sst[index][split], own).any()
+
+
+@pytest.mark.parametrize("split", ["time", "lat"])
+def test_a_file_is_not_opened_again_for_each_variable(world, shared_path, monkeypatch, split):
+    for module in (files, reading):
+        monkeypatch.setattr(module, "MOST_OPEN", 4)
+    months = [month(number, days=2)[["sst", "depth"]] for number in range(11)]
+    months = [
+        each.assign({f"v{at}": each.sst[..., 0].drop_vars("area") + at for at in range(5)}) for each in months
+    ]
+    paths, opened, open_netcdf = write(world, shared_path, months), [], files.open_netcdf
+    monkeypatch.setattr(files, "open_netcdf", lambda path: opened.append(path) or open_netcdf(path))
+    assert_sharded_like(hp.open_dataset(paths, split), by_xarray(paths), split)
+    assert max(collections.Counter(opened).values(), default=0) <= 3
+
+
+def test_a_file_without_chunks_is_read_once_in_the_job(world, shared_path, monkeypatch):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    def counting(self, path, *arguments):
+        with self.open(path):  # The library reads a file's first few MiB as it opens it.
+            before, values = bytes_read(), read(self, path, *arguments)
+        counts.append(bytes_read() - before)
+        return values
+
+    whole, read, counts = (
+        xr.Dataset({"u": (("time", "lon"), np.ones((1000, 500)))}),
+        files.DatasetFiles.read,
+        [],
+    )
+    on_first(world, lambda: whole.to_netcdf(shared_path / "a.nc"))
+    monkeypatch.setattr(files.DatasetFiles, "read", counting)
+    assert_sharded_like(hp.open_dataset(shared_path / "a.nc", "lon"), whole, "lon")
+    assert 0.9 * whole.nbytes < world.allreduce(sum(counts)) < 1.3 * whole.nbytes
+
+
+def test_a_pattern_finds_a_store_whose_replacement_was_killed(world, shared_path):
+    paths = write(world, shared_path, [month(number)[["sst"]] for number in range(2)], kind=3)
+    expected = by_xarray(paths)
+
+    def interrupt():
+        folder = folders.AtomicFolder(str(paths[1]))
+        shutil.copytree(paths[1], folder.path, dirs_exist_ok=True)
+        paths[1].rename(folder.path.replace(".partial", ".old"))
+        folders._open_stems.clear()
+        locks.close(folder._fd)
+
+    on_first(world, interrupt)
+    assert_sharded_like(hp.open_dataset(shared_path / "sst_?.zarr", "lat"), expected, "lat")
 
 
 def test_files_that_do_not_fit_are_named(world, shared_path):

@@ -119,6 +119,10 @@ def test_a_failure_on_any_rank_keeps_the_old_file(world, shared_path, monkeypatc
     for labelled in (new, new.sst):
         with pytest.raises(hp.UnsupportedError, match="save_dataset"):
             labelled.to_zarr(path, mode="w") if name == "a.zarr" else labelled.to_netcdf(path)
+    with pytest.raises(hp.ArgumentError, match="has the value -32767"):
+        hp.save_dataset(new.where(new.sst < 999, -32767), path, encoding={"sst": PACKED})
+    with pytest.raises(hp.ArgumentError, match="don't fit its shape"):
+        hp.save_dataset(new, path, encoding={"sst": dict.fromkeys(chunks, (2, 2))})
     with pytest.raises(hp.ArgumentError, match="zlibb"):
         hp.save_dataset(new, path, encoding={"sst": {"zlibb": True}})
     with pytest.raises(hp.ArgumentError, match="not whole numbers of days"):
@@ -139,6 +143,23 @@ def test_a_failure_on_any_rank_keeps_the_old_file(world, shared_path, monkeypatc
             hp.save_dataset(new.assign(rank=world.rank), path)
     assert on_first(world, lambda: os.listdir(shared_path)) == [name]
     assert_sharded_like(hp.open_dataset(path, "lon"), old, "lon")
+
+
+def test_an_enum_keeps_its_labels_and_short_records_get_large_checked_chunks(world, shared_path):
+    labels, values = {"land": 0, "sea": 1, "none": 9}, np.arange(4000, dtype="u1").reshape(-1, 8) % 2
+
+    def write():
+        with netCDF4.Dataset(shared_path / "in.nc", "w") as file:
+            dims = file.createDimension("time"), file.createDimension("station", 8)
+            file.createVariable("kind", file.createEnumType("u1", "surface", labels), dims)[:] = values
+
+    on_first(world, write)
+    for name in ("out.nc", "out.zarr"):
+        hp.save_dataset(hp.open_dataset(shared_path / "in.nc"), shared_path / name)
+        np.testing.assert_array_equal((found := load(shared_path / name)).kind, values)
+        assert found.kind.encoding["preferred_chunks"] == found.sizes
+    with netCDF4.Dataset(shared_path / "out.nc") as file:
+        assert (file["kind"].datatype.enum_dict, file["kind"].filters()["fletcher32"]) == (labels, True)
 
 
 def test_gathering_leaves_the_dataset_sharded(world):

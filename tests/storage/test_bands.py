@@ -19,7 +19,10 @@ def test_random_chunks_and_shards():
         edges = [sorted(set(borders(rng, extent, rng.randint(1, 8)))) for extent in shape]
         chunk, dim = tuple(int(np.diff(each).max()) for each in edges), rng.randrange(len(shape))
         cuts = borders(rng, shape[dim], rng.randint(1, 7))
-        bands, reads = BandBatches(edges, chunk, dim, cuts, rng.randint(1, 200)), np.zeros(shape, int)
+        bands, reads = (
+            BandBatches(tuple(shape), edges, chunk, dim, cuts, rng.randint(1, 200)),
+            np.zeros(shape, int),
+        )
         for placement, rank in itertools.product(list(bands.rounds()), range(len(cuts) - 1)):
             if (box := placement.box_of(rank)) is not None:
                 reads[index := tuple(itertools.starmap(slice, box))] += 1
@@ -33,5 +36,5 @@ def test_random_chunks_and_shards():
 
 
 def test_ranks_that_need_the_same_chunks_share_them_evenly():
-    bands = BandBatches([range(101), [0, 40]], (1, 40), 1, range(0, 41, 10), 40)
+    bands = BandBatches((100, 40), [range(101), [0, 40]], (1, 40), 1, range(0, 41, 10), 40)
     assert [len(bands.numbers(rank)) for rank in range(4)] == [25] * 4

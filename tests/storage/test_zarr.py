@@ -140,14 +140,19 @@ def test_damage_is_named_on_every_rank(world, store):
     with pytest.raises(hp.CorruptionError, match=r"array 'u' of .*a\.zarr.*checksum"):
         hp.load(store)
     on_first(world, (store / "u/c/1/0/0").unlink)
-    with pytest.raises(hp.CorruptionError, match="chunk u/c/1/0/0 is missing"):
-        hp.load(store)
+    for path in (store, store / "u"):
+        with pytest.raises(hp.CorruptionError, match="c/1/0/0 is missing"):
+            hp.load(path)
     assert_holds(hp.load(store, verify=False), zarr.open_array(store / "u")[...])
     with pytest.raises(hp.UnknownNameError, match=r"no array '\.\./v'.*\n.*\['u'\]"):
         hp.load(store, "../v")
     on_first(world, lambda: (store / "u/zarr.json").write_text("{"))
     with pytest.raises(hp.CorruptionError, match=r"a\.zarr.*damaged"):
         hp.load(store, "u")
+    on_first(world, (store / "u/zarr.json").unlink)
+    for read in (hp.load, hp.open_dataset):
+        with pytest.raises(hp.CorruptionError, match=r"u/zarr\.json is missing"):
+            read(store)
     on_first(world, (store / "zarr.json").unlink)
     with pytest.raises(hp.CorruptionError, match="not a Zarr store"):
         hp.load(store, "u")
@@ -219,7 +224,7 @@ def test_what_is_in_the_way(world, shared_path, tensor):
     on_first(world, lambda: (shared_path / "mine.zarr/notes").mkdir(parents=True))
     with pytest.raises(hp.StorageError, match="is not a Zarr store"):
         hp.save(shared_path / "mine.zarr", {"u": tensor})
-    for values in ({"u": tensor, "u/v": tensor}, {"../u": tensor}, {"zarr.json": tensor}):
+    for values in ({"u": tensor, "u/v": tensor}, {"../u": tensor}, {"u\\v": tensor}, {"zarr.json": tensor}):
         with pytest.raises(hp.ArgumentError, match="Zarr can't store"):
             hp.save(shared_path / "a.zarr", values)
     with pytest.raises(hp.UnsupportedError, match="attribute 'z'"):

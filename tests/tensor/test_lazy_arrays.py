@@ -1,8 +1,11 @@
 """`distribute` reads only a rank's shard of an array that slices lazily."""
 
+import warnings
+
 import h5py
 import netCDF4
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import zarr
@@ -67,5 +70,17 @@ def test_the_arrays_of_four_libraries(world, shared_path):
     with netCDF4.Dataset(shared_path / "a.nc") as file:
         for root in (None, 0):
             assert_matches(hp.distribute(file["packed"], layout, root), file["packed"][:].filled(np.nan))
-        with pytest.raises(hp.ArgumentError, match="masked values, and int16 has no NaN"):
-            hp.distribute(file["filled"], layout)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert_matches(hp.distribute(file["filled"], layout), WHOLE)
+        assert ["int16 has no NaN" in str(each.message) for each in caught] == [True] * (world.rank == 0)
+
+
+def test_what_is_in_memory_converts_as_numpy_converts_it(world):
+    rows = hp.Layout(world.mesh("x"), "x")
+    for values in (
+        pd.Series([1, None, 3], dtype="Int64"),
+        pd.array([1, None, 3]),
+        pd.DataFrame({"dtype": [1, 2]}),
+    ):
+        assert_matches(hp.distribute(values, rows), np.asarray(values))
+    assert_matches(hp.distribute(Counting() if world.rank else WHOLE, rows), WHOLE)

@@ -36,14 +36,20 @@ class _Band(NamedTuple):
 class BandBatches(BatchShares):
     """Batches of about `most` elements, for a tensor that has some.
 
-    `edges` has the borders of the chunks along each dimension, from 0 to its extent, and `chunk` is the
-    largest chunk's shape. Rank r holds the indices from `cuts[r]` to `cuts[r + 1]` of dimension `dim`.
+    Rank r holds the indices from `cuts[r]` to `cuts[r + 1]` of dimension `dim`. `edges` has the borders of
+    the chunks to read along each dimension, which along `dim` are all. `chunk` is the largest one's shape.
     """
 
     def __init__(
-        self, edges: Sequence[Sequence[int]], chunk: Shape, dim: int, cuts: Sequence[int], most: int
+        self,
+        shape: Shape,
+        edges: Sequence[Sequence[int]],
+        chunk: Shape,
+        dim: int,
+        cuts: Sequence[int],
+        most: int,
     ) -> None:
-        self.shape, self.mesh = tuple(each[-1] for each in edges), line_of(range(len(cuts) - 1))
+        self.shape, self.mesh = shape, line_of(range(len(cuts) - 1))
         self._dim, self._largest = dim, max(most, math.prod(chunk))
         self._bands: list[_Band] = []
         counts, along = [0] * self.mesh.size, edges[dim]

@@ -35,6 +35,9 @@ class AtomicFolder:
         self.path = self._stem + _NEW
         try:
             locks.try_lock(self._fd)
+            # The hidden names have only the start of the folder's.
+            os.write(self._fd, os.fsencode(os.path.basename(self.target)))
+            os.fsync(self._fd)
             os.mkdir(self.path)
             with contextlib.suppress(FileNotFoundError, PermissionError):  # Some file systems have no modes.
                 os.chmod(self.path, stat.S_IMODE(os.stat(self.target).st_mode) | stat.S_IRWXU)
@@ -83,6 +86,13 @@ def finish_replacing(path: str) -> None:
                 os.rename(stem + _NEW, target)
                 sync_folder(os.path.dirname(target))
                 _clear_if_dead(stem)
+
+
+def finish_all_replacing(parent: str) -> None:
+    """Do as `finish_replacing` for every folder in `parent`."""
+    for old in glob.glob(os.path.join(glob.escape(parent), ".*" + _OLD)):
+        with contextlib.suppress(FileNotFoundError), open(old.removesuffix(_OLD) + _LOCK, "rb") as lock:
+            finish_replacing(os.path.join(parent, os.path.basename(os.fsdecode(lock.read(255)))))
 
 
 def _stems(target: str) -> set[str]:

@@ -8,8 +8,9 @@ import os
 
 from ...comm import CommContext
 from ...errors import MissingExtraError, UnsupportedError
+from ...tensor.lost_writes import warn_user
 from ..filesystem.paths import suffix_of
-from ..messages import unknown_name, warn_user
+from ..messages import unknown_name
 from .base import FileFormat
 from .foreign import FOREIGN_SUFFIXES
 from .hdf5 import Hdf5Format

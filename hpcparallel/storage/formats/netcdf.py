@@ -34,7 +34,7 @@ def import_netcdf4(purpose: str) -> Any:
     return import_extra("netCDF4", "xarray", purpose)
 
 
-def _open(path: str) -> Any:
+def open_netcdf(path: str) -> Any:
     # The library would take a relative path such as "http://x" for a server's address.
     return import_netcdf4(f"Reading {path} as netCDF").Dataset(os.path.abspath(path))
 
@@ -54,7 +54,7 @@ def require_whole(path: str) -> None:
         return None
 
     with translate_library_errors(path, path), open(path, "rb") as file:
-        with _open(path) as opened:
+        with open_netcdf(path) as opened:
             if not opened.variables:  # The library reads zeros for the rest of a header too.
                 raise CorruptionError(f"{path} has no variables. It may be truncated.")
         if last_values(mapped := mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)) is not None:
@@ -76,7 +76,7 @@ class Netcdf3Format(FileFormat):
 
     def list_tensors(self, path: str) -> list[str]:
         require_whole(path)
-        with translate_library_errors(path, path), _open(path) as file:
+        with translate_library_errors(path, path), open_netcdf(path) as file:
             return list(file.variables)
 
     def open(self, path: str, name: str, verify: bool, context: CommContext | None) -> TensorReader:
@@ -94,7 +94,7 @@ class NetcdfReader(TensorReader):
         self._path, self._name, self._stored = path, name, stored
         self._what = f"variable {name!r} of {path}"
         with self._reading(), contextlib.ExitStack() as on_failure:
-            self._file = on_failure.enter_context(_open(path))
+            self._file = on_failure.enter_context(open_netcdf(path))
             try:
                 self._variable = variable = self._file[name]
             except LookupError:

@@ -1,5 +1,6 @@
 """zarr-python's store in a folder, with the durability and the check that it lacks. This needs the extra."""
 
+import operator
 import os
 import re
 from pathlib import Path
@@ -11,25 +12,32 @@ from zarr.storage import LocalStore
 from ....errors import CorruptionError
 from ...filesystem.atomic import sync_folder
 from ...filesystem.extents import write_run
-from .notes import read_notes
+from .notes import FILE_NAME, read_notes
 
-_CHUNK_KEY = re.compile(r"(.*)/c((?:/\d+)*)")
+_CHUNK_KEY = re.compile(r"(.*/|)c((?:/\d+)*)")
 
 
 class CheckedStore(LocalStore):
-    """Raises for a chunk that hpcparallel wrote and that is gone. Zarr would take it for fill values."""
+    """Raises for a file that hpcparallel wrote and that is gone. Zarr would give fill values, or no array."""
 
     async def get(self, key: str, *arguments: Any, **options: Any) -> Any:
         found = await super().get(key, *arguments, **options)
-        if found is None and (parts := _CHUNK_KEY.fullmatch(key)):
-            notes, coords = read_notes(os.path.join(self.root, parts[1])), parts[2].split("/")[1:]
-            written = notes and notes.written
-            if written is not None and all(int(at) < end for at, end in zip(coords, written, strict=False)):
-                raise CorruptionError(
-                    f"Array {parts[1]!r} of {self.root} is damaged: its chunk {key} is missing.\n"
-                    "If another tool has edited it on purpose, load it with verify=False."
-                )
+        if found is None and self._was_written(key):
+            raise CorruptionError(
+                f"The Zarr store {self.root} is damaged: its file {key} is missing.\n"
+                "If another tool has edited it on purpose, load it with verify=False."
+            )
         return found
+
+    def _was_written(self, key: str) -> bool:
+        if key.endswith("zarr.json"):
+            return os.path.exists(self.root / key.removesuffix("zarr.json") / FILE_NAME)
+        if not (parts := _CHUNK_KEY.fullmatch(key)) or not (
+            notes := read_notes(os.path.join(self.root, parts[1]))
+        ):
+            return False
+        coords = map(int, parts[2].split("/")[1:])
+        return notes.written is not None and all(map(operator.lt, coords, notes.written))
 
 
 class DurableStore(LocalStore):

@@ -20,7 +20,7 @@ from .stores import OpenStore, quietly, refuse_pickles
 
 
 def list_arrays(path: str) -> list[str]:
-    return _array_names(OpenStore(path, verify=False))
+    return _array_names(OpenStore(path, verify=True))
 
 
 def _array_names(opened: OpenStore) -> list[str]:

@@ -12,9 +12,9 @@ from ....errors import ArgumentError, StorageError
 from ....layout import Shape
 from ....layout.boxes import shape_of
 from ....layout.placement import Box
+from ....tensor.lost_writes import warn_user
 from ...batching.tiles import blocks_touching, tile_shape, whole_box
 from ...filesystem.folders import AtomicFolder
-from ...messages import warn_user
 from ..hdf5.compression import compression_of
 from ..writer import Batch, BatchWriter, CompressedChunk, FileContents, TensorEntry
 from . import notes
@@ -38,6 +38,8 @@ class ZarrWriter(BatchWriter):
         super().__init__(context, path, contents)
         self._zarr = import_zarr(f"Writing {path} as Zarr")
         self._entries, self._attrs = {entry.name: entry for entry in contents.tensors}, contents.attrs
+        if odd := [name for name in self._entries if "\\" in name]:
+            raise ArgumentError(f"Zarr can't store {odd[0]!r}: it takes a backslash for a slash. Rename it.")
         self._compressors = _compressors(self._zarr.codecs, contents.compression, contents.compression_opts)
         self.settings = str(self._compressors)
         self._atomic: AtomicFolder | None = None
