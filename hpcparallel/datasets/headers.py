@@ -137,7 +137,8 @@ def _plain_encoding(encoding: Mapping[str, Any]) -> dict[str, Any]:
     plain |= {
         key: encoding[key] for key in ("chunks", "chunksizes", "shards") if _is_shape(encoding.get(key))
     }
-    if isinstance(dtype := encoding.get("dtype"), np.dtype) and dtype.kind in "biufcS":
+    plain.pop("dtype", None)
+    if "dtype" in encoding and (dtype := np.dtype(encoding["dtype"])).kind in "biufcS":
         plain["dtype"] = dtype.str, dict(dtype.metadata or {})  # An enum has its labels there.
     return plain
 

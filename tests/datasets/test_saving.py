@@ -66,6 +66,7 @@ def test_xarray_reads_it_as_its_own(world, shared_path, name, split, encoding):
     found, expected = load(ours), load(theirs)
     xr.testing.assert_identical(found, expected)
     assert dict(found.dtypes) == dict(expected.dtypes)
+    assert_sharded_like(hp.open_dataset(ours, split), expected, split)
     assert {key: found.sst.encoding[key] for key in encoding} == encoding
     assert found.encoding.get("unlimited_dims") == expected.encoding.get("unlimited_dims")
 
