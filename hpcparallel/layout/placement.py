@@ -78,6 +78,15 @@ class Placement(ABC):
         cell = self.cell(rank)
         return None if cell is None else self.region(cell)
 
+    def box_of(self, rank: int) -> Box | None:
+        """Return what a rank holds if that is one box with elements, and otherwise None."""
+        region = self.region_of(rank)
+        if region is None or not all(
+            len(runs) == 1 and runs[0].size == runs[0].stop - runs[0].start for runs in region
+        ):
+            return None
+        return tuple((runs[0].start, runs[0].stop) for runs in region)
+
     def local_shape(self, rank: int) -> Shape:
         asked, shape = self._last_local_shape
         if rank != asked:

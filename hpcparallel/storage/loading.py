@@ -150,6 +150,16 @@ def _load(
             batches = batches_of(reader, selection.window, most, io_mesh)
             rounds = Rounds(batches, selection, first, context.rank)
             scratch = np.empty(rounds.largest() * reader.dtype.itemsize, np.uint8)
+            is_as_stored = selection.indices == list(map(range, shape)) and dtype == reader.dtype
+            is_direct = is_as_stored and reader.order == "C" and isinstance(shard, np.ndarray) and not copying
+            rooms = rounds.rooms_in(shard) if is_direct else None
+        # Reading straight into the shards saves a copy, which for a large tensor is worth a vote.
+        if math.prod(shape) >= most and not allreduce_ints(context, np.array([int(rooms is None)]))[0]:
+            with propagate_errors(context, "load"):
+                for own, room in rooms or ():
+                    reader.read(own, room)
+            reader.finish_checks()
+            return ShardedTensor(shard, shape, layout, group)
         for_exchange = max(max_buffer // 2, dtype.itemsize)
         for move, box, index in rounds.from_file():
             with propagate_errors(context, "load") as agreement:

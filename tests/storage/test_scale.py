@@ -1,15 +1,18 @@
 """What a rank reads and plans doesn't grow with the whole file or job."""
 
+import functools
+
 import h5py
 import numpy as np
 import pytest
+import zarr
 from files import assert_holds, assert_same_bits, flip_byte, on_first, random_region
 from owner_map import numbered, random_layout
 from random_tensors import sampled, spread
 
 import hpcparallel as hp
 from hpcparallel.comm.exchange import schedule
-from hpcparallel.storage import checksums
+from hpcparallel.storage import checksums, loading
 from hpcparallel.storage.batching import rounds
 from hpcparallel.storage.formats.hdf5 import reader
 
@@ -114,3 +117,43 @@ def test_columns_are_planned_once_for_all_rounds(world, shared_path, monkeypatch
     hp.save(shared_path / "a.h5", {"u": hp.distribute(whole, columns)}, max_buffer=8192)
     assert_holds(hp.load(shared_path / "a.h5", "u", columns, max_buffer=8192), whole)
     assert 0 < len(plans) <= 4  # one for full sections and one for the last, in save and in load
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.npy", "a.zarr"])
+def test_rows_are_read_straight_into_their_shards(world, shared_path, monkeypatch, name):
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 256)
+    whole, mesh = numbered((16 * world.size, 32)).astype("f8"), world.mesh("x")
+    path, rows, key = shared_path / name, hp.Layout(mesh, "x"), None if name == "a.npy" else "u"
+    if name == "a.zarr":
+        on_first(world, lambda: zarr.create_array(path, name="u", data=whole, chunks=(1, 32)))
+    elif name == "a.npy":
+        on_first(world, lambda: np.save(path, whole))
+    else:
+        hp.save(path, {"u": whole})
+    moves, prepare = [], loading.prepare
+    monkeypatch.setattr(loading, "prepare", lambda *given: (moves.append(1), prepare(*given))[1])
+    load = functools.partial(hp.load, path, key, max_buffer=4096)
+
+    assert_holds(load(rows), whole)
+    assert not moves
+    assert_holds(load(rows, region=np.s_[: 8 * world.size]), whole[: 8 * world.size])
+    assert_holds(load(rows, region=np.s_[::-1]), whole[::-1])
+    assert_holds(load(rows, region=np.s_[:, :20]), whole[:, :20])
+    assert_holds(load(rows, dtype="i8"), whole.astype("i8"))
+    for layout in (hp.Layout(mesh), hp.Layout(mesh, None, "x"), hp.Layout(mesh, hp.Cyclic("x"))):
+        assert_holds(load(layout), whole)
+    assert_same_bits(load(hp.Layout(mesh, partial="x")).gather(), whole)
+
+
+def test_damage_is_found_in_rows_that_are_read_straight_into_a_shard(world, shared_path, monkeypatch):
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(loading, "prepare", None)
+    path, whole = shared_path / "a.h5", numbered((16 * world.size, 32)).astype("f8")
+    hp.save(path, {"u": whole})
+    with h5py.File(path) as file:
+        end = file["u"].id.get_offset() + whole.nbytes
+    on_first(world, lambda: flip_byte(path, end - 1))
+    for most in (0, 1 << 20):
+        monkeypatch.setattr(reader, "_MOST_CHECKSUMS_ON_EVERY_RANK", most)
+        with pytest.raises(hp.CorruptionError, match="fails its checksum"):
+            hp.load(path, "u", hp.Layout(world.mesh("x"), "x"), max_buffer=4096)

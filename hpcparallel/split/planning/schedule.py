@@ -201,19 +201,9 @@ class Schedule:
         return tuple(Boxes(value.shape, each) for each in boxes)
 
 
-def box_of(placement: Placement, rank: int) -> Box | None:
-    """Return what a rank holds if that is one box with elements, and otherwise None."""
-    region = placement.region_of(rank)
-    if region is None or not all(
-        len(runs) == 1 and runs[0].size == runs[0].stop - runs[0].start for runs in region
-    ):
-        return None
-    return tuple((runs[0].start, runs[0].stop) for runs in region)
-
-
 def whole_rows(placement: Placement, rank: int, dim: int | None) -> Interval | None:
     """Return the rows along `dim` that a rank holds, or None unless its shard is exactly such rows."""
-    if (box := box_of(placement, rank)) is None:
+    if (box := placement.box_of(rank)) is None:
         return None
     if any(span != (0, placement.shape[each]) for each, span in enumerate(box) if each != dim):
         return None

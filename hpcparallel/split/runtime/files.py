@@ -14,7 +14,6 @@ from ...layout.placement import Box, Placement
 from ...storage.creating import create_several
 from ...tensor import ShardedTensor
 from ..graph.nodes import Graph, InputSpec
-from ..planning.schedule import box_of
 from ..value_info import ValueInfo
 from .arguments import check_input
 from .runner import LocalBlocks
@@ -128,7 +127,7 @@ def _covered(placement: Placement, skipped: int = 0) -> _CoveredBox:
     The first `skipped` dimensions are left out.
     """
     boxes = {
-        rank: box[skipped:] for rank in placement.mesh.ranks if (box := box_of(placement, rank)) is not None
+        rank: box[skipped:] for rank in placement.mesh.ranks if (box := placement.box_of(rank)) is not None
     }
     boxes = boxes or {0: tuple((0, extent) for extent in placement.shape[skipped:])}
     dims = zip(*boxes.values(), strict=True)

@@ -19,7 +19,7 @@ from ..graph.sessions import Session, SessionConfig
 from ..planning.cut_dims import CutDims
 from ..planning.pieces import Piece
 from ..planning.receptive_field import receptive_field
-from ..planning.schedule import Schedule, box_of, halos, whole_rows
+from ..planning.schedule import Schedule, halos, whole_rows
 from ..planning.settings import CHANNEL_MODES
 from ..rules import SUM, Rule
 
@@ -149,7 +149,7 @@ class Runner:
         if self._cuts.dims[rule] == SUM:
             return [(value.box(), np.zeros(value.shape, value.dtype))]
         return [
-            (box_of(placement, rank), np.empty(placement.local_shape(rank), value.dtype))
+            (placement.box_of(rank), np.empty(placement.local_shape(rank), value.dtype))
             for placement in schedule.placements(name)
         ]
 

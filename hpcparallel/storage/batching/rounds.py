@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ...dtypes import Array
 from ...layout import Layout, Shape
+from ...layout.boxes import contains, part_of
 from ...layout.placement import Box, Placement
 from ...layout.planner.move import Move
+from ..filesystem.extents import bytes_of
 from .batches import Batches
 from .regions import RegionMap
 
@@ -43,6 +46,24 @@ class Rounds:
     def share(self) -> int:
         """Return how many elements this rank's batches have in all."""
         return sum(batches.share_of(self._rank) for batches in self._sections)
+
+    def rooms_in(self, shard: Array) -> list[tuple[Box, Array]] | None:
+        """Pair this rank's batches with their bytes in its shard of a whole tensor.
+
+        Return None if a batch has elements for another rank, or would have gaps in the shard.
+        """
+        placement = self._layout.place(self._selection.shape)
+        own, cell, rooms = placement.box_of(self._rank), placement.cell(self._rank), []
+        is_only_holder = cell is not None and placement.copies(cell) == 1
+        for io_round in (each for batches in self._sections for each in batches.rounds()):
+            if (box := io_round.box_of(self._rank)) is None:
+                continue
+            if not (is_only_holder and own and contains(own, box)):
+                return None
+            if not (room := part_of(shard, own, box)).flags.c_contiguous:
+                return None
+            rooms.append((box, bytes_of(room)))
+        return rooms
 
     def to_file(self) -> Iterator[IoRound]:
         return self._rounds(lambda placement, shards, picks: Move(shards, placement, picks.transposed()))
