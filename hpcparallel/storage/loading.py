@@ -27,6 +27,7 @@ from .batching.regions import select
 from .batching.rounds import Rounds
 from .batching.tiles import whole_box
 from .checksums import BLOCK_BYTES
+from .filesystem.extents import bytes_of
 from .filesystem.paths import PathLike, as_path
 from .formats import open_tensor
 from .formats.conventions import MissingValues, require_nan, with_nan
@@ -157,7 +158,7 @@ def _load(
         if math.prod(shape) >= most and not allreduce_ints(context, np.array([int(rooms is None)]))[0]:
             with propagate_errors(context, "load"):
                 for own, room in rooms or ():
-                    reader.read(own, room)
+                    reader.read(own, bytes_of(room))
             reader.finish_checks()
             return ShardedTensor(shard, shape, layout, group)
         for_exchange = max(max_buffer // 2, dtype.itemsize)

@@ -8,7 +8,6 @@ from ...layout import Layout, Shape
 from ...layout.boxes import contains, part_of
 from ...layout.placement import Box, Placement
 from ...layout.planner.move import Move
-from ..filesystem.extents import bytes_of
 from .batches import Batches
 from .regions import RegionMap
 
@@ -48,7 +47,7 @@ class Rounds:
         return sum(batches.share_of(self._rank) for batches in self._sections)
 
     def rooms_in(self, shard: Array) -> list[tuple[Box, Array]] | None:
-        """Pair this rank's batches with their bytes in its shard of a whole tensor.
+        """Pair this rank's batches with their places in its shard. The selection must start at the origin.
 
         Return None if a batch has elements for another rank, or would have gaps in the shard.
         """
@@ -62,7 +61,7 @@ class Rounds:
                 return None
             if not (room := part_of(shard, own, box)).flags.c_contiguous:
                 return None
-            rooms.append((box, bytes_of(room)))
+            rooms.append((box, room))
         return rooms
 
     def to_file(self) -> Iterator[IoRound]:
