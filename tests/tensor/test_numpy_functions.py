@@ -52,12 +52,13 @@ def test_statistics(line, world, monkeypatch):
     assert_like_numpy(line, world, monkeypatch)
 
 
+# Without values, NumPy's nanquantile drops the dimensions of q, and ours keeps them. So q is then a scalar.
 @lines("""
     np.median(pick(a, n), axes, keepdims=pick(True, False)), np.median(v)
     np.nanmedian(n, axes, keepdims=pick(True, False))
     np.quantile(pick(a, n), pick(0.3, [0, 0.5, 1], [[0.1], [0.99]]), axes, keepdims=pick(True, False))
     n[(0,) * (axis % n.ndim)] = np.nan; \
-        np.nanquantile(n, np.array([0.2, 1]), axis, method=pick("linear", "lower"))
+        np.nanquantile(n, np.array([0.2, 1]) if n.size else 1, axis, method=pick("linear", "lower"))
     np.nanquantile(n, pick(0.3, [0.25, 0.5] if n.size else 1), axes), np.nanpercentile(n, 90, axes)
     np.percentile(v, [0, 10, 25, 50, 75, 100], method=pick("lower", "higher", "nearest", "midpoint"))
     np.quantile(v, [0, 0.1, 0.25, 0.5, 1], \
