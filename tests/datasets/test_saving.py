@@ -135,7 +135,7 @@ def test_a_failure_on_any_rank_keeps_the_old_file(world, shared_path, monkeypatc
     with pytest.raises(hp.ArgumentError, match="xarray can't write"):
         hp.save_dataset(new.assign_attrs(bad=object()), path)
     with monkeypatch.context() as patch:
-        if world.rank == world.size - 1:
+        if world.rank == 1 % world.size:  # The last of many ranks has no chunk to write.
             patch.setattr(os, "pwrite", lambda *_: (_ for _ in ()).throw(OSError(errno.ENOSPC, "")))
         with pytest.raises(hp.StorageError, match="No space left"):
             hp.save_dataset(new, path, encoding={"sst": chunks})
