@@ -40,6 +40,17 @@ def stack_file(folder: Path, rank: int) -> Path:
     return folder / f"stack{rank}"
 
 
+def last_output(capture: int) -> str:
+    """Return the end of a file in which pytest captures output."""
+    start = max(0, os.fstat(capture).st_size - _LONGEST_OUTPUT)
+    return os.pread(capture, _LONGEST_OUTPUT, start).decode(errors="replace")
+
+
+def aborting_ranks(output: str) -> set[int]:
+    """Return the ranks that called MPI_Abort, by what MPI wrote."""
+    return set(map(int, _ABORT.findall(output)))
+
+
 class JobError(Exception):
     """A rank ended or hung, so the job can't go on."""
 
@@ -139,7 +150,7 @@ class Job:
             self._mpiexec.wait(_SECONDS_FOR_LAST_WORDS)
         crashed = [number for number in self.ranks if self._stack(number)]
         said = [self._log(), *(self.unreported_output(number).get("stderr", "") for number in self.ranks)]
-        if aborted := sorted({int(number) for number in _ABORT.findall("\n".join(said))} & self.ranks.keys()):
+        if aborted := sorted(aborting_ranks("\n".join(said)) & self.ranks.keys()):
             what = f"The job ended because {show_ranks(aborted)} called MPI_Abort."
         elif crashed:
             what = f"The job ended because {show_ranks(crashed)} crashed."
@@ -181,8 +192,7 @@ class Job:
         """Return what pytest has captured on a rank since its last report, by the name of the stream."""
         output = {}
         for name, file in zip(("stdout", "stderr"), self.ranks[rank].captures, strict=False):
-            start = max(0, os.fstat(file).st_size - _LONGEST_OUTPUT)
-            if text := os.pread(file, _LONGEST_OUTPUT, start).decode(errors="replace"):
+            if text := last_output(file):
                 output[name] = text
         return output
 

@@ -8,6 +8,7 @@ import faulthandler
 import json
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Generator
@@ -21,9 +22,11 @@ from ..comm.runtime.failures import is_echo
 from ..comm.runtime.launch import start_mpi
 from ..comm.runtime.mpi import MPI
 from . import options
-from .job import SHOW_STACK, SOCKET, START, stack_file
+from .job import SHOW_STACK, SOCKET, START, aborting_ranks, last_output, stack_file
 from .outcomes import report_text
 from .processes import end_with_parent
+
+_SECONDS_TO_BE_KILLED = 2.0
 
 # The controller selects the tests, and writes the reports. The last few are options of other plugins.
 _OVERRIDES: dict[str, Any] = {
@@ -62,6 +65,7 @@ class Worker:
         self._is_echo = False
         self._coverage: Any = None
         self._pid = os.getpid()
+        self._captures: list[int] = []
 
     def send(self, kind: str, **fields: Any) -> None:
         if os.getpid() != self._pid:  # a test forked, and its child came back into pytest
@@ -112,7 +116,9 @@ class Worker:
         if MPI.COMM_WORLD.size != self._start["size"]:
             raise pytest.UsageError(f"mpiexec started a job of {MPI.COMM_WORLD.size} ranks.")
         selected = [item.nodeid for item in session.items if options.is_marked(item)]
-        self.send("ready", collected=list(self._items), selected=selected, captures=self._capture_files())
+        self._captures = self._capture_files()
+        captures = [f"/proc/{self._pid}/fd/{file}" for file in self._captures]
+        self.send("ready", collected=list(self._items), selected=selected, captures=captures)
         while order := json.loads(self._controller.recv_bytes()):
             item = self._items[order["test"]]
             # With the session as the next item, pytest tears down all but the session's fixtures.
@@ -125,19 +131,44 @@ class Worker:
             self._coverage.save()
         return True
 
-    def _capture_files(self) -> list[str]:
-        """Return paths to the files in which pytest captures output. They outlast a crash, if held open."""
+    def _capture_files(self) -> list[int]:
+        """Return the files in which pytest captures output. They outlast a crash, if held open."""
         if self._config.getoption("capture", None) != "fd":
             return []
         capture: Any = self._config.pluginmanager.get_plugin("capturemanager")
         capture.resume_global_capture()
-        paths = [f"/proc/{self._pid}/fd/{os.dup(descriptor)}" for descriptor in (1, 2)]
+        files = [os.dup(descriptor) for descriptor in (1, 2)]
         capture.suspend_global_capture()
-        return paths
+        return files
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+    @contextlib.contextmanager
+    def _stopping_after_abort(self) -> Generator[None]:
+        """Wait to be killed if MPI_Abort has returned, as MPICH's may.
+
+        Otherwise the test could pass, and pytest would clear the output that names the rank. The wait
+        has an end, since the words may be those of a job that the test started.
+        """
+        try:
+            yield
+        finally:
+            if self._captures and self._rank in aborting_ranks(last_output(self._captures[1])):
+                time.sleep(_SECONDS_TO_BE_KILLED)
+
+    # These wrappers come last, so that they end before pytest takes the captured output.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        __tracebackhide__ = True
+        with self._stopping_after_abort():
+            return (yield)
+
+    pytest_runtest_teardown = pytest_runtest_call
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
         options.skip_if_too_few(item, self._start["size"])
+        with self._stopping_after_abort():
+            return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:

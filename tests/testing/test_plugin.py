@@ -143,9 +143,13 @@ def test_ordinary_outcomes_come_from_one_job_for_each_rank_count(project):
 
 
 TROUBLE = """
-    import ctypes
+    import ctypes, threading
     from mpi4py import MPI
     rank = MPI.COMM_WORLD.rank
+
+    def abort_and_return():  # as MPICH's does, where the launcher is slow to kill the rank
+        os.write(2, b"Abort(7) on node 1 (rank 1 in comm 0)")
+        threading.Timer(0.5, os._exit, [7]).start()
 
     @pytest.fixture
     def fixture(action):
@@ -177,6 +181,7 @@ OTHER_ENDS = {
     "'setup'": ("error", ["[rank 1]", "no set-up"]),
     "pytest.exit('enough')": ("failure", ["stopped on rank 1", "Exit: enough"]),
     "MPI.COMM_WORLD.Abort(7)": ("failure", ["rank 1 called MPI_Abort"]),
+    "abort_and_return()": ("failure", ["rank 1 called MPI_Abort", "last words of 1"]),
     "pytest.xfail('known')": ("xfailed", ["known"]),
 }
 WAITS = {
