@@ -1,11 +1,15 @@
 """ONNX models for the tests, and their outputs from ONNX Runtime in one process."""
 
 import itertools
+import re
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+
+import hpcparallel as hp
+from hpcparallel.split.planning.costs import CostEstimate
 
 
 class Net:
@@ -30,7 +34,8 @@ class Net:
 
     def op(self, op, *inputs, outputs=1, **attributes):
         names = [f"{op.lower()}{len(self.nodes)}{'_' * each}" for each in range(outputs)]
-        self.nodes.append(helper.make_node(op, inputs, names, name=names[0], **attributes))
+        domain, _, op = op.rpartition(".")
+        self.nodes.append(helper.make_node(op, inputs, names, name=names[0], domain=domain, **attributes))
         return names[0] if outputs == 1 else names
 
     def conv(self, x, channels, filters, kernel=(3, 3), *, bias=True, transposed=False, **attributes):
@@ -48,10 +53,30 @@ class Net:
             "BatchNormalization", x, spread[0], self.random(channels), self.random(channels), spread[1]
         )
 
+    def instance_norm(self, x, channels):
+        return self.op("InstanceNormalization", x, self.random(channels), self.random(channels))
+
+    def exported_group_norm(self, x, groups):
+        """Group normalisation as PyTorch exports it, without the scale and bias for each channel."""
+        flat = self.op("Reshape", x, self.constant([0, groups, -1]))
+        return self.op("Reshape", self.instance_norm(flat, groups), self.op("Shape", x))
+
+    def reduce(self, kind, x, axes, **attributes):
+        if self.opset < (13 if kind == "Sum" else 18):
+            return self.op(f"Reduce{kind}", x, axes=axes, **attributes)
+        return self.op(f"Reduce{kind}", x, self.constant(axes), **attributes)
+
+    def excite(self, x, channels, dims=2):
+        """A squeeze-and-excitation block."""
+        squeezed = self.conv(self.op("GlobalAveragePool", x), channels, 2, (1,) * dims)
+        gate = self.conv(self.op("Relu", squeezed), 2, channels, (1,) * dims)
+        return self.op("Mul", x, self.op("Sigmoid", gate))
+
     def model(self, *outputs):
         declared = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", self.inputs, declared, self.weights)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def chain(channels, kernel=(3, 3), seed=0):
@@ -63,13 +88,13 @@ def chain(channels, kernel=(3, 3), seed=0):
     return net.model(x)
 
 
-def unet(dims, width=4, depth=2, channels=1):
+def unet(dims, width=4, depth=2, channels=1, norm=Net.batch_norm):
     """Return a U-Net for any input size. The graph pads or crops each level to fit its skip connection."""
     net, cube, pair = Net(1), (3,) * dims, (2,) * dims
     x = net.input(["n", channels, *"dhw"[-dims:]])
 
     def block(x, before, after):
-        return net.op("Relu", net.batch_norm(net.conv(x, before, after, cube), after))
+        return net.op("Relu", norm(net, net.conv(x, before, after, cube), after))
 
     skips = [x := block(x, channels, width)]
     for level in range(depth):
@@ -126,19 +151,36 @@ def one_process(model, *inputs, optimised=True):
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})
 
 
-def assert_close(found, expected, note=""):
+def assert_close(found, expected, note="", tolerance=1e-5):
     """Equal within the rounding of float32 sums."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), note
     if expected.dtype.kind != "f":
         np.testing.assert_array_equal(found, expected, note)
     else:
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * scale, err_msg=note)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale, err_msg=note)
 
 
 def outputs_of(split, *inputs):
     results = split(*inputs)
     return results if isinstance(results, tuple) else [results]
+
+
+def traffic_of(split, x):
+    """Return the outputs for an input in its best layout, and the bytes that this rank received."""
+    tensor = hp.distribute(x, split.input_layout(x.shape))
+    before = split.group.bytes_received
+    return outputs_of(split, tensor), split.group.bytes_received - before
+
+
+def totals(world, explanation):
+    """Return this rank's traffic, weights and peak memory, from the text of `explain`."""
+    return re.split(r"\s{2,}", explanation.partition("in all:\n")[2].splitlines()[1 + world.rank])[2:]
+
+
+def in_columns(monkeypatch, columns):
+    """Have every rank divide its share across the cut too, as it does by itself only for large planes."""
+    monkeypatch.setattr(CostEstimate, "divide", lambda estimate: setattr(estimate, "columns", columns))
 
 
 def assert_same_result(split, expected, *inputs, note=""):

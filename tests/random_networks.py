@@ -7,11 +7,14 @@ from networks import Net, noise, one_process
 
 _LARGEST = 30_000
 
+LOCAL = ("convolve", "convolve", "transpose", "pool", "pad", "resize", "elementwise", "join", "tile", "crop")
+NORMALIZED = ("convolve", "transpose", "pool", "elementwise", "join", "normalize", "normalize", "normalize")
+
 
 class RandomNet(Net):
     """Each layer is tried in ONNX Runtime, which tells its shape, and dropped if that refuses it."""
 
-    def __init__(self, seed, layers=5, kinds=None):
+    def __init__(self, seed, layers=5, kinds=LOCAL):
         super().__init__(seed)
         self.opset = self.pick(9, 10, 11, 13, 17, 18, 19, 19, 22)
         self.dims = self.pick(1, 2, 2, 2, 3)
@@ -20,7 +23,6 @@ class RandomNet(Net):
         self.x = noise(*shape, seed=seed)
         last = self.input(shape if self.pick(0, 1) else ["n", shape[1], *"dhw"[: self.dims]])
         self.shapes = {last: shape}
-        kinds = kinds or ("convolve", "convolve", "transpose", "pool", "pad", "resize", "elementwise", "join")
         while len(self.shapes) <= layers:
             counts = len(self.nodes), len(self.weights)
             name = getattr(self, self.pick(*kinds))(last, self.shapes[last])
@@ -134,6 +136,33 @@ class RandomNet(Net):
         if kind in ("Add", "Mul", "PRelu"):
             return self.op(kind, x, self.random(*[self.pick(1, n) for n in shape[self.pick(0, 1, 2) :]]))
         return self.op(kind, x)
+
+    def tile(self, x, shape):
+        return self.op("Tile", x, self.constant([self.pick(1, 1, 2, 3) for _ in shape]))
+
+    def crop(self, x, shape):
+        ends = [self.pick(0, 1, 3, -1, -4, 99, -99, 2**31 - 1, 2**63 - 1) for _ in range(2 * self.dims)]
+        steps, axes = [self.pick(1, 1, 2, -1, -3) for _ in shape[2:]], list(range(2, len(shape)))
+        if self.opset < 10:
+            return self.op("Slice", x, starts=ends[::2], ends=ends[1::2], axes=axes)
+        return self.op("Slice", x, *map(self.constant, (ends[::2], ends[1::2], axes, steps)))
+
+    def normalize(self, x, shape):
+        """An operator that takes statistics over the whole image, and their use."""
+        kind, channels = self.pick("instance", "group", "layer", "excite", "reduce"), shape[1]
+        if math.prod(shape[2:]) < 8:  # the variance of a few numbers may be tiny, and magnify any rounding
+            kind = "reduce"
+        if kind == "instance":
+            return self.instance_norm(x, channels)
+        if kind == "group":
+            return self.exported_group_norm(x, self.pick(*(n for n in (1, 2, 3, 4) if channels % n == 0)))
+        if kind == "layer" and self.opset >= 17:
+            axis = self.pick(1, 2)
+            return self.op("LayerNormalization", x, self.random(*shape[axis:]), axis=axis)
+        if kind == "excite":
+            return self.excite(x, channels, self.dims)
+        axes = [axis for axis in range(len(shape)) if self.pick(0, 1, 1)] or [2]
+        return self.op("Sub", x, self.reduce(self.pick("Mean", "Max", "Min"), x, axes))
 
     def join(self, x, shape):
         """A residual or skip connection, from as far back as the shape allows."""

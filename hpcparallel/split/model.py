@@ -47,7 +47,8 @@ class SplitModel:
     max_chain : int, optional
         The most convolutions between two exchanges. By default a cost estimate decides.
     memory : int, optional
-        The bytes that a rank may use. The default is 3/4 of its share of the node's free memory.
+        The bytes that a rank may use. The default is 3/4 of its share of the node's free memory. A call
+        that is estimated to need more gives a warning.
     threads : int, optional
         The threads that this rank computes with. The default is its share of the node's cores. It may
         differ between ranks.
@@ -104,8 +105,8 @@ class SplitModel:
             agreement.update(model=graph.source.digest)
         share = share_of_node(context)
         config.threads = threads or share.threads
-        chosen["memory"] = chosen["memory"] or share.memory
-        self._executor = Executor(self.group, graph, Settings(**chosen), config)
+        has_budget, chosen["memory"] = memory is not None, chosen["memory"] or share.memory
+        self._executor = Executor(self.group, graph, Settings(**chosen), config, has_budget)
 
     @property
     def input_names(self) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from networks import Net, assert_close, assert_same_result, chain, noise, one_process
+from networks import Net, assert_close, assert_same_result, chain, noise, one_process, totals, traffic_of
 
 import hpcparallel as hp
 from hpcparallel.layout.planner.costs import show_bytes
@@ -30,10 +30,9 @@ def runs(monkeypatch):
     return seen
 
 
-def received_by(world, model, net, x):
+def received_by(model, net, x):
     """Run the model, check its result, and return the bytes that this rank received."""
-    tensor, before = hp.distribute(x, model.input_layout(x.shape)), world.bytes_received
-    y, received = model(tensor), world.bytes_received - before
+    (y,), received = traffic_of(model, x)
     assert_close(y.gather(), one_process(net, x)[0])
     return received
 
@@ -46,16 +45,11 @@ def own(world, count):
     return len(np.array_split(range(count), world.size)[world.rank])
 
 
-def totals(world, explanation):
-    """Return this rank's traffic, weights and peak memory, from the text of `explain`."""
-    return re.split(r"\s{2,}", explanation.partition("in all:\n")[2].splitlines()[1 + world.rank])[2:]
-
-
 @pytest.mark.parametrize(("mode", "across"), [("H", 43), ("W", 41), ("N", 0)])
 def test_a_chain_receives_its_overlap_and_nothing_else(world, mode, across):
     net, x = chain([3, 8, 8, 2]), noise(1, 3, 41, 43)
     model, expected = hp.SplitModel(net, mode=mode), neighbours(world) * 3 * 3 * across * 4
-    assert received_by(world, model, net, x) == expected
+    assert received_by(model, net, x) == expected
     assert totals(world, model.explain(x.shape))[0] == show_bytes(expected)
 
 
@@ -63,7 +57,7 @@ def test_a_chain_receives_its_overlap_and_nothing_else(world, mode, across):
 def test_max_chain_exchanges_halos_between_pieces(world, max_chain, pieces, rows):
     net, x = chain([3, 8, 8, 8, 2]), noise(1, 3, 41, 43)
     model = hp.SplitModel(net, max_chain=max_chain)
-    assert received_by(world, model, net, x) == neighbours(world) * rows * 43 * 4
+    assert received_by(model, net, x) == neighbours(world) * rows * 43 * 4
     assert f"in {pieces} pieces" in model.explain(x.shape)
 
 
@@ -91,7 +85,7 @@ LAYERS = {
 def test_a_rank_computes_only_near_its_own_rows(world, runs, layer):
     net, x = Net(), noise(1, 4, 211, 5)
     proto = net.model(LAYERS[layer](net, net.input(x.shape)))
-    assert received_by(world, hp.SplitModel(proto), proto, x) <= neighbours(world) * 4 * x[:, :, 0].nbytes
+    assert received_by(hp.SplitModel(proto), proto, x) <= neighbours(world) * 4 * x[:, :, 0].nbytes
     (ours, _), _ = runs
     assert ours[2] <= own(world, 211) + 8
 
@@ -160,7 +154,7 @@ def test_the_channel_modes_keep_a_share_of_the_weights(world, shared_path, mode,
         onnx.save(chain([17, 23, 19]), shared_path / "net.onnx", save_as_external_data=is_external)
     world.barrier()
     model = hp.SplitModel(shared_path / "net.onnx", mode=mode)
-    received, plane = received_by(world, model, net, x), 7 * 5 * 4
+    received, plane = received_by(model, net, x), 7 * 5 * 4
     weights = {
         "COUT": own(world, 23) * (17 * 9 + 1) + own(world, 19) * (23 * 9 + 1),
         "CIN": own(world, 17) * 23 * 9 + own(world, 23) * 19 * 9 + (23 + 19) * (world.rank == 0),
@@ -179,7 +173,7 @@ def test_depthwise_channels_need_no_traffic(world, mode):
     net, x = Net(), noise(1, 14, 5, 5)
     proto = net.model(net.conv(net.conv(net.input(x.shape), 14, 14, group=14), 14, 14, group=14))
     model = hp.SplitModel(proto, mode=mode)
-    assert received_by(world, model, proto, x) == 0
+    assert received_by(model, proto, x) == 0
     assert model.weight_bytes == 2 * own(world, 14) * 10 * 4
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from jobs import cli, python_on, succeeded
-from networks import assert_close, chain, noise, one_process, resnet
+from networks import Net, assert_close, chain, noise, one_process
 
 NET, X = chain([3, 8, 2]), noise(1, 3, 37, 11)
 
@@ -50,10 +50,13 @@ def test_a_terabyte_is_planned_in_bands(folder):
 
 @pytest.mark.exhaustive
 def test_a_terabyte_is_refused_once_if_the_model_is_not_local(folder):
-    onnx.save(resnet(width=4), folder / "net.onnx")
+    net = Net()
+    onnx.save(
+        net.model(net.op("CumSum", net.input(["n", 3, "h", "w"]), net.constant(2))), folder / "net.onnx"
+    )
     job = cli("infer", "-n", 2, "net.onnx", "in.h5:huge", "out.h5:y", cwd=folder)
     assert (job.returncode, job.stderr.count("won't fit in memory")) == (1, 1)
-    assert "GlobalAveragePool" in job.stderr
+    assert "CumSum" in job.stderr
     assert "Traceback" not in job.stderr
 
 

@@ -62,13 +62,12 @@ def test_a_3d_unet_on_an_mri_volume(world, test_data, region):
 
 
 @pytest.mark.parametrize("mode", ["H", "COUT", "CIN"])
-def test_a_resnet_changes_its_layout_only_at_its_head(mode):
+def test_a_resnet_keeps_its_cut_through_its_head(mode):
     net, x = resnet(width=4, classes=11), noise(1, 3, 97, 45)
     model = hp.SplitModel(net, mode=mode)
     assert_same_result(model, one_process(net, x), x)
     changes = model.explain(x.shape).partition("layout changes:")[2].partition("\n\n")[0]
-    assert ("GlobalAveragePool" in changes) == (mode == "H")
-    assert not any(op in changes for op in ("Conv", "MaxPool", "Add", "Relu", "BatchNormalization"))
+    assert changes == " none"
 
 
 @pytest.mark.slow
@@ -119,11 +118,11 @@ def test_a_model_runs_on_a_subgroup_alone(world):
         group.close()
 
 
-@pytest.mark.parametrize("op", ["InstanceNormalization", "Softmax", "NonZero", "CumSum"])
+@pytest.mark.parametrize("op", ["Softmax", "NonZero", "CumSum"])
 def test_an_operator_that_cannot_keep_the_cut_is_named_and_gives_the_right_result(op):
     net, x = Net(), noise(1, 3, 13, 5)
     y = net.op("Relu", net.conv(net.input(x.shape), 3, 4))
-    others = {"InstanceNormalization": [net.random(4), net.random(4)], "CumSum": [net.constant(2)]}
+    others = {"CumSum": [net.constant(2)]}
     y = name = net.op(op, y, *others.get(op, ()), **{"axis": 2} if op == "Softmax" else {})
     proto = net.model(y if op == "NonZero" else net.conv(y, 4, 2))
     model = hp.SplitModel(proto)

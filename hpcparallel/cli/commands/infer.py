@@ -3,8 +3,8 @@
   hpcparallel infer -n 8 model.onnx in.h5:x out.h5:y
 
 Name a tensor for each of the model's inputs, and then one for each output. A spatially local model
-is streamed in bands, so its input may be larger than all memory. With any other, an input that
-won't fit is refused.
+is streamed in bands, so its input may be larger than all memory. One that takes statistics over the
+whole image is streamed in several passes. With any other, an input that won't fit is refused.
 """
 
 import argparse
@@ -31,6 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--adapt", action="store_true", help="convert inputs to the model's dtype, and add leading dimensions"
     )
+    add("--scratch", metavar="FOLDER", help="for tensors between passes (default: the first output's folder)")
+    add(
+        "--recompute",
+        action="store_true",
+        help="compute tensors again in each pass, in place of spilling them",
+    )
     add("--explain", action="store_true", help="print the plan, and run nothing")
 
 
@@ -54,7 +60,14 @@ def run(arguments: argparse.Namespace) -> None:
         threads=arguments.threads,
     )
     places, inputs = list(map(tensor_in_file, arguments.tensors)), len(model.input_names)
-    stream = FileInference(model, places[:inputs], places[inputs:], adapt=arguments.adapt)
+    stream = FileInference(
+        model,
+        places[:inputs],
+        places[inputs:],
+        adapt=arguments.adapt,
+        scratch=arguments.scratch,
+        recompute=arguments.recompute,
+    )
     if not arguments.explain:
         stream.run()
     if group.rank == 0:

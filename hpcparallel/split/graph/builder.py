@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from onnx import helper
 
 from ...dtypes import Array
 from ...layout.boxes import contains, shape_of, slices_within
-from ...layout.intervals import Intervals
 from ...layout.placement import Box
+from ..areas import WHOLE, Area, Spans
 from ..value_info import ValueInfo
 from .nodes import Node
 from .values import ValueTable
@@ -70,13 +70,23 @@ class TileBuilder:
             self._nodes.append(helper.make_node("Identity", [self.take(name)], [name]))
             self._computed.add(name)
 
-    def pick(self, name: str, dim: int, spans: Intervals, rows: Array) -> str:
-        """Return the local name of these `rows` of a tensor, in this order. They all lie in `spans`."""
-        local = self.join([self.take(name, self.values[name].box(dim, span)) for span in spans], dim)
-        held = np.concatenate([np.arange(*span) for span in spans])
-        if np.array_equal(held, rows):
-            return local
-        return self.add("Gather", local, self.table(np.searchsorted(held, rows)), axis=dim)
+    def pick(self, name: str, area: Area, rows: Mapping[int, Array]) -> str:
+        """Return the local name of a tensor's `rows`, in this order, along each of some dimensions.
+
+        They all lie in `area`, which has a single interval in any other dimension.
+        """
+
+        def joined(spans: Spans, dims: Sequence[int]) -> str:
+            if not dims:
+                return self.take(name, self.values[name].box(spans))
+            return self.join([joined({**spans, dims[0]: span}, dims[1:]) for span in area[dims[0]]], dims[0])
+
+        local = joined(WHOLE, list(area))
+        for dim, wanted in rows.items():
+            held = np.concatenate([np.arange(*span) for span in area[dim]])
+            if not np.array_equal(held, wanted):
+                local = self.add("Gather", local, self.table(np.searchsorted(held, wanted)), axis=dim)
+        return local
 
     def crop(self, local: str, held: Box, box: Box) -> str:
         cuts = [(dim, cut) for dim, cut in enumerate(slices_within(held, box)) if held[dim] != box[dim]]
@@ -93,6 +103,11 @@ class TileBuilder:
 
     def join(self, parts: Sequence[str], dim: int) -> str:
         return parts[0] if len(parts) == 1 else self.add("Concat", *parts, axis=dim)
+
+    def reduce(self, op: str, local: str, axes: Sequence[int]) -> str:
+        if self.opset < (13 if op == "ReduceSum" else 18):
+            return self.add(op, local, axes=axes)
+        return self.add(op, local, self.literal(axes))
 
     def literal(self, numbers: Any, dtype: Any = np.int64) -> str:
         """Add a few numbers as a constant of the graph, and return their local name."""

@@ -21,6 +21,11 @@ MAX_INLINE_BYTES = 1024
 
 MAX_NODES = 100_000
 
+CONTRIB = "com.microsoft"
+OWN_DOMAIN = "hpcparallel"
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
 
 class Node:
     def __init__(self, proto: onnx.NodeProto, aliases: Mapping[str, str]) -> None:
@@ -33,6 +38,30 @@ class Node:
         self.reads = tuple(filter(None, self.inputs + self.captured))
         self.writes = tuple(filter(None, self.outputs))
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self.origin = self
+        """The model's node that this one stands for, which messages name."""
+
+    @classmethod
+    def of(
+        cls, origin: "Node", op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any
+    ) -> "Node":
+        """Make a node that stands for all or part of `origin`."""
+        domain, _, op = op.rpartition(".")
+        proto = helper.make_node(op, inputs, outputs, origin.proto.name, domain=domain)
+        for name, value in attributes.items():
+            kind = onnx.AttributeProto.INTS if isinstance(value, list | tuple) else None  # it may be empty
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+        node = cls(proto, {})
+        node.origin = origin.origin
+        return node
+
+    @property
+    def is_random(self) -> bool:
+        return self.op.startswith(_RANDOM)
+
+    @property
+    def has_subgraphs(self) -> bool:
+        return any(True for _ in _subgraphs(self.proto))
 
     def get(self, attribute: str, default: Any = None) -> Any:
         if attribute not in self._attributes:
@@ -45,7 +74,8 @@ class Node:
         return self.inputs[position] if position < len(self.inputs) else ""
 
     def __str__(self) -> str:
-        return f'{self.op} "{self.proto.name or self.writes[0]}"'
+        node = self.origin
+        return f'{node.op} "{node.proto.name or node.writes[0]}"'
 
 
 class InputSpec(NamedTuple):
@@ -107,6 +137,10 @@ class Graph:
         )
         opsets = [helper.make_opsetid(*entry) for entry in self._opsets.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version)
+
+    def has(self, op: str) -> bool:
+        """Return whether the name of any node's operator ends in `op`."""
+        return any(node.op.endswith(op) for node in self.nodes)
 
     def outline(self) -> onnx.ModelProto:
         """Return the whole model with its large weights as inputs, which lets ONNX Runtime check it."""

@@ -1,5 +1,7 @@
 """What is known of a graph's tensors once the shapes of its inputs are known."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx
 from onnx import helper
@@ -41,17 +43,17 @@ class ValueTable(dict[str, ValueInfo]):
         if not value.nbytes:
             self.fix(name, np.empty(value.shape, value.dtype))
 
-    def inferred(self, node: Node) -> list[ValueInfo] | None:
+    def inferred(self, node: Node, given: Mapping[str, ValueInfo] | None = None) -> list[ValueInfo] | None:
         """Return the outputs of a node as ONNX infers them, or None if it can't.
 
-        This may raise InferenceError.
+        `given` describes its inputs, if they are not tensors of the graph. This may raise InferenceError.
         """
         small = {
             name: self.constant(name)
             for name in node.reads
-            if self.is_constant(name) and self[name].nbytes <= MAX_INLINE_BYTES
+            if not given and self.is_constant(name) and self[name].nbytes <= MAX_INLINE_BYTES
         }
-        inputs = {name: self[name] for name in node.reads if name not in small}
+        inputs = given or {name: self[name] for name in node.reads if name not in small}
         model = self.graph.model_of([node.proto], inputs, small, ())
         graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
         found = {info.name: value for info in graph.value_info if (value := _static(info))}

@@ -1,10 +1,13 @@
 """Makes the schedule for an input, and picks the mode for `auto`."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...layout.intervals import length
+from .costs import IN_MEMORY
 from .cut_dims import CutDims
-from .schedule import Domain, Schedule, search_pieces
+from .domain import Domain
+from .passes import Pass, plan_passes
+from .schedule import Schedule
 from .settings import Settings
 from .tracing import Trace
 
@@ -13,51 +16,69 @@ _UNEVEN = 1.2
 # A mode that saves memory is rejected if it takes this many times as long as another mode that fits.
 _SLOWER = 1.5
 
+# Where memory is short, storing a tensor is made dearer by these factors in turn, so that fewer are stored.
+# That ends once the work has grown this many times.
+_SCARCITIES = (4, 16, math.inf)
+_MOST_RECOMPUTING = 8
+
 
 def cuts_for(trace: Trace, settings: Settings) -> Iterator[CutDims]:
     """Return the cuts of the chosen mode, or for `auto` those of every mode. An earlier one wins a tie."""
     modes = ("N", "H", "W", "COUT", "CIN") if settings.mode == "auto" else (settings.mode,)
-    return (CutDims(trace, mode, len(settings.rates)) for mode in modes)
+    return (CutDims(trace, mode, settings) for mode in modes)
 
 
 def schedule_for(trace: Trace, settings: Settings) -> Schedule:
-    times: dict[Schedule, float] = {}
-    for cuts in cuts_for(trace, settings):
-        search = search_pieces(cuts, settings, domain := Domain(cuts))
-        times[Schedule(cuts, settings, domain, search.pieces)] = search.time
-    if len(times) == 1:
-        return next(iter(times))
-    memory = {schedule: peak_memory(schedule) for schedule in times}
-    room = max(settings.memory, min(memory.values()))
-    fitting = evenest([schedule for schedule in times if memory[schedule] <= room])
-    limit = _SLOWER * min(map(times.__getitem__, fitting))
-    quick = (schedule for schedule in fitting if times[schedule] <= limit)
-    return min(quick, key=lambda schedule: memory[schedule] + _traffic(schedule))
+    schedules = [_fitted(cuts, settings) for cuts in cuts_for(trace, settings)]
+    if len(schedules) == 1:
+        return schedules[0]
+    room = max(settings.memory, min(schedule.peak_memory for schedule in schedules))
+    fitting = [schedule for schedule in schedules if schedule.peak_memory <= room]
+    fitting = [fitting[at] for at in evenest([[schedule] for schedule in fitting])]
+    limit = _SLOWER * min(schedule.time for schedule in fitting)
+    quick = (schedule for schedule in fitting if schedule.time <= limit)
+    return min(quick, key=lambda schedule: schedule.peak_memory + _traffic(schedule))
 
 
-def evenest(schedules: list[Schedule]) -> list[Schedule]:
-    """Return the schedules whose busiest rank has not much more work than in the best of them."""
-    work = [_busiest(schedule) for schedule in schedules]
-    return [schedule for schedule, own in zip(schedules, work, strict=True) if own <= _UNEVEN * min(work)]
+def evenest(plans: Sequence[Sequence[Schedule]]) -> list[int]:
+    """Return the positions of the plans whose busiest rank has not much more work than in the best one."""
+    work = [_busiest(schedules) for schedules in plans]
+    return [at for at, own in enumerate(work) if own <= _UNEVEN * min(work)]
 
 
-def peak_memory(schedule: Schedule) -> int:
-    return max((usage.memory for rank in _samples(schedule) for usage in schedule.usage(rank)), default=0)
+def _fitted(cuts: CutDims, settings: Settings) -> Schedule:
+    """Return the quickest schedule that fits in memory, or else the smallest."""
+    domain, passes = Domain(cuts, settings), plan_passes(cuts, IN_MEMORY)
+    best, limit = Schedule(cuts, settings, passes, domain), _MOST_RECOMPUTING * _work(passes)
+    ends = [name for name in (*cuts.trace.inputs, *cuts.trace.graph.outputs) if name in cuts.stored]
+    if (
+        len(passes) < 2
+        or sum(domain.typical_bytes(name) for name in ends if name in cuts.values) > settings.memory
+    ):
+        return best
+    for scarcity in _SCARCITIES:
+        if best.peak_memory <= settings.memory:
+            break
+        tried, passes = passes, plan_passes(cuts, IN_MEMORY._replace(written=scarcity * IN_MEMORY.written))
+        if passes != tried and _work(passes) <= limit:
+            best = min(best, Schedule(cuts, settings, passes, domain), key=lambda each: each.peak_memory)
+    return best
+
+
+def _work(passes: Iterable[Pass]) -> float:
+    return sum(rule.work for step in passes for rule in step.rules)
 
 
 def _traffic(schedule: Schedule) -> int:
-    return max(sum(usage.received for usage in schedule.usage(rank)) for rank in _samples(schedule))
+    return max(sum(usage.received for usage in schedule.usage(rank)) for rank in schedule.settings.samples)
 
 
-def _samples(schedule: Schedule) -> set[int]:
-    """Return two typical ranks: the one with the largest share, and one with two neighbours."""
-    return {schedule.settings.fastest, min(1, len(schedule.settings.rates) - 1)}
-
-
-def _busiest(schedule: Schedule) -> float:
-    """Return the time that the operators take if each waits for its slowest rank, not counting overlap."""
-    rates, total = schedule.settings.rates, 0.0
-    for rule, rows in schedule.domain.rules.items():
-        slowest = max(length(share) / rate for share, rate in zip(schedule.shares(rows), rates, strict=True))
-        total += rule.work * slowest / max(length(rows), 1)
-    return total
+def _busiest(schedules: Iterable[Schedule]) -> float:
+    """Return the part of the work that is waited for, if each operator waits for its slowest rank."""
+    waited = total = 0.0
+    for schedule in schedules:
+        for rule, area in schedule.domain.rules.items():
+            dim, work = schedule.cuts.dims[rule], rule.work * rule.fraction(area)
+            rows = 1 if dim is None else sum(stop - start for start, stop in area[dim])
+            waited, total = waited + work * schedule.settings.slowest(rows) / rows, total + work
+    return waited / max(total, 1)

@@ -8,15 +8,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ...layout.intervals import Intervals
 from ..rules import SUM, Rule, Unknown
+from .costs import BYTE_RECEIVED, PIECE_TIME, CostEstimate
 from .cut_dims import CutDims
-from .receptive_field import CostEstimate
+from .domain import Domain
+from .passes import Pass
 from .settings import CHANNEL_MODES, Settings
-
-# Times are counted in the multiply-adds that a core could do meanwhile, about 50 in a nanosecond.
-_PIECE, _TILE = 2e7, 2e6
-_BYTE_WRITTEN, _BYTE_READ, _BYTE_RECEIVED = 60, 30, 50
 
 _MAX_PIECE_LENGTH = 200  # in operators; this keeps the search linear in the model's size
 
@@ -26,13 +23,15 @@ _NEAR_FACTOR, _NEAR_BYTES = 1.25, 32 << 20
 
 class Piece(NamedTuple):
     rules: tuple[Rule, ...]
+    reads: list[tuple[str, int | None]]
+    """The tensors that it reads from outside, each with the dimension in which the ranks' needs differ."""
     exports: dict[Rule, list[str]]
     """The tensors that later pieces or the caller read."""
     releases: list[str]
     """The tensors that nothing reads after this piece."""
 
     def __str__(self) -> str:
-        return " to ".join(str(rule.node) for rule in dict.fromkeys((self.rules[0], self.rules[-1])))
+        return " to ".join(dict.fromkeys(str(rule.node) for rule in (self.rules[0], self.rules[-1])))
 
 
 class _Candidate(NamedTuple):
@@ -42,17 +41,15 @@ class _Candidate(NamedTuple):
 
 
 class PieceSearch:
-    """A search for the best `pieces`. `domain` has the rows of each rule that all ranks together compute."""
+    """A search for the best `pieces` of a pass. A rank holds `resident` bytes when that starts."""
 
-    def __init__(
-        self, cuts: CutDims, settings: Settings, domain: dict[Rule, Intervals], resident: int
-    ) -> None:
-        self._cuts, self._settings, self._rules = cuts, settings, cuts.trace.rules
+    def __init__(self, cuts: CutDims, settings: Settings, step: Pass, domain: Domain, resident: int) -> None:
+        self._cuts, self._settings, self._domain, self._rules = cuts, settings, domain, step.rules
         rules, count = self._rules, len(self._rules)
-        self._shares = [settings.typical_share(domain[rule]) for rule in rules]
+        self._shares = [domain.typical_share(domain.rules.get(rule), cuts.dims[rule]) for rule in rules]
         self._writers = {name: at for at, rule in enumerate(rules) for name in rule.node.writes}
         self._last_reads = {name: at for at, rule in enumerate(rules) for name in rule.node.reads}
-        self._last_reads.update(dict.fromkeys(cuts.trace.graph.outputs, count))
+        self._last_reads.update(dict.fromkeys({*step.outputs, *step.inputs}.difference(step.releases), count))
         self._barriers = [self._barrier(rule) for rule in rules]
         self._held = self._bytes_held(resident)
         ends = [at for at in range(1, count) if self._may_start(at)] + [count] * bool(count)
@@ -90,13 +87,8 @@ class PieceSearch:
         changes = [0] * (len(self._rules) + 2)
         for name, at in self._writers.items():
             if name in self._cuts.values and name in self._last_reads:
-                value, dim = self._cuts.values[name], self._cuts.stored[name]
-                is_summed = self._cuts.dims[self._rules[at]] == SUM
-                share = (
-                    self._settings.typical_share(((0, value.extent(dim)),)) if is_summed else self._shares[at]
-                )
-                changes[at + 1] += value.bytes_of(dim, share)
-                changes[self._last_reads[name] + 1] -= value.bytes_of(dim, share)
+                changes[at + 1] += (nbytes := self._domain.typical_bytes(name))
+                changes[self._last_reads[name] + 1] -= nbytes
         return [resident := resident + change for change in changes]
 
     def _pieces_up_to(self, end: int) -> Iterator[_Candidate]:
@@ -107,7 +99,7 @@ class PieceSearch:
             if at <= barrier or convolutions > (self._settings.max_chain or math.inf):
                 return
             barrier = max(barrier, self._barriers[at])
-            estimate.step(rule, self._shares[at] if self._exports(rule, end) else ())
+            estimate.step(rule, self._shares[at] if self._exports(rule, end) else None)
             if at in self._starts:
                 yield self._option(at, estimate)
                 if end - at >= _MAX_PIECE_LENGTH:
@@ -115,16 +107,13 @@ class PieceSearch:
 
     def _option(self, start: int, estimate: CostEstimate) -> _Candidate:
         cuts, received = self._cuts, 0
-        for name, dim, spans in estimate.share.inputs():
-            value, stored = cuts.values[name], cuts.stored[name]
-            at = self._writers.get(name)
-            own = self._settings.typical_share(((0, value.extent(dim)),)) if at is None else self._shares[at]
-            received += max(
-                value.bytes_of(dim, spans) - (value.bytes_of(dim, own) if stored == dim else 0), 0
-            )
-        moving = _BYTE_WRITTEN * estimate.written + _BYTE_READ * estimate.read + _BYTE_RECEIVED * received
+        for name, dim, area in estimate.share.inputs():
+            is_held = cuts.stored[name] == dim or name in cuts.replicated
+            own = self._domain.typical_bytes(name) if is_held else 0
+            received += max(cuts.values[name].bytes_of(area) - own, 0)
+        estimate.divide()
         memory = self._held[start] + received + estimate.share.written + estimate.memory
-        return _Candidate(start, _PIECE + _TILE * estimate.tiles + estimate.work + moving, memory)
+        return _Candidate(start, PIECE_TIME + estimate.time + BYTE_RECEIVED * received, memory)
 
     def _best(
         self, combine: Callable[[float, _Candidate], float]
@@ -150,4 +139,12 @@ class PieceSearch:
     def _piece(self, start: int, end: int) -> Piece:
         rules = tuple(self._rules[start:end])
         exports = {rule: names for rule in rules if (names := self._exports(rule, end))}
-        return Piece(rules, exports, [name for name, at in self._last_reads.items() if start <= at < end])
+        own, cuts = {name for rule in rules for name in rule.node.writes}, self._cuts
+        reads = dict.fromkeys(
+            (name, dim)
+            for rule in rules
+            for _, name, dim in rule.reads(cuts.dims[rule])
+            if name not in own and not cuts.values.is_constant(name)
+        )
+        releases = [name for name, at in self._last_reads.items() if start <= at < end]
+        return Piece(rules, list(reads), exports, releases)

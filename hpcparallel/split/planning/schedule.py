@@ -1,31 +1,42 @@
-"""Each rank's rows of each piece, and the moves that bring it the rows that it lacks."""
+"""A rank's rows of each piece, and the moves that bring it the rows that it lacks."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from ...layout import Layout, Plan, plan
 from ...layout.boxes import shape_of
-from ...layout.intervals import Interval, Intervals, length, merged, portion, without
 from ...layout.mesh import line_of
 from ...layout.placement import Box, Boxes, Placement
 from ...layout.planner.move import Move
-from ..rules import SUM, Rule
+from ..areas import Area, boxes_of, union
+from ..rules import SUM, Rule, Statistic, Unknown
 from ..value_info import ValueInfo
+from .costs import CostEstimate
 from .cut_dims import CutDims
+from .domain import Domain
+from .passes import Pass
 from .pieces import Piece, PieceSearch
-from .receptive_field import CostEstimate, receptive_field
+from .placements import Lacking, Shares
+from .receptive_field import receptive_field
 from .settings import Settings
+from .tiling import Targets, Tiling
+
+MAX_SESSIONS = 6
+"""How many sessions a piece keeps. The first, middle and last tiles differ in their padding."""
+
+# A tensor that is stored for a later pass keeps its overlap if that adds at most this part to a rank's rows.
+_AFFORDABLE_OVERLAP = 1 / 20
+
+Needs: TypeAlias = dict[tuple[str, int | None], Area]
+"""What is read, by the tensor's name and the dimension in which the ranks' needs differ."""
 
 
 class Halo(NamedTuple):
-    """Rows that the ranks must fetch: at most one box for each rank.
+    """What the ranks must fetch of a tensor, with a move from each placement that holds it."""
 
-    `moves` has a move into the boxes from each placement that holds the tensor.
-    """
-
-    boxes: dict[int, Box]
+    lacking: Lacking
     moves: list[Move]
 
 
@@ -37,50 +48,42 @@ class Usage(NamedTuple):
     memory: int
 
 
-class Domain:
-    """The rows that all ranks together compute and read, for band `band` of `bands` of the outputs."""
-
-    def __init__(self, cuts: CutDims, band: int = 0, bands: int = 1) -> None:
-        trace, targets = cuts.trace, {}
-        for rule in trace.rules:
-            if set(trace.graph.outputs).intersection(rule.node.writes):
-                extent = rule.extent(cuts.dims[rule])
-                targets[rule] = merged([(extent * band // bands, extent * (band + 1) // bands)])
-        field = receptive_field(cuts, trace.rules, targets)
-        self.rules = field.spans
-        self.inputs: dict[str, Intervals] = {
-            name: ((0, trace.values[name].extent(cuts.stored[name])),) for name in trace.inputs
-        }
-        self.is_local = field.is_local and all(cuts.dims[rule] not in (None, SUM) for rule in trace.rules)
-        if bands == 1:  # keep unread rows too, so that each tensor has a plain layout
-            self.rules = {rule: ((0, rule.extent(cuts.dims[rule])),) for rule in trace.rules}
-            return
-        for name in trace.inputs:
-            if (needs := field.needs.get(name, {})).keys() <= {cuts.stored[name]}:
-                self.inputs[name] = needs.get(cuts.stored[name], ())
-
-
-def search_pieces(cuts: CutDims, settings: Settings, domain: Domain) -> PieceSearch:
-    values = cuts.values
-    inputs = sum(
-        values[name].bytes_of(cuts.stored[name], settings.typical_share(rows))
-        for name, rows in domain.inputs.items()
-    )
-    return PieceSearch(cuts, settings, domain.rules, inputs)
-
-
 class Schedule:
-    """The rows, tiles, halos and costs of every rank, for each of `pieces`."""
+    """The pieces of some passes, and any rank's rows, tiles, halos and costs in each.
 
-    def __init__(self, cuts: CutDims, settings: Settings, domain: Domain, pieces: Sequence[Piece]) -> None:
+    A rank works out its own, and those of the ranks that it exchanges rows with. The schedule of another band
+    of the same passes is `like`, if there is one, and gives the pieces.
+    """
+
+    def __init__(
+        self,
+        cuts: CutDims,
+        settings: Settings,
+        passes: Sequence[Pass],
+        domain: Domain,
+        like: "Schedule | None" = None,
+    ) -> None:
         self.cuts, self.values, self.settings = cuts, cuts.values, settings
-        self.domain, self.pieces = domain, pieces
-        self._writers = {name: rule for rule in cuts.trace.rules for name in rule.node.writes}
-        self.shares = functools.cache(settings.shares)
+        self.passes, self.domain = passes, domain
+        self.pieces: list[Piece] = like.pieces if like else []
+        self.time: float = like.time if like else 0.0
         self.estimate = functools.cache(self._estimate)
-        self.tiles = functools.cache(self._tiles)
-        self.needs = functools.cache(self._needs)
-        self.placements = functools.cache(self._placements)
+        self.tiling = functools.cache(self._tiling)
+        self.halo = functools.cache(self._halo)
+        self._parts: dict[tuple[int, range], tuple[Targets, Needs]] = {}
+        self._placements: dict[str, tuple[Placement, ...]] = {}
+        self._readers: dict[int, dict[str, list[int]]] = {}
+        """The tensors that each piece stores with their overlap, and the pieces that read each."""
+        if not like:
+            self._search()
+        if len(passes) > 1 and not settings.max_chain:
+            self._keep_overlaps()
+
+    @property
+    def unknown(self) -> Rule | None:
+        """The first operator whose memory can't be estimated."""
+        rules = (rule for piece in self.pieces for rule in piece.rules if rule not in self.cuts.shared)
+        return next((rule for rule in rules if type(rule) in (Rule, Unknown)), None)
 
     def layout(self, name: str) -> Layout:
         """Return the layout in which an input is best given, or in which a result is left."""
@@ -88,21 +91,45 @@ class Schedule:
             return Layout(line_of(self.settings.ranks))
         return self.settings.layout(self.cuts.stored[name])
 
-    def targets(self, piece: int, rank: int) -> dict[Rule, Intervals]:
-        return {rule: self.shares(self.domain.rules[rule])[rank] for rule in self.pieces[piece].exports}
+    def targets(self, piece: int, rank: int) -> Targets:
+        return self._part(piece, range(rank, rank + 1))[0]
 
-    def summation(self, name: str) -> Plan:
+    def needs(self, piece: int, rank: int) -> Needs:
+        return self._part(piece, range(rank, rank + 1))[1]
+
+    def placements(self, name: str) -> tuple[Placement, ...]:
+        """Return where the ranks hold a tensor: one placement for each box of its domain."""
+        if name not in self._placements:
+            self._placements[name] = self._place(name)
+        return self._placements[name]
+
+    def outputs(self, piece: int, name: str, rank: int) -> tuple[Placement, ...]:
+        """Return the placements in which a rank stores a result of a piece."""
+        if name not in self._readers.get(piece, ()):
+            return self.placements(name)
+        value, area = self.values[name], self.targets(piece, rank).get(self.cuts.writers[name])
+        return tuple(Boxes(value.shape, {rank: value.box(spans)}) for spans in boxes_of(area))
+
+    def fetches(self, piece: int) -> list[tuple[str, int | None]]:
+        """Return the reads of a piece for which any rank may lack rows."""
+        overlapping = {
+            name
+            for by_name in self._readers.values()
+            for name, readers in by_name.items()
+            if piece in readers
+        }
+        return [read for read in self.pieces[piece].reads if read[0] not in overlapping]
+
+    def summation(self, value: ValueInfo, layout: Layout) -> Plan:
         """Return the plan from each rank's addend to its share of the sum."""
-        return plan(
-            self.values[name].shape, Layout(line_of(self.settings.ranks), partial="x"), self.layout(name)
-        )
+        return plan(value.shape, Layout(line_of(self.settings.ranks), partial="x"), layout)
 
     def weights(self, piece: int, rank: int) -> dict[str, list[Box]]:
         """Return the boxes of constants that a rank needs."""
         found: dict[str, dict[Box, None]] = {}
-        for rule, spans in self.estimate(piece, rank).share.spans.items():
-            for span in spans:
-                for name, box in rule.weights(self.cuts.dims[rule], span):
+        for rule, area in self.estimate(piece, rank).share.areas.items():
+            for spans in boxes_of(area):
+                for name, box in rule.weights(spans):
                     found.setdefault(name, {})[box] = None
         return {name: list(boxes) for name, boxes in found.items()}
 
@@ -112,128 +139,146 @@ class Schedule:
         weights = [
             sum(
                 math.prod(shape_of(box)) * values[name].dtype.itemsize
-                for name, boxes in each
+                for name, boxes in self.weights(piece, rank).items()
                 for box in boxes
             )
-            for each in (self.weights(piece, rank).items() for piece in pieces)
+            for piece in pieces
         ]
-        # Each session has its own copy of the weights. The first, middle and last tiles each have a session.
-        kept = sum(weights[piece] * (1 + min(self.estimate(piece, rank).tiles, 3)) for piece in pieces)
-        stored, result = {name: self._stored(name, rank) for name in self.cuts.trace.inputs}, []
+        # Each session has its own copy of the weights.
+        kept = sum(weights[piece] * (1 + self._sessions(piece, rank)) for piece in pieces)
+        stored = {name: self._bytes(name, self.placements(name), rank) for name in self.domain.inputs}
+        result = []
         for piece in pieces:
-            received = fetched = 0
-            for (name, dim), needs in self.needs(piece).items():
-                for halo in halos(self.placements(name), values[name], dim, needs):
-                    received += _received(halo.moves, rank, values[name])
-                    fetched += (
-                        math.prod(shape_of(halo.boxes.get(rank, ((0, 0),)))) * values[name].dtype.itemsize
-                    )
-            for rule, names in self.pieces[piece].exports.items():
+            received, fetched = map(sum, zip((0, 0), *self._transfers(piece, rank), strict=True))
+            for names in self.pieces[piece].exports.values():
                 for name in filter(values.__contains__, names):
-                    stored[name] = self._stored(name, rank)
-                    if self.cuts.dims[rule] == SUM:
-                        received += _received(self.summation(name).steps, rank, values[name])
-                        fetched += values[name].nbytes
+                    stored[name] = self._bytes(name, self.outputs(piece, name, rank), rank)
             memory = sum(stored.values()) + fetched + self.estimate(piece, rank).memory + kept
             result.append(Usage(received, weights[piece], memory))
-            for name in set(self.pieces[piece].releases).difference(self.cuts.trace.inputs):
+            for name in set(self.pieces[piece].releases).difference(self.domain.inputs):
                 stored.pop(name, None)
         return result
 
-    def _stored(self, name: str, rank: int) -> int:
-        elements = sum(math.prod(placement.local_shape(rank)) for placement in self.placements(name))
-        return elements * self.values[name].dtype.itemsize
+    @functools.cached_property
+    def peak_memory(self) -> int:
+        return max((usage.memory for rank in self.settings.samples for usage in self.usage(rank)), default=0)
+
+    def _search(self) -> None:
+        held = {name: self.domain.typical_bytes(name) for name in self.domain.inputs}
+        for step in self.passes:
+            search = PieceSearch(self.cuts, self.settings, step, self.domain, sum(held.values()))
+            self.pieces += search.pieces
+            self.time += search.time
+            held |= {name: self.domain.typical_bytes(name) for name in step.outputs if name in self.values}
+            for name in set(step.releases).difference(self.domain.inputs):
+                del held[name]
+
+    def _keep_overlaps(self) -> None:
+        """Pick the stored tensors of which a rank computes all that it will read, in place of an exchange."""
+        cuts, lasting = self.cuts, {name for step in self.passes for name in step.outputs}
+        lasting -= {*cuts.trace.graph.outputs, *cuts.replicated}
+        readers: dict[str, list[tuple[int, int | None]]] = {}
+        for piece in reversed(range(len(self.pieces))):
+            for rule, (name, *_) in self.pieces[piece].exports.items():
+                reads, dim = readers.pop(name, []), cuts.dims[rule]
+                is_plain = len(rule.node.writes) == 1 and dim not in (None, SUM)
+                if name in lasting and is_plain and {along for _, along in reads} == {dim}:
+                    later = [at for at, _ in reads]
+                    if all(self._can_afford(name, later, rank) for rank in self.settings.samples):
+                        self._readers.setdefault(piece, {})[name] = later
+                lasting.discard(name)  # an earlier pass may have made it too, for its own use
+            for name, along in self.pieces[piece].reads:
+                readers.setdefault(name, []).append((piece, along))
+
+    def _can_afford(self, name: str, readers: list[int], rank: int) -> bool:
+        rule, ranks = self.cuts.writers[name], range(rank, rank + 1)
+        share = self.domain.share(rule, ranks)
+        grown = self._with_overlap(share, name, readers, ranks)
+        return self.values[name].bytes_of(grown) <= (1 + _AFFORDABLE_OVERLAP) * self.values[name].bytes_of(
+            share
+        )
+
+    def _with_overlap(self, share: Area | None, name: str, readers: list[int], ranks: range) -> Area | None:
+        read = name, self.cuts.stored[name]
+        return functools.reduce(union, (self._part(later, ranks)[1].get(read) for later in readers), share)
+
+    def _part(self, piece: int, ranks: range) -> tuple[Targets, Needs]:
+        """Return what some ranks together compute and read in a piece."""
+        pending = [piece]  # recursion would go as deep as the model has passes
+        while pending:
+            readers = self._readers.get(at := pending[-1], {})
+            if missing := [
+                later for each in readers.values() for later in each if (later, ranks) not in self._parts
+            ]:
+                pending += missing
+            elif (pending.pop(), ranks) not in self._parts:
+                targets: Targets = {}
+                for rule, (name, *_) in self.pieces[at].exports.items():
+                    area = self._with_overlap(
+                        self.domain.share(rule, ranks), name, readers.get(name, []), ranks
+                    )
+                    targets |= {} if area is None else {rule: area}
+                field = receptive_field(self.cuts, self.pieces[at].rules, targets)
+                self._parts[at, ranks] = targets, {(name, dim): area for name, dim, area in field.inputs()}
+        return self._parts[piece, ranks]
+
+    def _halo(self, piece: int, name: str, dim: int | None, sources: tuple[Placement, ...]) -> Halo | None:
+        """Return what the ranks must fetch of a tensor, or None if each holds all of it."""
+        ranks = self.settings.ranks
+        if all(
+            source.cell_count == 1 and source.mesh.size == len(ranks) and source.box_of(0) is not None
+            for source in sources
+        ):
+            return None
+        lacking = Lacking(
+            self.values[name], dim, sources, ranks, lambda some: self._part(piece, some)[1].get((name, dim))
+        )
+        return Halo(lacking, [Move(source, lacking) for source in sources])
+
+    def _transfers(self, piece: int, rank: int) -> Iterator[tuple[int, int]]:
+        """Yield, for each exchange of a piece, the bytes that a rank receives and that it holds for that."""
+        for name, dim in self.fetches(piece):
+            if halo := self.halo(piece, name, dim, self.placements(name)):
+                value = self.values[name]
+                yield _received(halo.moves, rank, value), value.bytes_of(halo.lacking.area(rank))
+        for rule, (name, *_) in self.pieces[piece].exports.items():
+            if isinstance(rule, Statistic):
+                steps = self.summation(rule.total, self.layout(name)).steps
+                yield (
+                    rule.messages * _received(steps, rank, rule.total),
+                    3 * rule.messages * rule.total.nbytes,
+                )
+            elif self.cuts.dims[rule] == SUM:
+                steps = self.summation(rule.output, self.layout(name)).steps
+                yield _received(steps, rank, rule.output), rule.output.nbytes
+
+    def _sessions(self, piece: int, rank: int) -> int:
+        estimate = self.estimate(piece, rank)
+        return min(estimate.tiles, MAX_SESSIONS if estimate.columns else 3)
+
+    def _bytes(self, name: str, placements: Sequence[Placement], rank: int) -> int:
+        return (
+            sum(math.prod(each.local_shape(rank)) for each in placements) * self.values[name].dtype.itemsize
+        )
 
     def _estimate(self, piece: int, rank: int) -> CostEstimate:
         estimate, targets = CostEstimate(self.cuts, self.settings), self.targets(piece, rank)
         for rule in reversed(self.pieces[piece].rules):
-            estimate.step(rule, targets.get(rule, ()))
+            estimate.step(rule, targets.get(rule))
+        estimate.divide()
         return estimate
 
-    def _tiles(self, piece: int, rank: int) -> list[tuple[Intervals, ...]]:
-        """Return, for each tile, its rows of each of the piece's exports."""
+    def _tiling(self, piece: int, rank: int) -> Tiling:
         estimate, targets = self.estimate(piece, rank), self.targets(piece, rank)
-        if not (rows := estimate.rows):
-            return []
-        size, period = self.settings.tile or math.ceil(rows / estimate.tiles), self._period(piece)
-        if period <= size < rows:
-            size = size // period * period if self.settings.tile else -(-size // period) * period
-        return [
-            tuple(
-                portion(spans, first * length(spans) // rows, (first + size) * length(spans) // rows)
-                for spans in targets.values()
-            )
-            for first in range(0, rows, size)
-        ]
+        shares = {rule: own for rule in targets if (own := self.domain.share(rule, range(rank, rank + 1)))}
+        counts = estimate.layers, *estimate.columns
+        return Tiling(self.cuts, self.pieces[piece].rules, targets, counts, shares, self.settings.tile)
 
-    def _period(self, piece: int) -> int:
-        """Return the period of a piece's strides.
-
-        Tiles that lie a multiple of it apart have equal graphs, and so can share a session.
-        """
-        rules, exports, _ = self.pieces[piece]
-        extents = {rule: rule.extent(self.cuts.dims[rule]) for rule in rules}
-        finest = max(map(extents.__getitem__, exports))
-        coarsest = min((extent for extent in extents.values() if extent > 1), default=finest)
-        return 1 << max(round(math.log2(finest / coarsest)), 0)
-
-    def _needs(self, piece: int) -> dict[tuple[str, int | None], tuple[Intervals, ...]]:
-        """Return the rows that each rank reads, by the tensor's name and the dimension of the rows."""
-        ranks = self.settings.ranks
-        found: dict[tuple[str, int | None], list[Intervals]] = {}
-        for rank in ranks:
-            for name, dim, spans in receptive_field(
-                self.cuts, self.pieces[piece].rules, self.targets(piece, rank)
-            ).inputs():
-                found.setdefault((name, dim), [()] * len(ranks))[rank] = spans
-        return {key: tuple(spans) for key, spans in found.items()}
-
-    def _placements(self, name: str) -> tuple[Placement, ...]:
-        """Return where the ranks hold a tensor: one placement for each interval of its domain."""
-        value, dim, writer = self.values[name], self.cuts.stored[name], self._writers.get(name)
-        rows = self.domain.rules[writer] if writer else self.domain.inputs[name]
-        if rows == ((0, value.extent(dim)),) or (writer and self.cuts.dims[writer] == SUM):
+    def _place(self, name: str) -> tuple[Placement, ...]:
+        value, dim, area = self.values[name], self.cuts.stored[name], self.domain.of(name)
+        if dim is None or not self.domain.is_band:
             return (self.layout(name).place(value.shape),)
-        boxes: list[dict[int, Box]] = [{} for _ in rows]
-        for rank, share in enumerate(self.shares(rows)):
-            for span in share:
-                boxes[sum(stop <= span[0] for _, stop in rows)][rank] = value.box(dim, span)
-        return tuple(Boxes(value.shape, each) for each in boxes)
-
-
-def whole_rows(placement: Placement, rank: int, dim: int | None) -> Interval | None:
-    """Return the rows along `dim` that a rank holds, or None unless its shard is exactly such rows."""
-    if (box := placement.box_of(rank)) is None:
-        return None
-    if any(span != (0, placement.shape[each]) for each, span in enumerate(box) if each != dim):
-        return None
-    return (0, 1) if dim is None else box[dim]
-
-
-def lacking(sources: Sequence[Placement], rank: int, dim: int | None, needed: Intervals) -> Intervals:
-    """Return the `needed` rows that a rank doesn't hold whole."""
-    for source in sources:
-        if rows := whole_rows(source, rank, dim):
-            needed = without(needed, rows)
-    return needed
-
-
-@functools.lru_cache(maxsize=1024)
-def halos(
-    sources: tuple[Placement, ...], value: ValueInfo, dim: int | None, needs: tuple[Intervals, ...]
-) -> list[Halo]:
-    """Return what the ranks must fetch. The whole rows that a rank already holds are used in place."""
-    slots: list[dict[int, Box]] = []
-    for rank, needed in enumerate(needs):
-        spans = lacking(sources, rank, dim, needed)
-        slots += [{} for _ in spans[len(slots) :]]
-        for slot, span in zip(slots, spans, strict=False):
-            slot[rank] = value.box(dim, span)
-    targets = [Boxes(value.shape, slot) for slot in slots]
-    return [
-        Halo(slot, [Move(source, target) for source in sources])
-        for slot, target in zip(slots, targets, strict=True)
-    ]
+        return tuple(Shares(value.shape, value.box(spans), dim, self.settings) for spans in boxes_of(area))
 
 
 def _received(moves: Sequence[Move], rank: int, value: ValueInfo) -> int:

@@ -1,18 +1,24 @@
 """For each operator, which input rows its output rows need, and how to compute only those.
 
 base.py defines `Rule`. The rules are grouped by how output rows relate to input rows: the same rows
-(aligned.py), moved rows (shifted.py), a sliding window (windows.py), or interpolation (resize.py, with
-sampling.py). Each of these modules lists its operators in `RULES`.
+(aligned.py), moved rows (shifted.py), a sliding window (windows.py and convolutions.py), interpolation
+(resize.py, with sampling.py), an inner sum (products.py), or all rows (statistics.py). Each of these modules
+lists its operators in `RULES`.
 """
 
 from ..graph.nodes import Node
 from ..graph.values import ValueTable
-from . import aligned, resize, shifted, windows
-from .base import ALL, SUM, Rule, Unknown, dim_of
+from . import aligned, convolutions, products, resize, shifted, statistics, windows
+from .base import SUM, Rule, Unknown, dim_of
+from .statistics import Statistic
 
-__all__ = ["ALL", "PARAMETERS", "SUM", "Rule", "Unknown", "dim_of", "rule_for"]
+__all__ = ["PARAMETERS", "SUM", "Rule", "Statistic", "Unknown", "dim_of", "rule_for"]
 
-_RULES: dict[str, type[Rule]] = aligned.RULES | shifted.RULES | windows.RULES | resize.RULES
+_RULES: dict[str, type[Rule]] = {
+    op: rule
+    for module in (aligned, convolutions, products, resize, shifted, statistics, windows)
+    for op, rule in module.RULES.items()
+}
 
 PARAMETERS: dict[str, tuple[int, ...]] = {
     "ConstantOfShape": (0,),

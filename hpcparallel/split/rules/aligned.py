@@ -3,10 +3,14 @@
 import math
 from collections.abc import Collection, Iterable
 
+import numpy as np
+
 from ...layout.boxes import shape_of
-from ...layout.intervals import Interval
+from ..areas import Spans
 from ..graph.builder import TileBuilder
-from .base import SUM, Rule, Sources
+from ..graph.nodes import CONTRIB, OWN_DOMAIN
+from ..value_info import ValueInfo
+from .base import Rule, Sources, each
 
 _ELEMENTWISE = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
@@ -14,6 +18,9 @@ _ELEMENTWISE = """
     Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu
     Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh
     ThresholdedRelu Where Xor
+"""
+_CONTRIB_ELEMENTWISE = """
+    BiasGelu FastGelu Gelu QuickGelu QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearWhere
 """
 _REDUCED = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 REDUCTIONS = [f"Reduce{name}" for name in _REDUCED.split()]
@@ -24,8 +31,7 @@ class Elementwise(Rule):
         return self._broadcast(dim, (position for position, name in enumerate(self.node.inputs) if name))
 
     def broadcasts(self, dim: int, position: int) -> bool:
-        source = next(source for each, _, source in self.reads(dim) if each == position)
-        return self.input(position).extent(source) != self.extent(dim)
+        return self.input(position).extent((self.cut(dim) or {})[position]) != self.extent(dim)
 
     def _broadcast(self, dim: int, positions: Iterable[int]) -> Sources:
         back = dim - len(self.output.shape)
@@ -33,11 +39,26 @@ class Elementwise(Rule):
         return {position: source for position, source in sources.items() if source >= 0}
 
 
+class ContribElementwise(Elementwise):
+    """One of ONNX Runtime's own operators, whose shapes ONNX can't infer."""
+
+    def infer(self) -> list[ValueInfo] | None:
+        try:
+            shape = np.broadcast_shapes(*(self.values[name].shape for name in self.node.reads))
+        except ValueError:
+            raise self.unfit("they can't be broadcast together") from None
+        return [ValueInfo(shape, self.input(self.node.op.endswith("Where")).dtype)]
+
+
 class Dropout(Elementwise):
     obstacle = "it draws random numbers"
 
     def sources(self, dim: int) -> Sources | None:
-        return None if any(self.parameter(2) or ()) else {0: dim}
+        return {0: dim} if self.is_repeatable else None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not any(self.parameter(2) or ())
 
 
 class Quantization(Rule):
@@ -48,6 +69,19 @@ class Quantization(Rule):
             return None
         by_row = self.node.get("axis", 1) % len(self.output.shape) == dim
         return {0: dim, 1: 0, 2: 0} if by_row and self.input(1).shape == (self.extent(dim),) else {0: dim}
+
+
+class ContribQuantization(Quantization):
+    """The same for 16-bit integers, in operator sets before 21."""
+
+    def infer(self) -> list[ValueInfo] | None:
+        typed = 1 if self.node.op.endswith("DequantizeLinear") else 2
+        dtype = self.input(typed).dtype if self.node.input(typed) else np.dtype(np.uint8)
+        return [ValueInfo(self.input(0).shape, dtype)] if dtype.isbuiltin == 1 else None
+
+
+class DynamicQuantization(Rule):
+    obstacle = "its scale comes from all of the tensor"
 
 
 class Normalization(Rule):
@@ -65,6 +99,29 @@ class Normalization(Rule):
             return None
         return {0: dim} | (dict.fromkeys(range(1, len(node.inputs)), 0) if dim == 1 else {})
 
+    @property
+    def scratch(self) -> int:
+        # ONNX Runtime has no kernel for this one, and writes it out as several operators.
+        return self.output.nbytes * (self.node.op == "GroupNormalization")
+
+
+class GroupedInstanceNormalization(Rule):
+    """Group normalisation as PyTorch exports it: with a scale and a bias for each group."""
+
+    obstacle = Normalization.obstacle
+
+    def infer(self) -> list[ValueInfo] | None:
+        return [self.input(0)]
+
+    def sources(self, dim: int) -> Sources | None:
+        return None if dim else {0: 0}
+
+    def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
+        (local, *weights), shape = self.taken(tile, spans), shape_of(self.output.box(spans))
+        local = tile.add("Reshape", local, tile.literal([shape[0], *self.input(1).shape, -1]))
+        local = tile.add("InstanceNormalization", local, *weights, epsilon=self.node.get("epsilon"))
+        return [tile.add("Reshape", local, tile.literal(shape))]
+
 
 class AlongAxes(Elementwise):
     """An operator that works along some axes, and treats the others element by element."""
@@ -72,36 +129,59 @@ class AlongAxes(Elementwise):
     obstacle = "each result depends on all of that dimension"
 
     def sources(self, dim: int) -> Sources | None:
-        if dim in self._axes():
+        if dim in self.axes:
             return None
         return self._broadcast(dim, [0]) if self.node.op == "Split" else super().sources(dim)
 
-    def _axes(self) -> Collection[int]:
+    @property
+    def axes(self) -> Collection[int]:
         op, ndim = self.node.op, len(self.output.shape)
-        flattens = op.endswith("max") and self.values.graph.opset < 13
+        if op == "MeanVarianceNormalization":
+            default_axes = [0, 2, 3] if self.values.graph.opset > 8 else range(ndim)
+            return sorted({axis % ndim for axis in self.node.get("axes") or default_axes})
+        flattens = op.endswith("max") and self.node.get("opset", self.values.graph.opset) < 13
         default = {"Split": 0, "LRN": 1}.get(op, 1 if flattens else -1)
         axis = self.node.get("axis", default) % ndim
         return range(axis, ndim) if flattens or op in ("LayerNormalization", "RMSNormalization") else [axis]
 
 
+class QLinearSoftmax(AlongAxes):
+    def infer(self) -> list[ValueInfo] | None:
+        return [self.input(0)]
+
+    def sources(self, dim: int) -> Sources | None:
+        return None if dim in self.axes else {0: dim}
+
+
 class Reduce(Rule):
     obstacle = "each result depends on all of that dimension"
 
-    def sources(self, dim: int) -> Sources | None:
+    @property
+    def axes(self) -> list[int]:
+        """The dimensions of the input that are reduced."""
         node, ndim = self.node, len(self.input(0).shape)
-        if node.op.startswith("Global"):
-            return {0: dim} if dim < 2 else None
+        if "Global" in node.op:
+            return list(range(1, ndim - 1) if node.get("channels_last") else range(2, ndim))
         axes = [node.get("axis", 0)] if node.op.startswith("Arg") else self.parameter(1, "axes")
         if axes is None:
-            return {0: dim} if node.get("noop_with_empty_axes") else None
-        kept = sorted(set(range(ndim)) - {axis % ndim for axis in axes})
+            return [] if node.get("noop_with_empty_axes") else list(range(ndim))
+        return sorted({axis % ndim for axis in axes})
+
+    def sources(self, dim: int) -> Sources | None:
+        ndim, axes = len(self.input(0).shape), self.axes
         if len(self.output.shape) < ndim:
-            return {0: kept[dim]}
-        return {0: dim} if dim in kept else None
+            return {0: [source for source in range(ndim) if source not in axes][dim]}
+        return None if dim in axes else {0: dim}
 
     @property
     def work(self) -> float:
         return super().work * math.prod(self.input(0).shape) / math.prod(self.output.shape)
+
+
+class QLinearGlobalAveragePool(Reduce):
+    def infer(self) -> list[ValueInfo] | None:
+        shape, dtype = self.input(0)
+        return [ValueInfo(tuple(1 if dim in self.axes else n for dim, n in enumerate(shape)), dtype)]
 
 
 class Transpose(Rule):
@@ -113,9 +193,9 @@ class Expand(Elementwise):
     def sources(self, dim: int) -> Sources | None:
         return self._broadcast(dim, [0] if self.node.op == "Expand" else [])
 
-    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        shape = tile.literal(shape_of(self.output.box(dim, span)))
-        return tile.repeat(self.node, [*self.taken(tile, dim, span)[:-1], shape])
+    def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
+        shape = tile.literal(shape_of(self.output.box(spans)))
+        return tile.repeat(self.node, [*self.taken(tile, spans)[:-1], shape])
 
 
 class Gather(Rule):
@@ -123,58 +203,28 @@ class Gather(Rule):
 
     def sources(self, dim: int) -> Sources | None:
         axis, added = self.node.get("axis", 0) % len(self.input(0).shape), len(self.input(1).shape)
-        if axis <= dim < axis + added:
-            return None
-        return {0: dim if dim < axis else dim - added + 1}
-
-
-class MatMul(Elementwise):
-    """Gemm and MatMul. The channel modes cut their weights as they do a convolution's."""
-
-    obstacle = "each result sums over all of that dimension"
-
-    def sources(self, dim: int) -> Sources | None:
-        left, right = len(self.input(0).shape), len(self.input(1).shape)
-        if min(left, right) < 2:
-            return None
-        a, b = self.node.get("transA", 0), self.node.get("transB", 0)
-        if dim == SUM:
-            return {0: left - 1 - a, 1: right - 2 + b}
-        bias = self._broadcast(dim, [2] if self.node.input(2) else [])
-        back = dim - len(self.output.shape)
-        if back < -2:
-            return self._broadcast(dim, (0, 1))
-        return ({0: left - 2 + a} if back == -2 else {1: right - 1 - b}) | bias
-
-    def natural_dim(self, mode: str) -> int | None:
-        if not self.values.is_constant(self.node.inputs[1]) or not self.sources(SUM):
-            return None
-        return {"CIN": SUM, "COUT": len(self.output.shape) - 1}.get(mode)
-
-    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        once = {"beta": 0.0} if dim == SUM and span[0] and self.node.input(2) else {}
-        return tile.repeat(self.node, self.taken(tile, dim, span), **once)
-
-    @property
-    def work(self) -> float:
-        return math.prod(self.output.shape) * self.input(0).shape[-2 if self.node.get("transA") else -1]
-
-
-def _each(names: str, rule: type[Rule]) -> dict[str, type[Rule]]:
-    return dict.fromkeys(names.split(), rule)
+        if not axis <= dim < axis + added:
+            return {0: dim if dim < axis else dim - added + 1}
+        # A cut along fixed indices would only bring all of the data to every rank.
+        data, indices = map(self.values.is_constant, self.node.inputs)
+        return None if indices and not data else {1: dim - axis}
 
 
 RULES: dict[str, type[Rule]] = {
-    **_each(_ELEMENTWISE, Elementwise),
-    **_each("QuantizeLinear DequantizeLinear", Quantization),
-    **_each("BatchNormalization InstanceNormalization GroupNormalization", Normalization),
-    **_each("Softmax LogSoftmax Hardmax LRN LpNormalization Split", AlongAxes),
-    **_each("LayerNormalization RMSNormalization", AlongAxes),
-    **_each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduce),
-    **_each("Expand ConstantOfShape", Expand),
-    **_each("Gemm MatMul", MatMul),
-    "CastLike": Elementwise,
+    **each(_ELEMENTWISE, Elementwise),
+    **each(_CONTRIB_ELEMENTWISE, ContribElementwise, CONTRIB),
+    **each("QuantizeLinear DequantizeLinear", Quantization),
+    **each("QuantizeLinear DequantizeLinear", ContribQuantization, CONTRIB),
+    **each("BatchNormalization InstanceNormalization GroupNormalization", Normalization),
+    **each("GroupedInstanceNormalization", GroupedInstanceNormalization, OWN_DOMAIN),
+    **each("Softmax LogSoftmax Hardmax LRN LpNormalization Split", AlongAxes),
+    **each("LayerNormalization RMSNormalization MeanVarianceNormalization", AlongAxes),
+    **each("QLinearSoftmax", QLinearSoftmax, CONTRIB),
+    **each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduce),
+    **each("QLinearGlobalAveragePool", QLinearGlobalAveragePool, CONTRIB),
+    **each("Expand ConstantOfShape", Expand),
     "Dropout": Dropout,
+    "DynamicQuantizeLinear": DynamicQuantization,
     "Gather": Gather,
     "Transpose": Transpose,
 }

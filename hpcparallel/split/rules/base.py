@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from ...errors import ArgumentError
-from ...layout.intervals import Interval, Intervals
+from ...layout.intervals import Interval, Intervals, length, merged
 from ...layout.placement import Box
+from ..areas import WHOLE, Area, Spans, area_of, boxes_of
 from ..graph.builder import TileBuilder
 from ..graph.nodes import Node
 from ..graph.values import ValueTable
@@ -16,18 +17,19 @@ from ..value_info import ValueInfo
 SUM = -1
 """A value for `dim`: the operator's inner sum is cut, and each rank computes one addend."""
 
-ALL: Intervals = ((0, 1),)
-
 Sources: TypeAlias = dict[int, int]
 """The dimension that is cut in each input, by the input's position. Inputs not listed are read whole."""
 
 # Work is counted in multiply-adds of a convolution. Reading and writing an element takes as long as this
 # many.
-_WORK_OF_AN_ELEMENT = 25
+WORK_OF_AN_ELEMENT = 25
 
 
 class Rule:
-    """An operator that runs whole. Subclasses say how it runs on a span of one output dimension."""
+    """An operator that runs whole. Subclasses say how it runs on a box of its output.
+
+    They describe one dimension at a time, and a cut in one must not change what another needs.
+    """
 
     is_convolution = False
     has_neighbours = False
@@ -36,7 +38,9 @@ class Rule:
 
     def __init__(self, node: Node, values: ValueTable) -> None:
         self.node, self.values = node, values
-        self._reads: dict[int | None, list[tuple[int, str, int | None]]] = {}
+        self._sources: dict[int | None, Sources | None] = {None: None}
+        names = enumerate(node.inputs + node.captured)
+        self._named = [(position, name) for position, name in names if name]
 
     def infer(self) -> list[ValueInfo] | None:
         """Return the shapes and dtypes of the node's outputs, or None if only running it tells them."""
@@ -51,34 +55,47 @@ class Rule:
 
         A part of `span` never needs rows outside these.
         """
-        return ALL if self.broadcasts(dim, position) else (span,)
+        return ((0, 1),) if self.broadcasts(dim, position) else (span,)
 
     def broadcasts(self, dim: int, position: int) -> bool:
         """Return whether the input at `position` has a single row, which serves all output rows."""
         return False
 
-    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        """Add the nodes that compute `span`, and return their results."""
+    def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
+        """Add the nodes that compute a box, and return their results."""
         for name in self.node.captured:
             tile.take_by_name(name)
-        return tile.repeat(self.node, self.taken(tile, dim, span))
+        return tile.repeat(self.node, self.taken(tile, spans))
 
     def natural_dim(self, mode: str) -> int | None:
         """Return the dimension that `mode` means for this operator, or None if it has no such meaning."""
         return None
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether it gives the same result each time, on any rank."""
+        return not (self.node.is_random or self.node.has_subgraphs)
+
+    @property
     def work(self) -> float:
-        return _WORK_OF_AN_ELEMENT * math.prod(self.output.shape)
+        return WORK_OF_AN_ELEMENT * math.prod(self.domain.shape)
 
     @property
     def scratch(self) -> int:
         """The bytes that ONNX Runtime holds while it runs all of the node, beside inputs and outputs."""
         return 0
 
+    def scratch_for(self, area: Area) -> float:
+        return self.scratch * self.part_made(area)
+
     @cached_property
     def output(self) -> ValueInfo:
         return self.values[self.node.writes[0]]
+
+    @property
+    def domain(self) -> ValueInfo:
+        """The tensor whose rows are divided to divide the work."""
+        return self.output
 
     def input(self, position: int) -> ValueInfo:
         return self.values[self.node.inputs[position]]
@@ -91,40 +108,56 @@ class Rule:
 
     def extent(self, dim: int | None) -> int:
         if dim == SUM:
-            return self.input(0).shape[(self.sources(SUM) or {})[0]]
-        return 1 if dim is None else self.output.shape[dim]
+            return self.input(0).shape[(self.cut(SUM) or {})[0]]
+        return self.domain.extent(dim)
+
+    def whole(self, dim: int | None) -> Area:
+        return WHOLE if dim is None else {dim: ((0, self.extent(dim)),)}
+
+    def fraction(self, area: Area) -> float:
+        return math.prod(length(rows) / self.extent(dim) for dim, rows in area.items())
+
+    def part_made(self, area: Area) -> float:
+        """Return the fraction of the result that an area makes. An addend is as large as the sum."""
+        return self.fraction({dim: rows for dim, rows in area.items() if dim != SUM} if SUM in area else area)
+
+    def cut(self, dim: int | None) -> Sources | None:
+        """Return `sources`, which is asked for often. A further output may have more dimensions."""
+        if dim not in self._sources:
+            self._sources[dim] = (
+                self.sources(dim) if dim is not None and dim < len(self.domain.shape) else None
+            )
+        return self._sources[dim]
 
     def reads(self, dim: int | None) -> list[tuple[int, str, int | None]]:
         """Return the position, name and cut dimension of each tensor that the node reads."""
-        if dim not in self._reads:
-            sources = {} if dim is None else self.sources(dim) or {}
-            names = enumerate(self.node.inputs + self.node.captured)
-            self._reads[dim] = [(position, name, sources.get(position)) for position, name in names if name]
-        return self._reads[dim]
+        sources = self.cut(dim) or {}
+        return [(position, name, sources.get(position)) for position, name in self._named]
 
-    def needs(
-        self, dim: int | None, span: Interval, constant: bool
-    ) -> Iterator[tuple[str, int | None, Intervals]]:
-        """Yield the rows that `span` needs: of the constants if `constant`, and else of the other inputs."""
-        for position, name, source in self.reads(dim):
-            if self.values.is_constant(name) == constant:
-                yield name, source, ALL if dim is None or source is None else self.rows(dim, position, span)
+    def needed(self, position: int, area: Area) -> Area | None:
+        """Return what `area` needs of the input at `position`."""
+        found = {}
+        for dim, spans in area.items():
+            if (source := (self.cut(dim) or {}).get(position)) is not None:
+                found[source] = merged(rows for span in spans for rows in self.rows(dim, position, span))
+        return found if all(found.values()) else None
 
-    def weights(self, dim: int | None, span: Interval) -> Iterator[tuple[str, Box]]:
-        for name, source, spans in self.needs(dim, span, constant=True):
-            yield from ((name, self.values[name].box(source, rows)) for rows in spans)
+    def boxes(self, position: int, spans: Spans) -> list[Box]:
+        """Return the boxes that one box of the output needs of the input at `position`."""
+        value = self.values[dict(self._named)[position]]
+        return [value.box(each) for each in boxes_of(self.needed(position, area_of(spans)))]
 
-    def taken(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        """Return the local names of the inputs for `span`. Each must be a single interval of its tensor."""
-        inputs = [""] * len(self.node.inputs)
-        for position, name, source in self.reads(dim)[: sum(map(bool, self.node.inputs))]:
-            if dim is None or source is None:
-                inputs[position] = tile.take(name)
-            else:
-                inputs[position] = tile.take(
-                    name, self.values[name].box(source, *self.rows(dim, position, span))
-                )
-        return inputs
+    def weights(self, spans: Spans) -> Iterator[tuple[str, Box]]:
+        for position, name in self._named:
+            if self.values.is_constant(name):
+                yield from ((name, box) for box in self.boxes(position, spans))
+
+    def taken(self, tile: TileBuilder, spans: Spans) -> list[str]:
+        """Return the local names of the inputs for a box. Each must be a single box of its tensor."""
+        return [
+            tile.take(name, *self.boxes(position, spans)) if name and spans else tile.take(name)
+            for position, name in enumerate(self.node.inputs)
+        ]
 
     def unfit(self, fault: str) -> ArgumentError:
         """Return the error for an input whose shape this node can't take."""
@@ -143,5 +176,14 @@ class Unknown(Rule):
 
 
 def dim_of(mode: str, ndim: int) -> int:
-    """Return the dimension that a mode cuts in a tensor of shape (N, C, ...)."""
-    return {"N": 0, "H": 2 if ndim > 2 else 0, "W": ndim - 1}.get(mode, min(1, ndim - 1))
+    """Return the dimension that a mode cuts in a tensor of shape (N, C, ...).
+
+    Only tiles use "MIDDLE", which is the second of three spatial dimensions.
+    """
+    first = 2 if ndim > 2 else 0
+    return {"N": 0, "H": first, "MIDDLE": max(first, ndim - 2), "W": ndim - 1}.get(mode, min(1, ndim - 1))
+
+
+def each(names: str, rule: type[Rule], domain: str = "") -> dict[str, type[Rule]]:
+    """Return the entries of a module's `RULES` for some operators."""
+    return {f"{domain}.{name}" if domain else name: rule for name in names.split()}

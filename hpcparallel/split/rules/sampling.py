@@ -14,6 +14,8 @@ from ...dtypes import Array
 _F = np.float32
 _TIE = 1e-6
 
+FIXED_ONE = 1 << 10
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -54,6 +56,25 @@ class Sampling:
             weights *= (taps >= 0) & (taps < self.extent)
         total = weights.sum(axis=1, keepdims=True)
         return np.clip(taps, 0, self.extent - 1), weights / np.where(total == 0, 1, total)
+
+    def neighbours(self, rows: Array, is_fixed: bool) -> list[tuple[Array, Array]]:
+        """Return the row before each position and the row after it, each with its weight.
+
+        The weights are rounded as in ONNX Runtime's bilinear kernels: in float32, or to multiples of
+        1 / `FIXED_ONE`, given as integers.
+        """
+        at = np.clip(rows.astype(_F) if self.scale == 1 else self._positions(rows), 0, _F(self.extent - 1))
+        before = np.minimum(at.astype(np.int64), self.extent - 1)
+        after = np.minimum(before + 1, self.extent - 1)
+        unit, dtype = (FIXED_ONE, np.int64) if is_fixed else (1, _F)
+        distances = (
+            np.abs((at * unit).astype(dtype) - (row * unit).astype(dtype)) for row in (after, before)
+        )
+        weights = (
+            np.where(before == after, unit / 2, each).astype(np.int32 if is_fixed else _F)
+            for each in distances
+        )
+        return list(zip((before, after), weights, strict=True))
 
     def outside(self, rows: Array) -> Array:
         """Return a mask of the output rows that take the extrapolation value."""

@@ -1,19 +1,20 @@
-"""Convolutions and pooling. Where ONNX Runtime departs from the ONNX standard, these follow it."""
+"""Sliding windows, and pooling. Where ONNX Runtime departs from the ONNX standard, these follow it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...layout.boxes import with_interval
 from ...layout.intervals import Interval, Intervals, clamp
 from ...layout.placement import Box
+from ..areas import Spans
 from ..graph.builder import TileBuilder
+from ..graph.nodes import CONTRIB
 from ..value_info import ValueInfo
-from .base import SUM, Rule, Sources, dim_of
+from .base import Rule, Sources, dim_of, each
 
-_CHANNEL_BLOCK = 16  # this is for AVX-512; other processors use smaller blocks
+_LARGEST_LOCAL_WINDOW = 64  # in elements
 
 
 class Axis(NamedTuple):
@@ -97,35 +98,46 @@ class Window(Rule):
         is_harmless = axis.extent - part.rows[1] < axis.stride and not self.node.get("ceil_mode")
         return part._replace(rows=(part.rows[0], axis.extent)) if is_harmless and part.rows[1] > 1 else part
 
-    def _parts(self, dim: int | None, span: Interval) -> list[AxisPart]:
+    def _parts(self, spans: Spans) -> list[AxisPart]:
         return [
-            self._part(axis, span) if at + 2 == dim else self._whole(axis)
-            for at, axis in enumerate(self.axes)
+            self._part(axis, spans[dim]) if dim in spans else self._whole(axis)
+            for dim, axis in enumerate(self.axes, 2)
         ]
 
     def _padding_of(self, parts: list[AxisPart]) -> dict[str, Any]:
         return {"auto_pad": None, "pads": [part.head for part in parts] + [part.tail for part in parts]}
 
-    def _cropped(
-        self, tile: TileBuilder, local: str, parts: list[AxisPart], dim: int | None, span: Interval
-    ) -> str:
-        box = self.output.box(dim, span)
-        return tile.crop(local, (*box[:2], *(part.made for part in parts)), box)
+    def _made(self, parts: list[AxisPart], spans: Spans) -> Box:
+        return (*self.output.box(spans)[:2], *(part.made for part in parts))
+
+    def _cropped(self, tile: TileBuilder, local: str, parts: list[AxisPart], spans: Spans) -> str:
+        return tile.crop(local, self._made(parts, spans), self.output.box(spans))
 
 
 class Pooling(Window):
     def infer(self) -> list[ValueInfo] | None:
+        if self.node.get("channels_last"):
+            return None
         source = self.input(0)
         shape = (*source.shape[:2], *self._measure(self.node.get("kernel_shape")))
         return [ValueInfo(shape, source.dtype), ValueInfo(shape, np.dtype(np.int64))][: len(self.node.writes)]
 
-    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        parts = self._parts(dim, span)
-        box = (*self.input(0).box(dim, span)[:2], *(part.rows for part in parts))
-        results = tile.repeat(self.node, [tile.take(self.node.inputs[0], box)], **self._padding_of(parts))
+    def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
+        parts = self._parts(spans)
+        box = (*self.output.box(spans)[:2], *(part.rows for part in parts))
+        inputs = [tile.take(self.node.inputs[0], box), *map(tile.take, self.node.inputs[1:])]
+        results = tile.repeat(self.node, inputs, **self._padding_of(parts))
         if len(results) == 2:
             results[1] = self._global_indices(tile, results[1], box)
-        return [self._cropped(tile, local, parts, dim, span) for local in results]
+        return [self._cropped(tile, local, parts, spans) for local in results]
+
+    @property
+    def is_global(self) -> bool:
+        """Whether its one window is exactly the image, as in older exports of global pooling."""
+        kernel = tuple(self.node.get("kernel_shape"))
+        is_dense = all(axis.reach == axis.extent and not axis.head and not axis.tail for axis in self.axes)
+        is_large = math.prod(kernel) > _LARGEST_LOCAL_WINDOW
+        return is_dense and is_large and kernel == self.input(0).shape[2:] and len(self.node.writes) == 1
 
     @property
     def work(self) -> float:
@@ -163,151 +175,4 @@ class Pooling(Window):
         return indices
 
 
-class Conv(Window):
-    is_convolution = True
-    filter_dim = 0
-    """The dimension of the weight that runs over output channels. The other of the first two is summed."""
-
-    def infer(self) -> list[ValueInfo] | None:
-        source, weight = self.input(0), self.input(1).shape
-        self.groups = self.node.get("group", 1)
-        if len(weight) < 3 or self.groups < 1 or weight[0] % self.groups:
-            raise self.unfit(f"its weight can't be divided into {self.groups} groups of filters")
-        spatial = self._measure(weight[2:])
-        totals = weight[0], weight[1] * self.groups
-        filters, channels = totals[self.filter_dim], totals[1 - self.filter_dim]
-        if source.shape[1] != channels:
-            raise self.unfit(f"it takes {channels} channels, not {source.shape[1]}")
-        if self.node.input(2) and self.input(2).shape != (filters,):
-            raise self.unfit(f"its bias must have shape ({filters},)")
-        return [ValueInfo((source.shape[0], filters, *spatial), source.dtype)]
-
-    def natural_dim(self, mode: str) -> int | None:
-        # Cutting a grouped convolution's filters cuts its input channels too, and leaves nothing to sum.
-        return SUM if mode == "CIN" and self.groups == 1 else super().natural_dim(mode)
-
-    def sources(self, dim: int) -> Sources | None:
-        if dim == SUM:
-            return {0: 1, 1: 1 - self.filter_dim}
-        if dim == 1:
-            return {1: self.filter_dim, 2: 0} if self.groups == 1 else {0: 1, 1: 0, 2: 0}
-        return {0: dim}
-
-    def rows(self, dim: int, position: int, span: Interval) -> Intervals:
-        if dim != 1 or self.groups == 1 or position == 2:
-            return super().rows(dim, position, span)
-        return tuple(boxes[position][1 - position] for _, boxes in self._convolutions(dim, span))
-
-    def weights(self, dim: int | None, span: Interval) -> Iterator[tuple[str, Box]]:
-        for _, boxes in self._convolutions(dim, span):
-            named = zip(self.node.inputs, boxes, strict=False)
-            yield from ((name, box) for name, box in named if self.values.is_constant(name))
-
-    def emit(self, tile: TileBuilder, dim: int | None, span: Interval) -> list[str]:
-        parts, results = self._parts(dim, span), []
-        for groups, boxes in self._convolutions(dim, span):
-            boxes[0] = (*boxes[0][:2], *(part.rows for part in parts))
-            inputs = [
-                tile.take(name, box) for name, box in zip(self.node.inputs, boxes, strict=False) if name
-            ]
-            results += tile.repeat(self.node, inputs, group=groups, **self._padding_of(parts))
-        return [self._cropped(tile, tile.join(results, 1), parts, dim, span)]
-
-    @property
-    def work(self) -> float:
-        return super().work + math.prod(self.output.shape) * math.prod(self.input(1).shape[1:])
-
-    @property
-    def scratch(self) -> int:
-        """The extra bytes of a 2-D result, which is first made in whole blocks of channels.
-
-        That is many times its size if it has few channels.
-        """
-        filters = self.output.shape[1]
-        if len(self.axes) != 2 or not filters % _CHANNEL_BLOCK:
-            return 0
-        return self.output.nbytes // filters * (filters + -filters % _CHANNEL_BLOCK)
-
-    def _convolutions(self, dim: int | None, span: Interval) -> Iterator[tuple[int, list[Box]]]:
-        """Yield each convolution for `span`, as its group count and its input, weight and bias boxes.
-
-        A span of filters may start and end within a group. Those ends are convolutions of their own.
-        """
-        source, weight, filters = self.input(0), self.input(1), self.output.shape[1]
-        if dim == SUM:
-            bias: list[Box] = [] if span[0] else [((0, filters),)]
-            yield 1, [source.box(1, span), weight.box(1 - self.filter_dim, span), *bias]
-            return
-        if dim != 1:
-            yield self.groups, [source.box(dim, span), weight.box(), ((0, filters),)]
-            return
-        (start, end), size, channels = span, filters // self.groups, source.shape[1] // self.groups
-        while start < end:
-            group, offset = divmod(start, size)
-            count = 0 if offset else (end - start) // size
-            stop = start + count * size if count else min(end, (group + 1) * size)
-            read = group * channels, (group + max(count, 1)) * channels
-            if self.filter_dim == 0:
-                box = weight.box(0, (start, stop))
-            else:
-                box = with_interval(weight.box(0, read), 1, (offset, min(offset + stop - start, size)))
-            yield max(count, 1), [source.box(1, read), box, ((start, stop),)]
-            start = stop
-
-
-class ConvTranspose(Conv):
-    filter_dim = 1
-
-    @property
-    def work(self) -> float:
-        return 8 * self.scratch + math.prod(self.input(0).shape) * math.prod(self.input(1).shape[1:])
-
-    @property
-    def scratch(self) -> int:
-        """The bytes of all input elements' contributions, which are stored before they are added up."""
-        return self.input(0).nbytes // self.input(0).shape[1] * math.prod(self.input(1).shape[1:])
-
-    def _complete(self, axis: Axis, at: int, size: int) -> Axis:
-        count = len(self.input(0).shape) - 2
-        added = (self.node.get("output_padding") or [0] * count)[at]
-        full = (axis.extent - 1) * axis.stride + axis.reach + added
-        if shape := self.node.get("output_shape"):
-            outputs = shape[at - count]
-            if outputs - full >= axis.stride:
-                raise self.unfit(f"dimension {at + 2} is too short for its output_shape {shape}")
-        elif self.padding.startswith("SAME"):
-            outputs = min(axis.extent * axis.stride, full)
-        else:
-            return axis._replace(outputs=full - axis.head - axis.tail)
-        total = max(full - outputs, 0)
-        return axis._replace(head=(total + (self.padding != "SAME_UPPER")) // 2, outputs=outputs)
-
-    def _part(self, axis: Axis, span: Interval) -> AxisPart:
-        """Return the part for `span`.
-
-        Here the pads crop the output, and a negative tail is output_padding.
-        """
-        start, stop = span[0] + axis.head, span[1] + axis.head
-        # A stride longer than the kernel leaves output rows that no input reaches. They belong to the input
-        # row before them.
-        first = clamp((start - max(axis.reach - axis.stride, 0)) // axis.stride, 0, axis.extent - 1)
-        last = min((stop - 1) // axis.stride, axis.extent - 1)
-        return AxisPart(
-            (first, last + 1), start - first * axis.stride, last * axis.stride + axis.reach - stop, span
-        )
-
-    def _whole(self, axis: Axis) -> AxisPart:
-        return self._part(axis, (0, axis.outputs))
-
-    def _padding_of(self, parts: list[AxisPart]) -> dict[str, Any]:
-        cropping = super()._padding_of([part._replace(tail=max(part.tail, 0)) for part in parts])
-        return cropping | {"output_shape": None, "output_padding": [max(-part.tail, 0) for part in parts]}
-
-
-RULES: dict[str, type[Rule]] = {
-    "AveragePool": Pooling,
-    "Conv": Conv,
-    "ConvTranspose": ConvTranspose,
-    "LpPool": Pooling,
-    "MaxPool": Pooling,
-}
+RULES = each("AveragePool LpPool MaxPool", Pooling) | each("QLinearAveragePool", Pooling, CONTRIB)

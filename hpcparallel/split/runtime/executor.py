@@ -10,11 +10,14 @@ import numpy as np
 from ...comm import Group, propagate_errors
 from ...device import blocks
 from ...errors import ArgumentError
+from ...layout.planner.costs import show_bytes
 from ...layout.shapes import as_shape
 from ...tensor import ShardedTensor
+from ...tensor.lost_writes import warn_user
 from ..graph.nodes import Graph
 from ..graph.sessions import SessionConfig
 from ..planning.auto_mode import schedule_for
+from ..planning.explain import describe_unknown
 from ..planning.schedule import Schedule
 from ..planning.settings import Settings
 from ..planning.tracing import Trace, shaping_inputs
@@ -37,8 +40,13 @@ _Inputs: TypeAlias = tuple[_InputKey, ...]
 
 
 class Executor:
-    def __init__(self, group: Group, graph: Graph, settings: Settings, config: SessionConfig) -> None:
+    """`has_budget` says whether the user set `settings.memory`."""
+
+    def __init__(
+        self, group: Group, graph: Graph, settings: Settings, config: SessionConfig, has_budget: bool
+    ) -> None:
         self.group, self.graph, self.settings, self.config = group, graph, settings, config
+        self._has_budget = has_budget
         self._shaping = shaping_inputs(graph)
         self._planned = functools.lru_cache(maxsize=8)(functools.partial(_plan, graph, settings))
         self._runners: dict[Schedule, Runner] = {}
@@ -109,10 +117,22 @@ class Executor:
         Only the last two are kept, because their sessions hold weights.
         """
         if not (runner := self._runners.pop(schedule, None)):
-            runner = Runner(self.group.context, self.config, schedule)
+            self._warn_of_memory(schedule)
+            runner = Runner(self.group, self.config, schedule)
             runner.keep_weights()
         self._runners = dict(list(self._runners.items())[-1:]) | {schedule: runner}
         return runner
+
+    def _warn_of_memory(self, schedule: Schedule) -> None:
+        budget = show_bytes(self.settings.memory)
+        if schedule.peak_memory > self.settings.memory:
+            warn_user(
+                f"A rank will need about {show_bytes(schedule.peak_memory)} for this input, "
+                f"but may use {budget}.\n"
+                "Use more ranks or another mode, or stream it from a file with `hpcparallel infer`."
+            )
+        elif schedule.unknown and self._has_budget:
+            warn_user(f"{describe_unknown(schedule.unknown)}\nSo a rank may use more than its {budget}.")
 
     def _result(
         self,

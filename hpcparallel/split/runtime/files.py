@@ -3,20 +3,21 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ... import storage
 from ...comm import Group
+from ...dtypes import Array
 from ...errors import ArgumentError
 from ...layout import Layout
-from ...layout.boxes import shape_of, slices_within
-from ...layout.placement import Box, Placement
+from ...layout.boxes import shape_of
+from ...layout.mesh import line_of
+from ...layout.placement import Box
 from ...storage.creating import create_several
 from ...tensor import ShardedTensor
 from ..graph.nodes import Graph, InputSpec
 from ..value_info import ValueInfo
 from .arguments import check_input
-from .runner import LocalBlocks
 
 TensorPath: TypeAlias = tuple[str | os.PathLike[str], str | None]
 """A file, and the name of a tensor in it."""
@@ -45,12 +46,18 @@ class InputFile:
             error.args = (f"{os.fspath(place[0])} can't be used. {error}{hint * is_curable}",)
             raise
 
-    def read(self, placement: Placement, group: Group) -> Any:
-        """Read the part of the tensor that `placement` covers, and return this rank's block. Collective."""
-        part = _covered(placement, self._added)
-        region = tuple(slice(*span) for span in part.box)
-        tensor = storage.load(*self._place, part.layout, region=region, dtype=self.value.dtype, group=group)
-        return tensor.local.reshape(placement.local_shape(group.rank))
+    def read(self, box: Box, layout: Layout, group: Group) -> Any:
+        """Read a box of the tensor into a layout of that box, and return this rank's block. Collective."""
+        shape, added = layout.local_shape(shape_of(box), group.rank), self._added
+        if any(layout.cuts[:added]):  # a dimension that the file lacks has one row, and so one rank has all
+            holders = filter(layout.place(shape_of(box)).box_of, layout.mesh.ranks)
+            layout = Layout(line_of([next(holders, 0)]))
+        region, layout = (
+            tuple(slice(*span) for span in box[added:]),
+            Layout(layout.mesh, *layout.cuts[added:]),
+        )
+        tensor = storage.load(*self._place, layout, region=region, dtype=self.value.dtype, group=group)
+        return tensor.local.reshape(shape)
 
 
 class OutputFiles(contextlib.ExitStack):
@@ -78,13 +85,12 @@ class OutputFiles(contextlib.ExitStack):
         for output, tensor in enumerate(tensors):
             self._files[output].write(tensor)
 
-    def write_band(self, output: int, band: LocalBlocks) -> None:
-        for placement, block in band:
-            box, layout = _covered(placement)
-            # An empty block may have another shape.
-            shard = block.reshape(layout.local_shape(shape_of(box), self._group.rank))
-            tensor = ShardedTensor(shard, shape_of(box), layout, self._group)
-            self._files[output].write(tensor, at=[start for start, _ in box])
+    def write_box(self, output: int, box: Box, layout: Layout, block: Array) -> None:
+        """Write a box of an output, given this rank's block in a layout of that box."""
+        # An empty block may have another shape.
+        shard = block.reshape(layout.local_shape(shape_of(box), self._group.rank))
+        tensor = ShardedTensor(shard, shape_of(box), layout, self._group)
+        self._files[output].write(tensor, at=[start for start, _ in box])
 
 
 def check_paths(graph: Graph, sources: Sequence[TensorPath], targets: Sequence[TensorPath]) -> None:
@@ -114,24 +120,3 @@ def _datasets(names: Sequence[str], places: Sequence[TensorPath]) -> dict[str, d
     for output, (path, name) in enumerate(places):
         files.setdefault(os.path.realpath(path), {})[output] = name or names[output]
     return files
-
-
-class _CoveredBox(NamedTuple):
-    box: Box
-    layout: Layout
-
-
-def _covered(placement: Placement, skipped: int = 0) -> _CoveredBox:
-    """Return the box that a placement's shards make up, and their layout within it.
-
-    The first `skipped` dimensions are left out.
-    """
-    boxes = {
-        rank: box[skipped:] for rank in placement.mesh.ranks if (box := placement.box_of(rank)) is not None
-    }
-    boxes = boxes or {0: tuple((0, extent) for extent in placement.shape[skipped:])}
-    dims = zip(*boxes.values(), strict=True)
-    whole = tuple((min(spans)[0], max(stop for _, stop in spans)) for spans in dims)
-    return _CoveredBox(
-        whole, Layout.from_boxes({rank: slices_within(whole, box) for rank, box in boxes.items()})
-    )
