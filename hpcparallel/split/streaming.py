@@ -51,6 +51,7 @@ class FileInference:
             check_paths(graph, sources, targets)
             specs = zip(graph.inputs, sources, strict=True)
             self._inputs = {spec.name: InputFile(spec, place, adapt) for spec, place in specs}
+            self._has_own_scratch = scratch is not None
             self._scratch = (
                 os.path.dirname(os.path.realpath(targets[0][0])) if scratch is None else as_path(scratch)
             )
@@ -99,8 +100,10 @@ class FileInference:
         small: dict[str, LocalBlocks] = {}
         with contextlib.ExitStack() as stack:
             with propagate_errors(context, "infer"):
-                if stream.spilled:
-                    require_space(self._scratch, int(stream.scratch_bytes * rates[context.rank] / sum(rates)))
+                if stream.spilled:  # the ranks of a node share any folder, and all ranks share the outputs'
+                    sharers = context.node.ranks if self._has_own_scratch else stream.settings.ranks
+                    part = sum(rates[rank] for rank in sharers) / sum(rates)
+                    require_space(self._scratch, int(stream.scratch_bytes * part))
             spills: dict[str, Spill] = {}
             for bands in stream.passes:
                 with propagate_errors(context, "infer"):

@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import onnx
 import pytest
-from jobs import cli, python_on, succeeded
-from networks import Net, assert_close, chain, noise, one_process
+from jobs import cli, python_on, script_on, succeeded
+from networks import Net, assert_close, chain, noise, one_process, unet
 
 NET, X = chain([3, 8, 2]), noise(1, 3, 37, 11)
 
@@ -79,3 +79,37 @@ def test_an_input_larger_than_the_memory_of_all_ranks(tmp_path):
     top, middle, bottom = one_process(net, np.tile(rows, (1, 1, 3, 1)))[0].reshape(3, 1024, 4096)
     for part, expected in zip(found, [top, *[middle] * 14, bottom], strict=True):
         assert np.abs(part - expected).max() < 1e-5
+
+
+@pytest.mark.exhaustive
+def test_a_normalised_model_on_tensors_larger_than_the_memory(tmp_path):
+    net, x = (
+        unet(2, width=32, depth=1, norm=Net.instance_norm),
+        noise(1, 1, 1024, 1024),
+    )  # a layer has 128 MiB
+    onnx.save(net, tmp_path / "net.onnx")
+    np.save(tmp_path / "in.npy", x)
+    command = ("infer", "--memory=24MiB", "net.onnx", "in.npy", "out.npy")
+    lines = succeeded(python_on(2, "-c", MEASURED, *command, cwd=tmp_path)).stdout.splitlines()
+    assert [int(line.split()[1]) < 2 * 24 + 64 for line in lines if line.startswith("peak")] == [True] * 2
+    assert_close(np.load(tmp_path / "out.npy"), one_process(net, x)[0], tolerance=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_killed_run_leaves_no_scratch_files(tmp_path):
+    net, x = unet(2, width=16, depth=1, norm=Net.instance_norm), noise(1, 1, 1024, 256)
+    onnx.save(net, tmp_path / "net.onnx")
+    np.save(tmp_path / "in.npy", x)
+    (scratch := tmp_path / "scratch").mkdir()
+    command = ("infer", "--memory=2MiB", "--mode=H", "--scratch=scratch", "net.onnx", "in.npy", "out.npy")
+    source = """
+        from hpcparallel.cli import main
+        from hpcparallel.split.runtime.spills import Spill
+        Spill.read = lambda *_: (print("spilled", flush=True), os.kill(os.getpid(), 9))
+        main(sys.argv[1:])
+    """
+    assert "spilled" in script_on(1, source, *command, cwd=tmp_path).stdout
+    assert not list(scratch.iterdir())
+    succeeded(cli(*command, cwd=tmp_path))
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["in.npy", "net.onnx", "out.npy", "scratch"]
+    assert_close(np.load(tmp_path / "out.npy"), one_process(net, x)[0])

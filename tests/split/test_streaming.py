@@ -96,6 +96,13 @@ def test_several_inputs_and_outputs_and_a_wrapped_edge(shared_path):
     check(shared_path, stream, one_process(proto, *inputs))
 
 
+def test_an_embedding_is_streamed_along_its_batch(shared_path, test_data):
+    path, x = test_data / "onnx/embedding.onnx", np.random.default_rng(0).integers(100, size=(53, 11))
+    stream = stream_of(shared_path, path, x, mode="N")
+    assert " bands" in stream.explain()
+    check(shared_path, stream, one_process(path, x))
+
+
 def test_results_whose_shape_depends_on_the_data(shared_path):
     net, x = Net(), noise(1, 2, 9, 7)
     positive = net.op("Relu", net.input(x.shape))

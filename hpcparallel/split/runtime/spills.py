@@ -102,11 +102,11 @@ class Spill:
 
 
 def require_space(folder: str, nbytes: int) -> None:
-    """Raise unless a folder takes scratch files, and has room for this rank's `nbytes`."""
+    """Raise unless a folder takes scratch files, and has room for `nbytes`."""
     with _reporting(folder), tempfile.TemporaryFile(dir=folder):
         if (free := shutil.disk_usage(folder).free) < nbytes:
             raise OSError(
-                f"a rank needs {show_bytes(nbytes)} of space there, and {show_bytes(free)} are free"
+                f"the run needs {show_bytes(nbytes)} of space there, and {show_bytes(free)} are free"
             )
 
 
