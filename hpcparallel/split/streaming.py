@@ -165,7 +165,7 @@ class FileInference:
         whole = self._whole
         if (needed := (self._stream or whole).peak_memory) <= whole.settings.memory:
             return
-        why = "Even the smallest band is too large." if self._stream else _why_not_local(whole)
+        why = _why_too_large(self._stream) if self._stream else _why_not_local(whole)
         estimate = f"{'at least' if whole.unknown else 'about'} {show_bytes(needed)}"
         raise also_a(
             ArgumentError,
@@ -181,6 +181,12 @@ def _box(placement: Placement) -> Box:
     return (
         placement.box if isinstance(placement, Shares) else tuple((0, extent) for extent in placement.shape)
     )
+
+
+def _why_too_large(stream: StreamPlan) -> str:
+    band = max(stream.passes, key=lambda bands: bands.memory).typical
+    change = next((rule for rule in band.passes[0].rules if rule in band.cuts.changes), None)
+    return f"Even the smallest band is too large{f': {describe_change(band, change)}' if change else '.'}"
 
 
 def _why_not_local(schedule: Schedule) -> str:

@@ -74,6 +74,15 @@ QUANTISED = {
         f"{MS}QLinearConcat", *scaled(net, 0.07), x, *scaled(net), x, *scaled(net, 0.02), axis=2
     ),
     "resize": lambda net, x: resized(net, x),
+    "resize before a conv": lambda net, x: net.op(
+        f"{MS}QLinearConcat",
+        *scaled(net),
+        y := resized(net, x),
+        *scaled(net),
+        qconv(net, y, pads=[1] * 4),
+        *scaled(net),
+        axis=1,
+    ),
     "resize after a conv": lambda net, x: resized(
         net, qconv(net, x), coordinate_transformation_mode="align_corners"
     ),
@@ -169,6 +178,20 @@ DEPARTURES = {
         )
         for axes in ([-2, -1], [2, -1])
     },
+    "aspect of a region": (
+        10,
+        lambda net, x: net.op(
+            "Resize",
+            x,
+            net.constant([0.1, 0.2, 0.9, 0.7], "f4"),
+            "",
+            net.constant([7, 9]),
+            axes=[2, -1],
+            keep_aspect_ratio_policy="not_smaller",
+            coordinate_transformation_mode="tf_crop_and_resize",
+            mode="linear",
+        ),
+    ),
     "cast like nothing": (9, lambda net, x: net.op("CastLike", x, net.constant([], "f8"))),
 }
 

@@ -21,7 +21,26 @@ pytestmark = pytest.mark.mpi
 
 SHAPE = (2, 6, 53, 29)
 
+
+def standardised(net, x, shape):
+    """A normalisation that is written out on a flattened view, as `x.view(shape).std(-1)` is exported."""
+    flat = net.op("Reshape", x, net.constant(shape))
+    deviation = net.op("Sub", flat, net.reduce("Mean", flat, [-1]))
+    variance = net.reduce("Mean", net.op("Pow", deviation, net.constant(2, "f4")), [-1])
+    scaled = net.op("Mul", net.op("Div", deviation, net.op("Sqrt", variance)), net.random(shape[-2], 1))
+    return net.op("Reshape", scaled, net.op("Shape", x))
+
+
 OPERATORS = {
+    "written-out group": lambda net, x: standardised(net, x, [2, 3, -1]),
+    "written-out group, batch merged": lambda net, x: standardised(net, x, [4, -1]),
+    "flattened mean": lambda net, x: net.reduce("Mean", net.op("Flatten", x), [1], keepdims=0),
+    "flattened layer": lambda net, x: net.op(
+        "Reshape",
+        net.op("LayerNormalization", net.op("Flatten", x), net.random(np.prod(SHAPE[1:]))),
+        net.constant(SHAPE),
+    ),
+    "mean and variance": lambda net, x: net.op("MeanVarianceNormalization", x),
     "instance": lambda net, x: net.instance_norm(x, 6),
     "group": lambda net, x: net.op("GroupNormalization", x, net.random(6), net.random(6), num_groups=2),
     "exported group": lambda net, x: net.exported_group_norm(x, 3),
@@ -77,6 +96,56 @@ def test_a_global_lp_pool():
     model = hp.SplitModel(proto)
     assert_same_result(model, one_process(proto, x), x)
     assert "layout changes: none" in model.explain(SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("opset", "operator"),
+    [
+        (11, OPERATORS["written-out group"]),
+        (13, lambda net, x: net.reduce("Sum", net.op("Flatten", x, axis=2), [-1, 0])),
+        (8, lambda net, x: net.op("MeanVarianceNormalization", x, across_channels=1)),
+        (8, lambda net, x: net.op("MeanVarianceNormalization", x, normalize_variance=0)),
+    ],
+)
+def test_older_operator_sets(opset, operator):
+    proto, x = model_of(operator, opset=opset), noise(*SHAPE) + 1
+    model = hp.SplitModel(proto)
+    assert_same_result(model, one_process(proto, x), x)
+    assert "layout changes: none" in model.explain(SHAPE)
+
+
+@pytest.mark.parametrize("mode", ["N", "H", "COUT", None])
+def test_the_groups_of_a_volume(mode):
+    net, x = Net(), noise(3, 4, 9, 5, 6)
+    proto = net.model(net.exported_group_norm(net.conv(net.input(x.shape), 4, 6, (3, 3, 3)), 2))
+    assert_same_result(hp.SplitModel(proto, mode=mode), one_process(proto, x), x)
+
+
+def test_normalising_an_empty_image():
+    net, x = Net(), noise(1, 4, 0, 5)
+    proto = net.model(net.instance_norm(net.input(["n", 4, "h", "w"]), 4))
+    assert hp.SplitModel(proto)(x).shape == x.shape
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize(("kind", "combine"), [("Min", np.fmin), ("Max", np.fmax)])
+def test_extremes_skip_nans_wherever_they_lie(kind, combine, dtype):
+    x = noise(*SHAPE).astype(dtype)
+    x[0, 0, :, 0], x[0, 1, :, -1], x[0, 2, :40], x[0, 3] = np.nan, np.nan, np.nan, np.nan
+    x[0, 4], x[0, 5], x[1, noise(*SHAPE[1:]) > 0] = np.inf, -np.inf, np.nan
+    proto = model_of(lambda net, x: net.reduce(kind, x, [2, 3]), dtype)
+    expected = combine.reduce(x, (2, 3), keepdims=True)
+    np.testing.assert_array_equal(hp.SplitModel(proto, tile=7)(x).gather(), expected, strict=True)
+
+
+def test_missing_pixels_leave_a_dynamic_scale_alone():
+    proto, x = model_of(OPERATORS["dynamic range"]), noise(*SHAPE)
+    x[..., 0] = 0
+    expected = one_process(proto, x)
+    x[..., 0] = np.nan
+    y, scale, zero = (result.gather() for result in hp.SplitModel(proto, tile=7)(x))
+    assert (scale, zero) == (expected[1], expected[2])
+    assert_close(y[..., 1:], expected[0][..., 1:])
 
 
 @pytest.mark.parametrize("groups", [6, 2])

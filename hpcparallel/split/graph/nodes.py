@@ -63,6 +63,10 @@ class Node:
     def has_subgraphs(self) -> bool:
         return any(True for _ in _subgraphs(self.proto))
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: self.get(name) for name in self._attributes}
+
     def get(self, attribute: str, default: Any = None) -> Any:
         if attribute not in self._attributes:
             return default
@@ -141,6 +145,16 @@ class Graph:
     def has(self, op: str) -> bool:
         """Return whether the name of any node's operator ends in `op`."""
         return any(node.op.endswith(op) for node in self.nodes)
+
+    def follows(self, name: str, op: str) -> bool:
+        """Return whether a tensor is computed from the result of an operator."""
+        wanted = {name}
+        for node in reversed(self.nodes):
+            if wanted.intersection(node.writes):
+                if node.op == op:
+                    return True
+                wanted.update(node.reads)
+        return False
 
     def outline(self) -> onnx.ModelProto:
         """Return the whole model with its large weights as inputs, which lets ONNX Runtime check it."""

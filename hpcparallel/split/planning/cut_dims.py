@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ..rules import SUM, Rule, Statistic, Unknown, dim_of
+from ..rules.shifted import Reshape
 from .lowering import spanned
 from .settings import CHANNEL_MODES, Settings
 from .tracing import Trace
@@ -138,6 +139,9 @@ class CutDims:
         wanted = self._wanted.get(rule.node.writes[0])
         if carried := {dim: size for dim in possible if (size := self._carried(rule, dim))}:
             return wanted if wanted in carried else max(carried, key=carried.__getitem__)
+        if wanted is None and isinstance(rule, Reshape) and rule.node.inputs[0] not in self.stored:
+            source = dim_of(self.mode, len(rule.input(0).shape))  # the mode names a dimension of the input
+            wanted = next((dim for dim in possible if rule.cut(dim) == {0: source}), None)
         wanted = dim_of(self.mode, len(shape)) if wanted is None else wanted
         was_cut = [
             dim

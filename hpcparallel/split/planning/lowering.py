@@ -13,8 +13,6 @@ from ..rules import Rule
 from ..rules.aligned import AlongAxes, Reduce
 from ..rules.windows import Pooling
 
-EPSILON = float(np.float32(1e-5))
-
 
 class Lowering:
     """The nodes that stand for a rule. Methods take and return the names of tensors."""
@@ -60,11 +58,15 @@ class Lowering:
         return name if self.rule.output.dtype == self.dtype else self.cast(name, self.rule.output.dtype)
 
     def total(self, name: str, kind: str, shape: Sequence[int]) -> str:
-        return self.add(f"{OWN_DOMAIN}.Total", name, axes=list(spanned(self.rule)), kind=kind, shape=shape)
+        op = "Extreme" if kind in ("min", "max") else "Total"
+        return self.add(f"{OWN_DOMAIN}.{op}", name, axes=list(spanned(self.rule)), kind=kind, shape=shape)
 
-    def moments(self, name: str, axes: Collection[int], groups: int = 0) -> list[str]:
-        epsilon = self.node.get("epsilon", EPSILON)
+    def moments(self, name: str, axes: Collection[int], epsilon: float, groups: int = 0) -> list[str]:
         return self.several(3, f"{OWN_DOMAIN}.Moments", name, axes=list(axes), epsilon=epsilon, groups=groups)
+
+    @property
+    def epsilon(self) -> float:
+        return float(self.node.get("epsilon", np.float32(1e-5)))
 
     def _new_name(self) -> str:
         self._count += 1
@@ -77,6 +79,8 @@ def spanned(rule: Rule) -> Collection[int]:
         return ()
     (shape, dtype), op = rule.input(0), rule.node.op
     if dtype.kind != "f" and (dtype.kind not in "iu" or op not in _FOR_INTEGERS):
+        return ()
+    if rule.values.graph.opset < 9 and ("Max" in op or "Min" in op):  # it has no operator to mask NaNs with
         return ()
     if isinstance(rule, Reduce | AlongAxes):
         return rule.axes
@@ -133,7 +137,7 @@ def _channel_normalization(steps: Lowering) -> list[str]:
         raise rule.unfit(f"its {groups} groups, scale or bias don't fit {shape[1]} channels")
     if rule.node.op == "InstanceNormalization" and groups != shape[1]:
         raise rule.unfit(f"it takes {groups} channels, not {shape[1]}")
-    centre, factor, offset = steps.moments(x, range(2, len(shape)), groups)
+    centre, factor, offset = steps.moments(x, range(2, len(shape)), steps.epsilon, groups)
     # One Gather repeats a group's number for its channels, and shapes the result for broadcasting.
     channels = np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2))
     scale, bias = (
@@ -145,7 +149,7 @@ def _channel_normalization(steps: Lowering) -> list[str]:
 
 
 def _layer_normalization(steps: Lowering) -> list[str]:
-    centre, factor, offset = steps.moments(x := steps.operand(0), spanned(steps.rule))
+    centre, factor, offset = steps.moments(x := steps.operand(0), spanned(steps.rule), steps.epsilon)
     y = steps.add("Add", steps.add("Mul", steps.add("Sub", x, centre), factor), offset)
     y = steps.add("Mul", y, steps.operand(1))
     if steps.node.input(2):
@@ -157,10 +161,18 @@ def _layer_normalization(steps: Lowering) -> list[str]:
     ]
 
 
+def _mean_variance_normalization(steps: Lowering) -> list[str]:
+    x = steps.operand(0)
+    if not steps.node.get("normalize_variance", 1):
+        return [steps.result(steps.add("Sub", x, steps.moments(x, spanned(steps.rule), 1.0)[0]))]
+    centre, factor, offset = steps.moments(x, spanned(steps.rule), 0.0)
+    return [steps.result(steps.add("Add", steps.add("Mul", steps.add("Sub", x, centre), factor), offset))]
+
+
 def _rms_normalization(steps: Lowering) -> list[str]:
     x, axes = steps.operand(0), spanned(steps.rule)
     shape = [1 if dim in axes else extent for dim, extent in enumerate(steps.rule.output.shape)]
-    epsilon = steps.literal(steps.node.get("epsilon", EPSILON), steps.dtype)
+    epsilon = steps.literal(steps.epsilon, steps.dtype)
     root = steps.add("Sqrt", steps.add("Add", steps.total(steps.add("Mul", x, x), "mean", shape), epsilon))
     return [steps.result(steps.add("Mul", steps.add("Div", x, root), steps.operand(1)))]
 
@@ -179,8 +191,8 @@ _LOWERINGS: dict[str, Callable[[Lowering], list[str]]] = {
     "DynamicQuantizeLinear": _dynamic_quantization,
     "InstanceNormalization": _channel_normalization,
     "GroupNormalization": _channel_normalization,
-    f"{OWN_DOMAIN}.GroupedInstanceNormalization": _channel_normalization,
     "LayerNormalization": _layer_normalization,
+    "MeanVarianceNormalization": _mean_variance_normalization,
     "RMSNormalization": _rms_normalization,
 }
 _FOR_INTEGERS = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum", f"{CONTRIB}.QLinearGlobalAveragePool")

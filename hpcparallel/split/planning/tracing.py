@@ -1,24 +1,23 @@
 """Follows the input shapes through a graph, and folds all that depends only on shapes and constants."""
 
-import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from onnx import helper
 from onnx.shape_inference import InferenceError
 
 from ...dtypes import Array
-from ..graph.nodes import OWN_DOMAIN, Graph, Node
+from ..graph.nodes import Graph, Node
 from ..graph.sessions import Session, SessionConfig
 from ..graph.values import ValueTable
 from ..rules import PARAMETERS, Rule, Unknown, rule_for
 from ..value_info import ValueInfo
-from .lowering import EPSILON, lower
+from .lowering import lower
+from .unmerging import Unmerging
 
 # Every rank holds all of a constant. So one that grows with the image, such as a mask, is not folded.
 _MAX_GROWTH = 1 << 20
-_UNGROUPED = " (ungrouped)"
 
 
 class Trace:
@@ -35,8 +34,7 @@ class Trace:
             else:
                 self.values.fix(name, given)
         self.inputs = [name for name in inputs if not self.values.is_constant(name)]
-        self._reshaped: dict[str, str] = {}
-        """The tensor that each result of a Reshape came from."""
+        self._unmerging = Unmerging(self.values)
         self._lowered: dict[Rule, list[Rule]] = {}
         rules = [
             rule for node in graph.nodes for each in self._rewritten(node) if (rule := self._visit(each))
@@ -55,45 +53,15 @@ class Trace:
             self._lowered[rule] = list(filter(None, map(self._visit, lower(rule))))
         return self._lowered[rule]
 
-    def _rewritten(self, node: Node) -> list[Node]:
+    def _rewritten(self, node: Node) -> Iterable[Node]:
         """Return nodes with the same results, in a form that can be cut."""
         values = self.values
         if not all(name in values for name in node.reads):
             return [node]
         if node.op == "CastLike":  # its second input only gives the dtype
             to = helper.np_dtype_to_tensor_dtype(values[node.inputs[1]].dtype)
-            others = {each.name: node.get(each.name) for each in node.proto.attribute}
-            return [Node.of(node, "Cast", node.inputs[:1], node.outputs, to=to, **others)]
-        if node.op == "InstanceNormalization" and (image := self._reshaped.get(node.inputs[0])):
-            return self._ungrouped(node, image)
-        if node.op != "Reshape" or values.is_constant(node.inputs[0]):
-            return [node]
-        if (source := self._reshaped.get(node.inputs[0], "")).endswith(_UNGROUPED):
-            with contextlib.suppress(InferenceError):  # the node itself will report it
-                for value in values.inferred(node) or ():
-                    return [self._reshape(node, source, value)]
-        self._reshaped[node.outputs[0]] = node.inputs[0]
-        return [node]
-
-    def _ungrouped(self, node: Node, image: str) -> list[Node]:
-        """Normalise an image's groups of channels in place, where PyTorch first flattens each group."""
-        grouped, shape = self.values[node.inputs[0]], self.values[image].shape
-        if (
-            min(len(grouped.shape), len(shape)) < 3
-            or shape[0] != grouped.shape[0]
-            or shape[1] % grouped.shape[1]
-        ):
-            return [node]
-        if {self.values[name].shape for name in node.inputs[1:]} != {grouped.shape[1:2]}:
-            return [node]
-        self._reshaped[node.outputs[0]] = result = node.outputs[0] + _UNGROUPED
-        op, inputs = f"{OWN_DOMAIN}.GroupedInstanceNormalization", [image, *node.inputs[1:]]
-        epsilon = node.get("epsilon", EPSILON)
-        return [Node.of(node, op, inputs, [result], epsilon=epsilon), self._reshape(node, result, grouped)]
-
-    def _reshape(self, node: Node, source: str, value: ValueInfo) -> Node:
-        self.values.fix(shape := f"{node.outputs[0]} (its shape)", np.array(value.shape, np.int64))
-        return Node.of(node, "Reshape", [source, shape], node.outputs)
+            node = Node.of(node, "Cast", node.inputs[:1], node.outputs, to=to, **node.attributes)
+        return self._unmerging.rewritten(node)
 
     def _visit(self, node: Node) -> Rule | None:
         values = self.values
@@ -123,6 +91,8 @@ class Trace:
         """Compute a node now if it reads only constants, and return whether that was done."""
         values = self.values
         if node.is_random or not all(map(values.is_constant, node.reads)):
+            return False
+        if written and not any(value.nbytes for value in written):  # some kernels crash on empty tensors
             return False
         read = sum(values[name].nbytes for name in node.reads)
         if sum(value.nbytes for value in written or ()) > 8 * read + _MAX_GROWTH:

@@ -8,7 +8,7 @@ import numpy as np
 from ...layout.boxes import shape_of
 from ..areas import Spans
 from ..graph.builder import TileBuilder
-from ..graph.nodes import CONTRIB, OWN_DOMAIN
+from ..graph.nodes import CONTRIB
 from ..value_info import ValueInfo
 from .base import Rule, Sources, each
 
@@ -105,21 +105,13 @@ class Normalization(Rule):
         return self.output.nbytes * (self.node.op == "GroupNormalization")
 
 
-class GroupedInstanceNormalization(Rule):
-    """Group normalisation as PyTorch exports it: with a scale and a bias for each group."""
-
-    obstacle = Normalization.obstacle
-
-    def infer(self) -> list[ValueInfo] | None:
-        return [self.input(0)]
-
-    def sources(self, dim: int) -> Sources | None:
-        return None if dim else {0: 0}
-
+class InstanceNormalization(Normalization):
     def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
-        (local, *weights), shape = self.taken(tile, spans), shape_of(self.output.box(spans))
-        local = tile.add("Reshape", local, tile.literal([shape[0], *self.input(1).shape, -1]))
-        local = tile.add("InstanceNormalization", local, *weights, epsilon=self.node.get("epsilon"))
+        if len(shape := shape_of(self.output.box(spans))) <= 5:
+            return super().emit(tile, spans)
+        # The groups of a volume's channels make six dimensions, and cuDNN takes five.
+        local, *weights = self.taken(tile, spans)
+        (local,) = tile.repeat(self.node, [tile.add("Reshape", local, tile.literal([0, 0, -1])), *weights])
         return [tile.add("Reshape", local, tile.literal(shape))]
 
 
@@ -135,14 +127,22 @@ class AlongAxes(Elementwise):
 
     @property
     def axes(self) -> Collection[int]:
-        op, ndim = self.node.op, len(self.output.shape)
-        if op == "MeanVarianceNormalization":
-            default_axes = [0, 2, 3] if self.values.graph.opset > 8 else range(ndim)
-            return sorted({axis % ndim for axis in self.node.get("axes") or default_axes})
+        op, ndim = self.node.op, len(self.input(0).shape)
         flattens = op.endswith("max") and self.node.get("opset", self.values.graph.opset) < 13
         default = {"Split": 0, "LRN": 1}.get(op, 1 if flattens else -1)
         axis = self.node.get("axis", default) % ndim
         return range(axis, ndim) if flattens or op in ("LayerNormalization", "RMSNormalization") else [axis]
+
+
+class MeanVarianceNormalization(AlongAxes):
+    def infer(self) -> list[ValueInfo] | None:
+        return [self.input(0)]  # ONNX's own inference fails unless `axes` is given
+
+    @property
+    def axes(self) -> Collection[int]:
+        ndim = len(self.input(0).shape)
+        default = range(4) if self.node.get("across_channels") else (0, 2, 3)
+        return sorted({axis % ndim for axis in self.node.get("axes") or default if axis < ndim})
 
 
 class QLinearSoftmax(AlongAxes):
@@ -215,10 +215,9 @@ RULES: dict[str, type[Rule]] = {
     **each(_CONTRIB_ELEMENTWISE, ContribElementwise, CONTRIB),
     **each("QuantizeLinear DequantizeLinear", Quantization),
     **each("QuantizeLinear DequantizeLinear", ContribQuantization, CONTRIB),
-    **each("BatchNormalization InstanceNormalization GroupNormalization", Normalization),
-    **each("GroupedInstanceNormalization", GroupedInstanceNormalization, OWN_DOMAIN),
+    **each("BatchNormalization GroupNormalization", Normalization),
     **each("Softmax LogSoftmax Hardmax LRN LpNormalization Split", AlongAxes),
-    **each("LayerNormalization RMSNormalization MeanVarianceNormalization", AlongAxes),
+    **each("LayerNormalization RMSNormalization", AlongAxes),
     **each("QLinearSoftmax", QLinearSoftmax, CONTRIB),
     **each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduce),
     **each("QLinearGlobalAveragePool", QLinearGlobalAveragePool, CONTRIB),
@@ -226,5 +225,7 @@ RULES: dict[str, type[Rule]] = {
     "Dropout": Dropout,
     "DynamicQuantizeLinear": DynamicQuantization,
     "Gather": Gather,
+    "InstanceNormalization": InstanceNormalization,
+    "MeanVarianceNormalization": MeanVarianceNormalization,
     "Transpose": Transpose,
 }

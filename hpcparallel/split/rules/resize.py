@@ -38,6 +38,7 @@ class Resize(Rule):
             raise self.unfit(f"it needs one positive scale or size for each of axes {axes}, not {given}")
         policy = "stretch" if scales else node.get("keep_aspect_ratio_policy", "stretch")
         self.has_sizes, self.is_stretched = not scales, policy == "stretch"
+        regions = self._regions(axes)
         if not self.is_stretched and _ignores_negative_axes():
             listed = zip(node.get("axes") or axes, given, strict=True)
             kept = {axis: size for axis, size in listed if axis >= 0} or {0: shape[0]}
@@ -59,7 +60,6 @@ class Resize(Rule):
         dims = [resized.get(dim, (extent, 1.0)) for dim, extent in enumerate(shape)]
         if tuple(size for size, _ in dims) == shape:  # ONNX Runtime then copies, whatever the scales
             dims = [(extent, 1.0) for extent in shape]
-        regions = self._regions(axes)
         self.dims = [
             self._sampling(shape[dim], *dims[dim], regions.get(dim, (0, 1))) for dim in range(len(dims))
         ]
@@ -191,7 +191,8 @@ class Resize(Rule):
         """Add a bilinear Resize with ONNX Runtime's own arithmetic, term for term."""
         dtype = self.output.dtype
         # With its channels last, as after a QLinearConv, an 8-bit tensor gets weights in fixed point.
-        is_fixed = dtype.itemsize == 1 and (dims == (1, 2) or self.values.graph.has("QLinearConv"))
+        is_last = dims == (1, 2) or self.values.graph.follows(self.node.inputs[0], "QLinearConv")
+        is_fixed = dtype.itemsize == 1 and is_last
         down, across = (
             [
                 (

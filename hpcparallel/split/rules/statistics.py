@@ -20,7 +20,7 @@ from ..areas import Spans
 from ..graph.builder import TileBuilder
 from ..graph.nodes import OWN_DOMAIN
 from ..value_info import ValueInfo
-from .base import Rule, Sources, each
+from .base import Rule, Sources
 
 Allreduce: TypeAlias = Callable[[Array, str], Array]
 
@@ -75,17 +75,10 @@ class Statistic(Rule):
 
 
 class Total(Statistic):
-    """A sum, mean, minimum or maximum."""
+    """A sum or a mean."""
 
     def infer(self) -> list[ValueInfo] | None:
-        self.kind = self.node.get("kind")
-        self._combine = {"min": np.minimum, "max": np.maximum}.get(self.kind, np.add)
         return [ValueInfo(tuple(self.node.get("shape")), self.domain.dtype)]
-
-    @cached_property
-    def total(self) -> ValueInfo:
-        total = super().total
-        return total if self._combine is np.add else total._replace(dtype=self.domain.dtype)
 
     @property
     def scratch(self) -> int:
@@ -93,32 +86,75 @@ class Total(Statistic):
 
     def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
         (local,), axes = self.taken(tile, spans), self._run_axes(self.domain.box(spans))
-        if self._combine is not np.add:
-            return [tile.reduce(f"Reduce{self.kind.title()}", local, axes)]
         if self.domain.dtype.kind != "f":
             local = tile.add("Cast", local, to=onnx.TensorProto.DOUBLE)
         return [tile.reduce("ReduceSum", local, axes)]
 
     def start(self) -> Array:
-        shape, dtype = self.total
-        least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return np.full(shape, {"min": most, "max": least}.get(self.kind, 0), dtype)
+        return np.zeros(self.total.shape)
 
     @np.errstate(all="ignore")
     def add(self, state: Array, box: Box, partial: Array) -> None:
-        own = state[self._place(box)]
-        self._combine(own, self._combine.reduce(partial, self.axes, state.dtype, keepdims=True), out=own)
+        state[self._place(box)] += partial.sum(self.axes, state.dtype, keepdims=True)
 
     @np.errstate(all="ignore")
     def finish(self, state: Array, allreduce: Allreduce) -> list[Array]:
-        shape, dtype = self.output
-        result = allreduce(state, "sum" if self._combine is np.add else self.kind)
-        if self.kind == "mean":
+        (shape, dtype), result = self.output, allreduce(state, "sum")
+        if self.node.get("kind") == "mean":
             result = result / math.prod(self.domain.shape[axis] for axis in self.axes)
-        if dtype.kind != "f" and self._combine is np.add:  # ONNX Runtime saturates, too
+        if dtype.kind != "f":  # ONNX Runtime saturates, too
             limits = np.iinfo(dtype)
             result = np.clip(result, limits.min, np.nextafter(limits.max + 1.0, 0))
         return [result.astype(dtype).reshape(shape)]
+
+
+class Extreme(Statistic):
+    """A minimum or a maximum, which skips NaNs unless there is nothing else.
+
+    ONNX Runtime's kernels skip most NaNs, but which ones depends on where a tile starts. So they are masked.
+    """
+
+    def infer(self) -> list[ValueInfo] | None:
+        dtype, self._kind = self.domain.dtype, self.node.get("kind")
+        self._has_nans = dtype.kind == "f"
+        least, most = (-np.inf, np.inf) if self._has_nans else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        self._combine, self._neutral = (np.fmin, most) if self._kind == "min" else (np.fmax, least)
+        self.messages = 1 + self._has_nans
+        return [ValueInfo(tuple(self.node.get("shape")), dtype)]
+
+    @cached_property
+    def total(self) -> ValueInfo:
+        return super().total._replace(dtype=self.domain.dtype)
+
+    @property
+    def scratch(self) -> int:
+        return 3 * self.domain.nbytes * self._has_nans
+
+    def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
+        (local,), axes = self.taken(tile, spans), self._run_axes(self.domain.box(spans))
+        terms = [local]
+        if self._has_nans:
+            neutral = tile.literal(self._neutral, self.domain.dtype)
+            terms.insert(0, tile.add("Where", tile.add("IsNaN", local), neutral, local))
+        op = f"Reduce{self._kind.title()}"
+        return [tile.join([tile.reduce(op, term, axes) for term in terms], axes[-1])]
+
+    def start(self) -> Array:
+        return np.full(self.total.shape, np.nan if self._has_nans else self._neutral, self.total.dtype)
+
+    def add(self, state: Array, box: Box, partial: Array) -> None:
+        if self._has_nans:
+            masked, plain = np.split(partial, 2, self.axes[-1])
+            partial = np.where(masked == self._neutral, plain, masked)
+        own = state[self._place(box)]
+        self._combine(own, self._combine.reduce(partial, self.axes, keepdims=True), out=own)
+
+    def finish(self, state: Array, allreduce: Allreduce) -> list[Array]:
+        is_empty = np.isnan(state)
+        result = allreduce(np.where(is_empty, self._neutral, state).astype(state.dtype), self._kind)
+        if self._has_nans:
+            result = np.where(allreduce(is_empty.astype(state.dtype), "min"), np.nan, result)
+        return [result.reshape(self.output.shape)]
 
 
 class Moments(Statistic):
@@ -190,4 +226,4 @@ def _pooled(parts: Array, total: Callable[[Array], Array]) -> Array:
     return np.stack([count, mean, total(squares + counts * (means - mean) ** 2)])
 
 
-RULES = each("Total", Total, OWN_DOMAIN) | each("Moments", Moments, OWN_DOMAIN)
+RULES: dict[str, type[Rule]] = {f"{OWN_DOMAIN}.{rule.__name__}": rule for rule in (Total, Extreme, Moments)}
