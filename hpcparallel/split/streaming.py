@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from ..comm import propagate_errors
 from ..errors import ArgumentError, also_a
 from ..layout import Layout
+from ..layout.intervals import length
 from ..layout.placement import Box, Placement
 from ..layout.planner.costs import show_bytes
 from ..report import Progress
@@ -184,9 +185,10 @@ def _box(placement: Placement) -> Box:
 
 
 def _why_too_large(stream: StreamPlan) -> str:
-    band = max(stream.passes, key=lambda bands: bands.memory).typical
-    change = next((rule for rule in band.passes[0].rules if rule in band.cuts.changes), None)
-    return f"Even the smallest band is too large{f': {describe_change(band, change)}' if change else '.'}"
+    areas = max(stream.passes, key=lambda bands: bands.memory).typical.domain.rules
+    rule = max(areas, key=lambda rule: rule.domain.nbytes * rule.fraction(areas[rule]))
+    shape = tuple(length(areas[rule].get(dim, ((0, size),))) for dim, size in enumerate(rule.domain.shape))
+    return f"Even the smallest band is too large: in it, {rule.node} works on a tensor of shape {shape}."
 
 
 def _why_not_local(schedule: Schedule) -> str:

@@ -7,7 +7,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from networks import Net, assert_close, assert_same_result, chain, noise, one_process, totals, traffic_of
+from networks import (
+    Net,
+    assert_close,
+    assert_same_result,
+    chain,
+    noise,
+    one_process,
+    resnet,
+    totals,
+    traffic_of,
+)
 
 import hpcparallel as hp
 from hpcparallel.layout.planner.costs import show_bytes
@@ -203,6 +213,12 @@ def test_auto_pays_much_traffic_for_a_share_of_the_weights_only_if_memory_is_sho
     net = chain([224] * 9, kernel=(1, 1))
     assert picked(1 << 30) == "mode N"
     assert picked(3 << 20) in ("mode COUT", "mode CIN")
+
+
+@pytest.mark.mpi(min_size=2)
+def test_auto_takes_no_slower_mode_to_save_a_little_memory(world):
+    model = hp.SplitModel(resnet(), mode="auto", memory=400 << 20)
+    assert model.explain((32 * world.size, 3, 224, 224)).startswith("mode N")
 
 
 def test_explain_gives_each_ranks_rows_and_overlap(world):

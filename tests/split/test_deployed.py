@@ -34,6 +34,14 @@ def resized(net, x, **options):
     return net.op("Resize", x, "", net.constant([1, 1, 1.7, 2], "f4"), mode="linear", **options)
 
 
+def quantised_group_norm(net, x):
+    """A quantiser puts its operators between those that PyTorch exports."""
+    flat = net.op("DequantizeLinear", net.op("Reshape", x, net.constant([0, 2, -1])), *scaled(net))
+    return net.op(
+        "Reshape", net.op("QuantizeLinear", net.instance_norm(flat, 2), *scaled(net)), net.constant(SHAPE)
+    )
+
+
 QUANTISED = {
     "conv": lambda net, x: qconv(net, x, pads=[1] * 4),
     "grouped conv": lambda net, x: qconv(net, x, 2, strides=[2, 2], auto_pad="SAME_UPPER"),
@@ -73,6 +81,7 @@ QUANTISED = {
     "rows joined": lambda net, x: net.op(
         f"{MS}QLinearConcat", *scaled(net, 0.07), x, *scaled(net), x, *scaled(net, 0.02), axis=2
     ),
+    "exported group norm": quantised_group_norm,
     "resize": lambda net, x: resized(net, x),
     "resize before a conv": lambda net, x: net.op(
         f"{MS}QLinearConcat",
@@ -102,6 +111,17 @@ def test_a_quantised_operator_keeps_the_cut_and_every_bit(world, monkeypatch, na
         assert "layout changes: none" in model.explain(SHAPE)
         if mode == "H" and name != "rows joined":
             assert received <= 6 * x[:, :, 0].nbytes
+
+
+@pytest.mark.parametrize("scales", [[1, 1, 1, 3], [1, 1, 1.7, 1], [1, 3, 1.7], [3, 1]])
+def test_integers_resized_along_another_dimension_than_the_cut(scales):
+    net, x = Net(), np.random.default_rng(0).integers(256, size=SHAPE[-len(scales) :], dtype="u1")
+    options = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
+    proto = net.model(
+        net.op("Resize", net.input(x.shape, np.uint8), "", net.constant(scales, "f4"), **options)
+    )
+    for mode in "HW":
+        assert_same_result(hp.SplitModel(proto, mode=mode, tile=1), one_process(proto, x), x)
 
 
 @pytest.mark.parametrize("mode", ["N", "COUT"])
@@ -153,6 +173,40 @@ def test_attention_along_its_batch_or_heads(world, mode, is_packed, shared_by):
     y, dim = model(*inputs), {"N": 0, "COUT": 1, "W": 2}[mode]
     assert_close(y.local, np.array_split(one_process(proto, *inputs)[0], world.size, dim)[world.rank])
     assert "layout changes: none" in model.explain(*shapes)
+
+
+@pytest.mark.parametrize("mask", [None, "lengths", "flags"])
+@pytest.mark.parametrize("op", ["Attention", "MultiHeadAttention"])
+def test_fused_attention_along_its_batch(world, op, mask):
+    net, x = Net(), noise(5, 7, 8)
+    source, bias = net.input(x.shape), net.random(5 if mask else 1, 2, 7, 7)
+    lengths = np.array([7, 3, 5, 2, 6])
+    mask = (
+        net.constant(lengths if mask == "lengths" else np.arange(7) < lengths[:, None], "i4") if mask else ""
+    )
+    if op == "Attention":
+        inputs = source, net.random(8, 20, scale=0.3), net.random(20), mask, "", bias
+        y = net.op(MS + op, *inputs, num_heads=2, qkv_hidden_sizes=[8, 8, 4])
+    else:
+        y = net.op(MS + op, source, net.op("Tanh", source), net.random(5, 7, 4), "", mask, bias, num_heads=2)
+    (y,), received = traffic_of(hp.SplitModel(proto := net.model(y), mode="N"), x)
+    assert_close(y.local, np.array_split(one_process(proto, x)[0], world.size)[world.rank])
+    assert received == 0
+
+
+def test_the_weights_of_a_qdq_model_are_not_quantised_again():
+    """With a scale for each filter, a second quantisation with one scale would lose the small ones."""
+    net, x = Net(), noise(*SHAPE)
+    scales = net.constant([2**-6, 2**-12], "f4"), net.constant([0, 0], "i1")
+
+    def rounded(name, scale):
+        return net.op(
+            "DequantizeLinear", net.op("QuantizeLinear", name, *scaled(net, scale)), *scaled(net, scale)
+        )
+
+    weight = net.op("DequantizeLinear", integers(net, 2, 4, 3, 3), *scales, axis=0)
+    proto = net.model(rounded(net.op("Conv", rounded(net.input(SHAPE), 2**-4), weight), 2**-5))
+    assert_same_result(hp.SplitModel(proto), one_process(proto, x, optimised=False), x)
 
 
 def resize(net, x, *target, **options):

@@ -249,3 +249,11 @@ def test_an_output_never_replaces_the_model(world, shared_path, target):
 def test_a_file_that_does_not_fit_the_model(shared_path, x, words):
     with pytest.raises(hp.ArgumentError, match=rf"(?s)in\.h5 can't be used.*{words}"):
         stream_of(shared_path, chain([3, 2]), x)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_band_that_is_too_large_names_the_operator_to_blame(shared_path, always_streams):
+    net, x = Net(), noise(2, 2, 300, 100)
+    proto = net.model(net.op("Softmax", net.op("Flatten", net.conv(net.input(x.shape), 2, 4))))
+    with pytest.raises(MemoryError, match=r'too large: in it, Softmax "softmax2" .* \(1, 120000\)'):
+        stream_of(shared_path, proto, x, mode="auto", memory=100_000).run()

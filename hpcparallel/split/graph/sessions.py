@@ -69,6 +69,8 @@ class Session:
                 options,
                 [(config.provider, config.settings)],
                 enable_fallback=False,
+                # A plan dequantises the weights of a QDQ model. This would quantise them anew, differently.
+                disabled_optimizers=["WeightBiasQuantization"],
             )
         if config.provider not in self._session.get_providers():
             raise DeviceError(

@@ -15,6 +15,8 @@ from .tracing import Trace
 _UNEVEN = 1.2
 # A mode that saves memory is rejected if it takes this many times as long as another mode that fits.
 _SLOWER = 1.5
+# The estimates of memory can't tell two modes apart within this factor.
+_AS_SMALL = 1.1
 
 # Where memory is short, storing a tensor is made dearer by these factors in turn, so that fewer are stored.
 # That ends once the work has grown this many times.
@@ -36,8 +38,9 @@ def schedule_for(trace: Trace, settings: Settings) -> Schedule:
     fitting = [schedule for schedule in schedules if schedule.peak_memory <= room]
     fitting = [fitting[at] for at in evenest([[schedule] for schedule in fitting])]
     limit = _SLOWER * min(schedule.time for schedule in fitting)
-    quick = (schedule for schedule in fitting if schedule.time <= limit)
-    return min(quick, key=lambda schedule: schedule.peak_memory + _traffic(schedule))
+    sizes = {each: each.peak_memory + _traffic(each) for each in fitting if each.time <= limit}
+    small = (schedule for schedule, size in sizes.items() if size <= _AS_SMALL * min(sizes.values()))
+    return min(small, key=lambda schedule: schedule.time)
 
 
 def evenest(plans: Sequence[Sequence[Schedule]]) -> list[int]:

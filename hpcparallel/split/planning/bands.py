@@ -85,11 +85,14 @@ class StreamPlan:
 
 def stream_for(whole: Schedule, prices: BytePrices) -> StreamPlan | None:
     """Return the bands to run in place of `whole`, or None if no bands are as good."""
-    if not (stream := _best(whole, prices)):
-        return None
     has_one_pass = len(whole.passes) == 1 and not whole.cuts.replicated.difference(whole.cuts.trace.inputs)
     if has_one_pass and is_local(whole.cuts, whole.passes[0]):
-        return stream
+        return _best(whole, prices)
+    least = sum(rule.work for rule in whole.cuts.rules) / len(whole.settings.rates)
+    if whole.peak_memory <= whole.settings.memory and whole.time <= _WORTH_CROSSING * least:
+        return None  # no bands could be enough quicker, and searching for them takes time
+    if not (stream := _best(whole, prices)):
+        return None
     # A classifier is local along its batch, but `auto` cuts a few large images by their rows.
     fits = whole.peak_memory <= max(whole.settings.memory, stream.peak_memory)
     return None if fits and whole.time <= _WORTH_CROSSING * stream.time else stream

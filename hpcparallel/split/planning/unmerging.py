@@ -17,7 +17,7 @@ from ...layout import Shape
 from ..graph.nodes import Node
 from ..graph.values import ValueTable
 from ..rules import Rule, rule_for
-from ..rules.aligned import REDUCTIONS, AlongAxes, Elementwise, Reduce
+from ..rules.aligned import REDUCTIONS, AlongAxes, Elementwise, Quantization, Reduce
 from ..rules.shifted import Reshape
 
 
@@ -79,7 +79,7 @@ class Unmerging:
 
 def _shape_of(rule: Rule) -> Shape | None:
     """Return the shape of a rule's one result, if it has elements and the rule may be moved or merged."""
-    is_known = isinstance(rule, Reshape) or _broadcasts(rule) or rule.node.op in _ON_ONE_TENSOR
+    is_known = isinstance(rule, Reshape | Quantization) or _broadcasts(rule) or rule.node.op in _ON_ONE_TENSOR
     if is_known and type(rule) is not Rule and len(rule.node.outputs) == 1:
         with contextlib.suppress(InferenceError):  # the node itself will report it
             return next((value.shape for value in rule.infer() or () if value.nbytes), None)
@@ -94,8 +94,12 @@ def _can_move(rule: Rule, name: str, shape: Shape, groups: Sequence[Shape]) -> b
     """Return whether a rule with a result of `shape` can run on the dimensions that `name` merged."""
     if _broadcasts(rule):
         return shape == rule.values[name].shape
+    if name != rule.node.inputs[0]:
+        return False
+    if isinstance(rule, Quantization):
+        return rule.input(1).shape in ((), (1,)) and not rule.node.get("block_size")
     # Instance normalisation finds its batch and its channels by their places.
-    return name == rule.node.inputs[0] and (isinstance(rule, Reduce) or len(groups[0] + groups[1]) == 2)
+    return isinstance(rule, Reduce) or (len(groups) > 2 and len(groups[0]) == 1)
 
 
 def _merged_from(old: Shape, new: Shape) -> list[Shape] | None:

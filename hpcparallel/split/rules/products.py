@@ -149,4 +149,50 @@ class Attention(Rule):
 
 _MASK, _PAST, _LENGTHS = 3, 4, 6
 
-RULES = each("Gemm MatMul", MatMul) | each(" ".join(_FUSED), FusedMatMul) | each("Attention", Attention)
+
+class ContribAttention(Rule):
+    """The attention that ONNX Runtime's optimiser writes, on (batch, sequence, size) and without a cache."""
+
+    obstacle = "it can be cut only along its batch"
+
+    def infer(self) -> list[ValueInfo] | None:
+        node, (shape, dtype) = self.node, self.input(0)
+        self._projects = node.op.endswith(".Attention")
+        self._batched: range = range(1 if self._projects else 3)
+        self._mask: int = 3 if self._projects else 4
+        has_cache = len(node.writes) > 1 or any(node.inputs[6:]) or (self._projects and node.input(4))
+        if has_cache or not all(node.input(at) and len(self.input(at).shape) == 3 for at in self._batched):
+            return None
+        if self._projects:
+            size = (node.get("qkv_hidden_sizes") or [self.input(1).shape[-1] // 3])[-1]
+        else:
+            size = self.input(2).shape[-1]
+        return [ValueInfo((*shape[:2], size), dtype)]
+
+    def sources(self, dim: int) -> Sources | None:
+        mask, bias = (self.input(at).shape[:1] if self.node.input(at) else () for at in (self._mask, 5))
+        batch = self.output.shape[:1]
+        if dim or mask not in ((), batch):  # a mask may list the batch's starts after its ends
+            return None
+        return dict.fromkeys((*self._batched, *[self._mask] * bool(mask), *[5] * (bias == batch)), 0)
+
+    @property
+    def work(self) -> float:
+        projections = math.prod(self.input(1).shape) * self._projects * math.prod(self.output.shape[:2])
+        return super().work + projections + 2 * math.prod(self.output.shape) * self._keys()
+
+    @property
+    def scratch(self) -> int:
+        scores = math.prod(self.output.shape[:2]) * self.node.get("num_heads") * self._keys()
+        return int(scores * self.output.dtype.itemsize + 3 * self.output.nbytes)
+
+    def _keys(self) -> int:
+        return self.input(self._batched[-1]).shape[1]
+
+
+RULES: dict[str, type[Rule]] = {
+    **each("Gemm MatMul", MatMul),
+    **each(" ".join(_FUSED), FusedMatMul),
+    **each("Attention MultiHeadAttention", ContribAttention, CONTRIB),
+    "Attention": Attention,
+}

@@ -125,6 +125,13 @@ class Resize(Rule):
         pairs = [(0, 1)] if len(self.dims) == 2 else [(2, 3), (1, 2)]
         return next((pair for pair in pairs if changed <= set(pair)), None)
 
+    @property
+    def _rounded_dims(self) -> Collection[int]:
+        """The dimensions that a linear Resize with a quantised result interpolates, even at a scale of 1."""
+        first, ndim = self.dims[0], len(self.dims)
+        is_trilinear = first.mode == "linear" and ndim in (3, 5) and self.output.dtype.kind != "f"
+        return range(ndim - 3, ndim) if is_trilinear else self._bilinear_dims or ()
+
     def _regions(self, axes: list[int]) -> dict[int, tuple[float, float]]:
         if self.node.get("coordinate_transformation_mode") != "tf_crop_and_resize":
             return {}
@@ -152,6 +159,8 @@ class Resize(Rule):
         changed = [dim for dim, sampling in enumerate(self.dims) if sampling.scale != 1]
         if not self.is_stretched:
             return changed
+        if any(dim in cut and dim not in changed for dim in self._rounded_dims):
+            return changed  # at a tile's last row it would add two halves, which round differently
         if not (awkward := [dim for dim in changed if dim in cut and not self.dims[dim].is_periodic]):
             return []
         others = (self.dims[dim] for dim in changed if dim not in awkward)

@@ -118,7 +118,8 @@ class Extreme(Statistic):
         dtype, self._kind = self.domain.dtype, self.node.get("kind")
         self._has_nans = dtype.kind == "f"
         least, most = (-np.inf, np.inf) if self._has_nans else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        self._combine, self._neutral = (np.fmin, most) if self._kind == "min" else (np.fmax, least)
+        self._combine: np.ufunc = np.fmin if self._kind == "min" else np.fmax
+        self._neutral: float = most if self._kind == "min" else least
         self.messages = 1 + self._has_nans
         return [ValueInfo(tuple(self.node.get("shape")), dtype)]
 
