@@ -20,6 +20,9 @@ _MAX_PIECE_LENGTH = 200  # in operators; this keeps the search linear in the mod
 # A user who sets `tile` wants little memory, so only plans near the smallest are then considered.
 _NEAR_FACTOR, _NEAR_BYTES = 1.25, 32 << 20
 
+# A plan that is smaller by this factor is preferred, if the estimates can hardly tell that it is slower.
+_SMALLER, _AS_QUICK = 0.9, 1.01
+
 
 class Piece(NamedTuple):
     rules: tuple[Rule, ...]
@@ -57,8 +60,12 @@ class PieceSearch:
         self._options = {end: list(self._pieces_up_to(end)) for end in ends}
         least, _ = self._best(lambda before, option: max(before, option.memory))
         limit = min(settings.memory, least * _NEAR_FACTOR + _NEAR_BYTES) if settings.tile else settings.memory
-        limit = max(limit, least)
-        self.time, chosen = self._best(lambda before, o: before + o.time if o.memory <= limit else math.inf)
+        self.time, chosen = self._quickest(max(limit, least))
+        affordable = _AS_QUICK * self.time
+        while chosen and (limit := int(_SMALLER * max(option.memory for option, _ in chosen))) > least:
+            if (smaller := self._quickest(limit))[0] > affordable:
+                break
+            self.time, chosen = smaller
         self.pieces = [self._piece(option.start, end) for option, end in chosen]
 
     def _barrier(self, rule: Rule) -> int:
@@ -114,6 +121,9 @@ class PieceSearch:
         estimate.divide()
         memory = self._held[start] + received + estimate.share.written + estimate.memory
         return _Candidate(start, PIECE_TIME + estimate.time + BYTE_RECEIVED * received, memory)
+
+    def _quickest(self, memory: float) -> tuple[float, list[tuple[_Candidate, int]]]:
+        return self._best(lambda time, option: time + option.time if option.memory <= memory else math.inf)
 
     def _best(
         self, combine: Callable[[float, _Candidate], float]
