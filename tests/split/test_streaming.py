@@ -257,3 +257,14 @@ def test_a_band_that_is_too_large_names_the_operator_to_blame(shared_path, alway
     proto = net.model(net.op("Softmax", net.op("Flatten", net.conv(net.input(x.shape), 2, 4))))
     with pytest.raises(MemoryError, match=r'too large: in it, Softmax "softmax2" .* \(1, 120000\)'):
         stream_of(shared_path, proto, x, mode="auto", memory=100_000).run()
+
+
+def test_outputs_with_few_rows_or_columns_count_in_a_typical_band(shared_path, monkeypatch):
+    """The middle band of a fine grid holds a part of neither."""
+    net, x = Net(), noise(1, 2, 24, 24)
+    y = net.conv(net.input(x.shape), 2, 2)
+    row, column = (net.op("Slice", y, *(net.constant([n]) for n in (0, 1, axis))) for axis in (2, 3))
+    monkeypatch.setattr(bands, "_sized", lambda *plan: bands._measured(*plan, [4, 1, 1, 1, 4]))
+    stream = stream_of(shared_path, proto := net.model(row, column), x)
+    assert all(len(each.tiling.middle) == 2 for each in stream._stream.passes)
+    check(shared_path, stream, one_process(proto, x))

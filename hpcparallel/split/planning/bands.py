@@ -174,7 +174,7 @@ def _crossed(cuts: CutDims, settings: Settings, step: Pass) -> Iterator[tuple[in
         yield grid
         finer = [doubled(grid, at) for at in range(len(grid))]
         works = [_share_work(cuts, settings, step, Tiling(cuts, step.rules, targets, each)) for each in finer]
-        if min(works) > 0.9 * work:
+        if min(works) >= 0.9 * work:
             return
         grid, work = next(pair for pair in zip(finer, works, strict=True) if pair[1] <= 1.05 * min(works))
 

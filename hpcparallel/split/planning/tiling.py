@@ -51,7 +51,11 @@ class Tiling:
 
     @property
     def middle(self) -> Targets:
-        return self._cell([ruler.steps[(len(ruler.steps) - 1) // 2] for ruler in self._rulers])
+        """A typical cell. A target with too few rows to be in the middle one gives its nearest instead."""
+        targets = self._targets
+        for ruler in self._rulers:
+            targets = {rule: ruler.middle(rule, area) for rule, area in targets.items()}
+        return targets
 
     def __iter__(self) -> Iterator[Targets]:
         return filter(None, map(self._cell, itertools.product(*(ruler.steps for ruler in self._rulers))))
@@ -109,6 +113,13 @@ class _Ruler:
             default=1,
         )
         self.steps = range(first, last)
+
+    def middle(self, rule: Rule, area: Area) -> Area:
+        if rule not in self._stretches:
+            return area
+        at = (len(self.steps) - 1) // 2
+        steps = itertools.chain(self.steps[at:], reversed(self.steps[:at]))
+        return next(filter(None, (self.cut(rule, area, step) for step in steps)))
 
     def cut(self, rule: Rule, area: Area, step: int) -> Area | None:
         if rule not in self._stretches:
