@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from .costs import IN_MEMORY
 from .cut_dims import CutDims
 from .domain import Domain
-from .passes import Pass, plan_passes
+from .passes import ModelPass, plan_passes
 from .schedule import Schedule
 from .settings import Settings
 from .tracing import Trace
@@ -68,7 +68,7 @@ def _fitted(cuts: CutDims, settings: Settings) -> Schedule:
     return best
 
 
-def _work(passes: Iterable[Pass]) -> float:
+def _work(passes: Iterable[ModelPass]) -> float:
     return sum(rule.work for step in passes for rule in step.rules)
 
 

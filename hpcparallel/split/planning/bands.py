@@ -8,7 +8,7 @@ from .auto_mode import cuts_for, evenest
 from .costs import BytePrices, doubled
 from .cut_dims import CutDims
 from .domain import Domain, is_local, whole_targets
-from .passes import Pass, plan_passes
+from .passes import ModelPass, plan_passes
 from .receptive_field import receptive_field
 from .schedule import Schedule
 from .settings import CHANNEL_MODES, Settings
@@ -27,7 +27,7 @@ _WORTH_CROSSING = 1.5
 class Bands(NamedTuple):
     """The bands of a pass. `typical` is the schedule of the middle one, whose pieces all bands use."""
 
-    step: Pass
+    step: ModelPass
     tiling: Tiling
     typical: Schedule
 
@@ -59,7 +59,7 @@ class Bands(NamedTuple):
 class StreamPlan:
     """The bands of every pass of a model."""
 
-    def __init__(self, cuts: CutDims, settings: Settings, passes: Sequence[Pass]) -> None:
+    def __init__(self, cuts: CutDims, settings: Settings, passes: Sequence[ModelPass]) -> None:
         self.cuts, self.settings = cuts, settings
         self.passes = [_sized(cuts, settings, step) for step in passes]
         self.time = sum(bands.time for bands in self.passes)
@@ -121,7 +121,7 @@ def _best(whole: Schedule, prices: BytePrices) -> StreamPlan | None:
     )
 
 
-def _sized(cuts: CutDims, settings: Settings, step: Pass) -> Bands:
+def _sized(cuts: CutDims, settings: Settings, step: ModelPass) -> Bands:
     if step.is_shared:
         return _measured(cuts, settings, step, (1,))
     targets = whole_targets(cuts, step)
@@ -148,7 +148,7 @@ def _sized(cuts: CutDims, settings: Settings, step: Pass) -> Bands:
 
 
 def _searched(
-    cuts: CutDims, settings: Settings, step: Pass, grids: Sequence[Sequence[int]], at: int
+    cuts: CutDims, settings: Settings, step: ModelPass, grids: Sequence[Sequence[int]], at: int
 ) -> Bands:
     """Return the best of ever finer grids, starting from one of them."""
     bands = _measured(cuts, settings, step, grids[at])
@@ -166,7 +166,7 @@ def _searched(
     return bands
 
 
-def _crossed(cuts: CutDims, settings: Settings, step: Pass) -> Iterator[tuple[int, ...]]:
+def _crossed(cuts: CutDims, settings: Settings, step: ModelPass) -> Iterator[tuple[int, ...]]:
     """Yield ever finer grids. Each is halved where that adds the least overlap, for as long as it helps."""
     targets, grid = whole_targets(cuts, step), (1,) * (1 + len(cuts.crossings))
     work = _share_work(cuts, settings, step, Tiling(cuts, step.rules, targets, grid))
@@ -179,7 +179,7 @@ def _crossed(cuts: CutDims, settings: Settings, step: Pass) -> Iterator[tuple[in
         grid, work = next(pair for pair in zip(finer, works, strict=True) if pair[1] <= 1.05 * min(works))
 
 
-def _share_work(cuts: CutDims, settings: Settings, step: Pass, tiling: Tiling) -> float:
+def _share_work(cuts: CutDims, settings: Settings, step: ModelPass, tiling: Tiling) -> float:
     """Return the work of the largest share of the middle band, with its overlap."""
     shares = {}
     for rule, area in tiling.middle.items():
@@ -188,7 +188,7 @@ def _share_work(cuts: CutDims, settings: Settings, step: Pass, tiling: Tiling) -
     return receptive_field(cuts, step.rules, shares).work
 
 
-def _measured(cuts: CutDims, settings: Settings, step: Pass, grid: Sequence[int]) -> Bands:
+def _measured(cuts: CutDims, settings: Settings, step: ModelPass, grid: Sequence[int]) -> Bands:
     tiling = Tiling(cuts, step.rules, whole_targets(cuts, step), grid, ranks=len(settings.rates))
     return Bands(
         step, tiling, Schedule(cuts, settings, [step], Domain(cuts, settings, (step, tiling.middle)))

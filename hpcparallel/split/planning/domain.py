@@ -4,7 +4,7 @@ from ...layout.intervals import merged
 from ..areas import Area, union, with_rows
 from ..rules import SUM, Rule
 from .cut_dims import CutDims
-from .passes import Pass
+from .passes import ModelPass
 from .receptive_field import receptive_field
 from .settings import Settings
 from .tiling import Targets
@@ -13,7 +13,9 @@ from .tiling import Targets
 class Domain:
     """The areas that all ranks together compute and read: all of the model, or a `band` of a pass."""
 
-    def __init__(self, cuts: CutDims, settings: Settings, band: tuple[Pass, Targets] | None = None) -> None:
+    def __init__(
+        self, cuts: CutDims, settings: Settings, band: tuple[ModelPass, Targets] | None = None
+    ) -> None:
         self._cuts, self._settings, self.is_band = cuts, settings, band is not None
         self.inputs: dict[str, Area | None] = {}
         if band is None:  # keep unread rows too, so that each tensor has a plain layout
@@ -60,11 +62,11 @@ class Domain:
         return self._cuts.values[name].whole(self._cuts.stored[name])
 
 
-def whole_targets(cuts: CutDims, step: Pass) -> Targets:
+def whole_targets(cuts: CutDims, step: ModelPass) -> Targets:
     return {(rule := cuts.writers[name]): rule.whole(cuts.dims[rule]) for name in step.outputs}
 
 
-def is_local(cuts: CutDims, step: Pass) -> bool:
+def is_local(cuts: CutDims, step: ModelPass) -> bool:
     """Return whether some rows of what a pass makes need only some rows of what it computes on the way."""
     if any(cuts.dims[rule] in (None, SUM) for rule in step.rules):
         return step.is_shared

@@ -8,7 +8,7 @@ from ...layout.planner.costs import show_bytes
 from ..areas import Area
 from ..rules import SUM, Rule, Statistic, Unknown
 from .bands import StreamPlan
-from .passes import Pass
+from .passes import ModelPass
 from .schedule import Schedule, Usage
 from .settings import Settings
 
@@ -97,7 +97,7 @@ def _heading(schedule: Schedule, pieces: str) -> list[str]:
     return [*lines, "", "layout changes:" if cuts.changes else "layout changes: none", *_changes(schedule)]
 
 
-def _passes(schedule: Schedule, passes: Sequence[Pass]) -> Iterator[tuple[str, str, str]]:
+def _passes(schedule: Schedule, passes: Sequence[ModelPass]) -> Iterator[tuple[str, str, str]]:
     """Yield each pass's last operator, how many of the model's operators it repeats, and what it stores."""
     cuts, seen = schedule.cuts, set[Rule]()
     read = {name for step in passes for name in step.inputs} - cuts.replicated

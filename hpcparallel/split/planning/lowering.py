@@ -14,7 +14,7 @@ from ..rules.aligned import AlongAxes, Reduce
 from ..rules.windows import Pooling
 
 
-class Lowering:
+class Decomposition:
     """The nodes that stand for a rule. Methods take and return the names of tensors."""
 
     def __init__(self, rule: Rule) -> None:
@@ -90,12 +90,12 @@ def spanned(rule: Rule) -> Collection[int]:
 
 
 def lower(rule: Rule) -> list[Node]:
-    steps = Lowering(rule)
+    steps = Decomposition(rule)
     return steps.nodes(*_LOWERINGS[rule.node.op](steps))
 
 
-def _reduction(kind: str, before: str = "", after: str = "") -> Callable[[Lowering], list[str]]:
-    def write(steps: Lowering) -> list[str]:
+def _reduction(kind: str, before: str = "", after: str = "") -> Callable[[Decomposition], list[str]]:
+    def write(steps: Decomposition) -> list[str]:
         x = steps.operand(0)
         if before:
             x = steps.add(before, *[x] * (2 if before == "Mul" else 1))
@@ -105,14 +105,14 @@ def _reduction(kind: str, before: str = "", after: str = "") -> Callable[[Loweri
     return write
 
 
-def _global_lp_pool(steps: Lowering) -> list[str]:
+def _global_lp_pool(steps: Decomposition) -> list[str]:
     power = steps.node.get("p", 2)
     terms = steps.add("Pow", steps.add("Abs", steps.operand(0)), steps.literal(power, steps.dtype))
     total = steps.total(terms, "sum", steps.rule.output.shape)
     return [steps.result(steps.add("Pow", total, steps.literal(1 / power, steps.dtype)))]
 
 
-def _quantized_mean(steps: Lowering) -> list[str]:
+def _quantized_mean(steps: Decomposition) -> list[str]:
     """Sum the integers, and requantise the sum with one factor, as ONNX Runtime does."""
     rule, (x, x_scale, x_zero, y_scale, y_zero) = steps.rule, steps.node.inputs
     one = steps.literal(1, np.float32)
@@ -122,7 +122,7 @@ def _quantized_mean(steps: Lowering) -> list[str]:
     return [steps.add("QuantizeLinear", steps.add("Mul", total, factor), one, y_zero)]
 
 
-def _dynamic_quantization(steps: Lowering) -> list[str]:
+def _dynamic_quantization(steps: Decomposition) -> list[str]:
     """Have ONNX Runtime quantise the two extremes, which gives the scale that it would give to all."""
     x = steps.operand(0)
     extremes = steps.add("Concat", *(steps.total(x, kind, [1]) for kind in ("min", "max")), axis=0)
@@ -130,7 +130,7 @@ def _dynamic_quantization(steps: Lowering) -> list[str]:
     return [steps.add("QuantizeLinear", x, scale, zero), scale, zero]
 
 
-def _channel_normalization(steps: Lowering) -> list[str]:
+def _channel_normalization(steps: Decomposition) -> list[str]:
     rule, x, shape = steps.rule, steps.operand(0), steps.rule.output.shape
     groups = steps.node.get("num_groups", math.prod(rule.input(1).shape))
     if shape[1] % groups or {rule.input(1).shape, rule.input(2).shape} - {(shape[1],), (groups,)}:
@@ -148,7 +148,7 @@ def _channel_normalization(steps: Lowering) -> list[str]:
     return [steps.result(steps.add("Add", steps.add("Mul", steps.add("Sub", x, centre), slope), shift))]
 
 
-def _layer_normalization(steps: Lowering) -> list[str]:
+def _layer_normalization(steps: Decomposition) -> list[str]:
     centre, factor, offset = steps.moments(x := steps.operand(0), spanned(steps.rule), steps.epsilon)
     y = steps.add("Add", steps.add("Mul", steps.add("Sub", x, centre), factor), offset)
     y = steps.add("Mul", y, steps.operand(1))
@@ -161,7 +161,7 @@ def _layer_normalization(steps: Lowering) -> list[str]:
     ]
 
 
-def _mean_variance_normalization(steps: Lowering) -> list[str]:
+def _mean_variance_normalization(steps: Decomposition) -> list[str]:
     x = steps.operand(0)
     if not steps.node.get("normalize_variance", 1):
         return [steps.result(steps.add("Sub", x, steps.moments(x, spanned(steps.rule), 1.0)[0]))]
@@ -169,7 +169,7 @@ def _mean_variance_normalization(steps: Lowering) -> list[str]:
     return [steps.result(steps.add("Add", steps.add("Mul", steps.add("Sub", x, centre), factor), offset))]
 
 
-def _rms_normalization(steps: Lowering) -> list[str]:
+def _rms_normalization(steps: Decomposition) -> list[str]:
     x, axes = steps.operand(0), spanned(steps.rule)
     shape = [1 if dim in axes else extent for dim, extent in enumerate(steps.rule.output.shape)]
     epsilon = steps.literal(steps.epsilon, steps.dtype)
@@ -177,7 +177,7 @@ def _rms_normalization(steps: Lowering) -> list[str]:
     return [steps.result(steps.add("Mul", steps.add("Div", x, root), steps.operand(1)))]
 
 
-_LOWERINGS: dict[str, Callable[[Lowering], list[str]]] = {
+_LOWERINGS: dict[str, Callable[[Decomposition], list[str]]] = {
     **dict.fromkeys(("ReduceMean", "GlobalAveragePool", "AveragePool"), _reduction("mean")),
     **dict.fromkeys(("ReduceMax", "GlobalMaxPool", "MaxPool"), _reduction("max")),
     "ReduceMin": _reduction("min"),

@@ -14,7 +14,7 @@ from .cut_dims import CutDims
 _REPEATS = 2
 
 
-class Pass(NamedTuple):
+class ModelPass(NamedTuple):
     """Operators that run without waiting for a statistic."""
 
     rules: tuple[Rule, ...]
@@ -27,7 +27,7 @@ class Pass(NamedTuple):
     """Whether it only works on statistics, so that every rank runs all of it."""
 
 
-def plan_passes(cuts: CutDims, prices: BytePrices) -> list[Pass]:
+def plan_passes(cuts: CutDims, prices: BytePrices) -> list[ModelPass]:
     """Return the passes. A tensor is stored if, at these prices, that is quicker than computing it again."""
     levels, results = _levels(cuts), [name for name in cuts.trace.graph.outputs if name in cuts.writers]
     statistics = [rule for rule in cuts.rules if isinstance(rule, Statistic)]
@@ -97,7 +97,7 @@ def _can_repeat(cuts: CutDims, rule: Rule) -> bool:
     return is_cut and rule.is_repeatable and len(rule.node.writes) == 1
 
 
-def _linked(cuts: CutDims, steps: Sequence[tuple[list[Rule], list[str]]]) -> list[Pass]:
+def _linked(cuts: CutDims, steps: Sequence[tuple[list[Rule], list[str]]]) -> list[ModelPass]:
     passes, read_later = [], set(cuts.trace.graph.outputs)
     for rules, outputs in reversed(steps):
         own = {name for rule in rules for name in rule.node.writes}
@@ -106,6 +106,6 @@ def _linked(cuts: CutDims, steps: Sequence[tuple[list[Rule], list[str]]]) -> lis
         if is_shared := rules[0] in cuts.shared:
             outputs = [name for name in outputs if name in read_later]
         releases = [name for name in inputs if name not in read_later]
-        passes.append(Pass(tuple(rules), inputs, list(dict.fromkeys(outputs)), releases, is_shared))
+        passes.append(ModelPass(tuple(rules), inputs, list(dict.fromkeys(outputs)), releases, is_shared))
         read_later.update(inputs)
     return passes[::-1]

@@ -12,7 +12,7 @@ from ..rules import SUM, Rule, Unknown
 from .costs import BYTE_RECEIVED, PIECE_TIME, CostEstimate
 from .cut_dims import CutDims
 from .domain import Domain
-from .passes import Pass
+from .passes import ModelPass
 from .settings import CHANNEL_MODES, Settings
 
 _MAX_PIECE_LENGTH = 200  # in operators; this keeps the search linear in the model's size
@@ -46,7 +46,9 @@ class _Candidate(NamedTuple):
 class PieceSearch:
     """A search for the best `pieces` of a pass. A rank holds `resident` bytes when that starts."""
 
-    def __init__(self, cuts: CutDims, settings: Settings, step: Pass, domain: Domain, resident: int) -> None:
+    def __init__(
+        self, cuts: CutDims, settings: Settings, step: ModelPass, domain: Domain, resident: int
+    ) -> None:
         self._cuts, self._settings, self._domain, self._rules = cuts, settings, domain, step.rules
         rules, count = self._rules, len(self._rules)
         self._shares = [domain.typical_share(domain.rules.get(rule), cuts.dims[rule]) for rule in rules]

@@ -16,7 +16,7 @@ from ..value_info import ValueInfo
 from .costs import CostEstimate
 from .cut_dims import CutDims
 from .domain import Domain
-from .passes import Pass
+from .passes import ModelPass
 from .pieces import Piece, PieceSearch
 from .placements import Lacking, Shares
 from .receptive_field import receptive_field
@@ -59,7 +59,7 @@ class Schedule:
         self,
         cuts: CutDims,
         settings: Settings,
-        passes: Sequence[Pass],
+        passes: Sequence[ModelPass],
         domain: Domain,
         like: "Schedule | None" = None,
     ) -> None:
