@@ -99,10 +99,15 @@ class Normalization(Rule):
             return None
         return {0: dim} | (dict.fromkeys(range(1, len(node.inputs)), 0) if dim == 1 else {})
 
+
+class GroupNormalization(Normalization):
+    def infer(self) -> list[ValueInfo] | None:
+        return [self.input(0)]  # onnx 1.22 and earlier infer no shape for it
+
     @property
     def scratch(self) -> int:
         # ONNX Runtime has no kernel for this one, and writes it out as several operators.
-        return self.output.nbytes * (self.node.op == "GroupNormalization")
+        return self.output.nbytes
 
 
 class InstanceNormalization(Normalization):
@@ -215,16 +220,17 @@ RULES: dict[str, type[Rule]] = {
     **each(_CONTRIB_ELEMENTWISE, ContribElementwise, CONTRIB),
     **each("QuantizeLinear DequantizeLinear", Quantization),
     **each("QuantizeLinear DequantizeLinear", ContribQuantization, CONTRIB),
-    **each("BatchNormalization GroupNormalization", Normalization),
     **each("Softmax LogSoftmax Hardmax LRN LpNormalization Split", AlongAxes),
     **each("LayerNormalization RMSNormalization", AlongAxes),
     **each("QLinearSoftmax", QLinearSoftmax, CONTRIB),
     **each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduce),
     **each("QLinearGlobalAveragePool", QLinearGlobalAveragePool, CONTRIB),
     **each("Expand ConstantOfShape", Expand),
+    "BatchNormalization": Normalization,
     "Dropout": Dropout,
     "DynamicQuantizeLinear": DynamicQuantization,
     "Gather": Gather,
+    "GroupNormalization": GroupNormalization,
     "InstanceNormalization": InstanceNormalization,
     "MeanVarianceNormalization": MeanVarianceNormalization,
     "Transpose": Transpose,

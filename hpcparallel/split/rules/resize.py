@@ -39,8 +39,8 @@ class Resize(Rule):
         policy = "stretch" if scales else node.get("keep_aspect_ratio_policy", "stretch")
         self.has_sizes, self.is_stretched = not scales, policy == "stretch"
         regions = self._regions(axes)
-        if not self.is_stretched and _ignores_negative_axes():
-            listed = zip(node.get("axes") or axes, given, strict=True)
+        if not self.is_stretched and min(node.get("axes") or axes) < 0 and _ignores_negative_axes():
+            listed = zip(node.get("axes"), given, strict=True)
             kept = {axis: size for axis, size in listed if axis >= 0} or {0: shape[0]}
             axes, given = list(kept), list(kept.values())
         if scales:  # ONNX Runtime multiplies in float32, which makes 90 of 100 x 0.9
