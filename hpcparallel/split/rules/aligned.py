@@ -89,18 +89,26 @@ class Normalization(Rule):
 
     obstacle = "its statistics span that dimension"
 
+    def spans(self, dim: int) -> bool:
+        """Return whether its statistics span a dimension."""
+        raise NotImplementedError
+
     def sources(self, dim: int) -> Sources | None:
-        node = self.node
-        if node.op == "BatchNormalization":
-            is_free = len(node.writes) == 1 and not node.get("training_mode") and node.get("spatial", 1)
-        else:
-            is_free = dim < {"InstanceNormalization": 2, "GroupNormalization": 1}[node.op]
-        if not is_free:
+        if self.spans(dim):
             return None
-        return {0: dim} | (dict.fromkeys(range(1, len(node.inputs)), 0) if dim == 1 else {})
+        return {0: dim} | (dict.fromkeys(range(1, len(self.node.inputs)), 0) if dim == 1 else {})
+
+
+class BatchNormalization(Normalization):
+    def spans(self, dim: int) -> bool:
+        node = self.node
+        return bool(len(node.writes) != 1 or node.get("training_mode") or not node.get("spatial", 1))
 
 
 class GroupNormalization(Normalization):
+    def spans(self, dim: int) -> bool:
+        return dim >= 1
+
     def infer(self) -> list[ValueInfo] | None:
         return [self.input(0)]  # onnx 1.22 and earlier infer no shape for it
 
@@ -111,6 +119,9 @@ class GroupNormalization(Normalization):
 
 
 class InstanceNormalization(Normalization):
+    def spans(self, dim: int) -> bool:
+        return dim >= 2
+
     def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
         if len(shape := shape_of(self.output.box(spans))) <= 5:
             return super().emit(tile, spans)
@@ -226,7 +237,7 @@ RULES: dict[str, type[Rule]] = {
     **each(f"ArgMax ArgMin GlobalAveragePool GlobalMaxPool GlobalLpPool {' '.join(REDUCTIONS)}", Reduce),
     **each("QLinearGlobalAveragePool", QLinearGlobalAveragePool, CONTRIB),
     **each("Expand ConstantOfShape", Expand),
-    "BatchNormalization": Normalization,
+    "BatchNormalization": BatchNormalization,
     "Dropout": Dropout,
     "DynamicQuantizeLinear": DynamicQuantization,
     "Gather": Gather,

@@ -31,7 +31,8 @@ class Resize(Rule):
     def infer(self) -> list[ValueInfo] | None:
         node, shape = self.node, self.input(0).shape
         self.is_old = self.values.graph.opset < 11
-        axes = [axis % len(shape) for axis in node.get("axes") or range(len(shape))]
+        listed = node.get("axes") or range(len(shape))
+        axes = [axis % len(shape) for axis in listed]
         scales, sizes = self.parameter(1 if self.is_old else 2, "scales"), self.parameter(3)
         given = scales or sizes or []
         if (scales and sizes) or len(given) != len(axes) or min(given) <= 0 or 0 in shape[1:]:
@@ -39,9 +40,9 @@ class Resize(Rule):
         policy = "stretch" if scales else node.get("keep_aspect_ratio_policy", "stretch")
         self.has_sizes, self.is_stretched = not scales, policy == "stretch"
         regions = self._regions(axes)
-        if not self.is_stretched and min(node.get("axes") or axes) < 0 and _ignores_negative_axes():
-            listed = zip(node.get("axes"), given, strict=True)
-            kept = {axis: size for axis, size in listed if axis >= 0} or {0: shape[0]}
+        # The probe has a negative axis itself, which crashes older builds, so only such models run it.
+        if not self.is_stretched and min(listed) < 0 and _ignores_negative_axes():
+            kept = {axis: n for axis, n in zip(listed, given, strict=True) if axis >= 0} or {0: shape[0]}
             axes, given = list(kept), list(kept.values())
         if scales:  # ONNX Runtime multiplies in float32, which makes 90 of 100 x 0.9
             sizes = [
