@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ..comm.runtime.progress import show_ranks
-from .processes import Launcher, end_job, end_with_parent, send_signal
+from .processes import Launcher, end_job, end_with_parent, is_ending, send_signal
 
 # The files in a job's folder.
 SOCKET, START, _LOG = "socket", "start.json", "log"
@@ -146,6 +146,8 @@ class Job:
 
     def _explain_end(self, closed: list[int]) -> JobError:
         """Return an error that says which rank ended. `closed` may include others that mpiexec has killed."""
+        # The socket of a rank that mpiexec killed may close before that of the rank that exited first.
+        closed = closed and sorted({*closed, *(n for n, rank in self.ranks.items() if is_ending(rank.pid))})
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._mpiexec.wait(_SECONDS_FOR_LAST_WORDS)
         crashed = [number for number in self.ranks if self._stack(number)]

@@ -75,6 +75,17 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
+def is_ending(pid: int) -> bool:
+    """Return whether a process is known to have begun to exit.
+
+    Linux drops its command line before it closes any of its files.
+    """
+    try:
+        return not Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return sys.platform == "linux"
+
+
 def send_signal(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):

@@ -143,13 +143,20 @@ def test_ordinary_outcomes_come_from_one_job_for_each_rank_count(project):
 
 
 TROUBLE = """
-    import ctypes, threading
+    import ctypes, gc, subprocess, threading
+    from multiprocessing.connection import Connection
     from mpi4py import MPI
     rank = MPI.COMM_WORLD.rank
 
     def abort_and_return():  # as MPICH's does, where the launcher is slow to kill the rank
         os.write(2, b"Abort(7) on node 1 (rank 1 in comm 0)")
         threading.Timer(0.5, os._exit, [7]).start()
+
+    def exit_and_close_last():  # a child holds its socket, so the rank that mpiexec kills is noticed first
+        sockets = [each.fileno() for each in gc.get_objects() if type(each) is Connection]
+        quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+        subprocess.Popen(["sleep", "3"], pass_fds=sockets, start_new_session=True, **quiet)
+        os._exit(0)
 
     @pytest.fixture
     def fixture(action):
@@ -182,6 +189,7 @@ OTHER_ENDS = {
     "pytest.exit('enough')": ("failure", ["stopped on rank 1", "Exit: enough"]),
     "MPI.COMM_WORLD.Abort(7)": ("failure", ["rank 1 called MPI_Abort"]),
     "abort_and_return()": ("failure", ["rank 1 called MPI_Abort", "last words of 1"]),
+    "exit_and_close_last()": ("failure", ["1 exited", "last words of 1"]),
     "pytest.xfail('known')": ("xfailed", ["known"]),
 }
 WAITS = {
