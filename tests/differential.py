@@ -48,7 +48,7 @@ def _arrays(rng, dtypes):
     return made, {"axis": axis - rng.choice([0, len(shape)]), "axes": rng.choice([None, axis, some])}
 
 
-def _run(line, names, seed):
+def run_line(line, names, seed):
     """Return the value of the line's last statement."""
     *statements, last = ast.parse(line).body
     choices = random.Random(seed)
@@ -58,14 +58,14 @@ def _run(line, names, seed):
         return eval(compile(ast.Expression(last.value), line, "eval"), names)
 
 
-def _compare(found, expected, inputs):
+def compare(found, expected, inputs, roundings=50):
     if isinstance(expected, list | tuple):
         assert type(found) is type(expected)
         for pair in zip(found, expected, strict=True):
-            _compare(*pair, inputs)
+            compare(*pair, inputs, roundings)
     elif hasattr(expected, "dtype"):
         is_inexact = expected.dtype.kind in "fc"
-        assert_matches(found, expected, 50 * float(np.finfo(expected.dtype).eps) if is_inexact else 0)
+        assert_matches(found, expected, roundings * float(np.finfo(expected.dtype).eps) if is_inexact else 0)
         for t in inputs if isinstance(found, hp.ShardedTensor) else ():
             assert found is t or not np.shares_memory(found.local, t.local)
     else:
@@ -93,17 +93,17 @@ def assert_like_numpy(line, world, monkeypatch, dtypes=DTYPES, extra=None):
         }
         print(plain, {name: (x.shape, x.dtype, getattr(x, "layout", None)) for name, x in given.items()})
         try:
-            expected = _run(line, arrays | plain, seed)
+            expected = run_line(line, arrays | plain, seed)
         except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
             print("NumPy raised", repr(error))
             if all(array.size for array in arrays.values()):  # It refuses some empty input for no reason.
                 with pytest.raises((ValueError, TypeError, IndexError, ZeroDivisionError)):
-                    _run(line, given | plain, seed)
+                    run_line(line, given | plain, seed)
             continue
         tensors = [x for x in given.values() if isinstance(x, hp.ShardedTensor)]
-        _compare(_run(line, given | plain, seed), expected, tensors)
+        compare(run_line(line, given | plain, seed), expected, tensors)
         for name, array in arrays.items():  # Only the same writes may have reached the inputs.
-            _compare(given[name], array, [])
+            compare(given[name], array, [])
         if not (wanted := wanted - 1):
             return
     pytest.fail("NumPy refused nearly every input.")

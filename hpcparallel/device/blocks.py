@@ -4,6 +4,7 @@ A block is a NumPy array on "cpu", a CuPy array on "cuda:N" and a DeviceTensor o
 `shape`, `dtype`, `ndim`, `size` and `nbytes`. Every function here returns with its work finished.
 """
 
+import sys
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..layout.shapes import Shape
-from . import copies, recycling
+from . import copies, cupy_namespace, recycling
 from .backends import ascend, cuda
 from .devices import open_device
 from .devices import set_place_on_node as set_place_on_node
@@ -28,6 +29,11 @@ _HOST = (np.ndarray, np.generic)
 def resolve(device: str) -> str:
     """Return the full name of a device that is present, such as "cuda:1" for "cuda"."""
     return "cpu" if device == "cpu" else open_device(device).name
+
+
+def may_be_on_gpu() -> bool:
+    """Return quickly whether any block of this process can be on a GPU."""
+    return "cupy" in sys.modules
 
 
 def is_block(value: Any) -> bool:
@@ -96,11 +102,27 @@ def fill(block: Block, value: Any) -> None:
     # A tuple may be one structured value.
     seed = np.empty(() if isinstance(value, tuple) and block.dtype.names else np.shape(value), block.dtype)
     seed[...] = value
+    while seed.ndim > block.ndim and len(seed) == 1:  # NumPy's assignment drops these
+        seed = seed[0, ...]
     strides = np.broadcast_to(seed, block.shape).strides
-    if block.size:
+    if seed.size == block.size:
+        assign(block, seed.reshape(block.shape))
+    elif block.size:
         source = memory_of(copy_to(seed, device_of(block)))
         source.strides = strides
         copies.copy_within(memory_of(block), source, block.shape, seed.itemsize)
+
+
+def overwrite(block: Block, values: Any) -> None:
+    """Do `block[...] = values`, with values on any device."""
+    device = device_of(block)
+    origin = device_of(values := as_block(values)) if is_block(values) else "cpu"
+    if origin == device and device.startswith("cuda"):
+        namespace(device)
+        block[...] = values
+        synchronize(device)
+    else:
+        fill(block, values if origin == "cpu" else on_host(values))
 
 
 def assign(target: Block, source: Block) -> None:
@@ -167,9 +189,10 @@ def on_host(block: Block) -> Array:
 
 
 def namespace(device: str) -> ModuleType:
-    """Return the module that computes on a device's blocks, NumPy or CuPy, or raise if there is none.
+    """Return NumPy, or its twin on CuPy, to compute on a device's blocks. Raise if neither can.
 
-    That GPU becomes CuPy's current device, so that results are made on the device of their operands.
+    That GPU becomes CuPy's current device, so that results are made on the device of their operands. This
+    waits for it, as the user may have queued work on a stream that CuPy's current one doesn't wait for.
     """
     if device == "cpu":
         return np
@@ -177,7 +200,8 @@ def namespace(device: str) -> ModuleType:
     if opened.kind != "cuda":
         raise ascend.cannot_compute(opened.name)
     cuda.make_current(opened.index)
-    return cuda.library()
+    opened.synchronize()
+    return cupy_namespace
 
 
 def synchronize(device: str) -> None:

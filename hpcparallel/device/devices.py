@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import re
 import sys
 import threading
@@ -18,9 +19,19 @@ from .pools import Pool
 _KINDS = {"cpu": cpu, "cuda": cuda, "ascend": ascend}
 _NAME = re.compile(r"cpu|(cuda|ascend)(?::([0-9]{1,9}))?")
 
+# Launchers give a process its rank within its node in these. Slurm's comes last, as srun may start mpiexec.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "FLUX_TASK_LOCAL_ID",
+    "SLURM_LOCALID",
+)
+
 _opened: dict[str, "Device"] = {}
 _opening = threading.Lock()
-_place_on_node = 0
+_place_on_node: int | None = None
 
 
 class _Releasable(Protocol):
@@ -153,13 +164,20 @@ def set_place_on_node(place: int) -> None:
     _place_on_node = place
 
 
+def _place() -> int:
+    """Return this process's rank within its node. Until MPI has started, only the launcher knows it."""
+    if _place_on_node is not None:
+        return _place_on_node
+    return next((int(text) for name in _LOCAL_RANKS if (text := os.environ.get(name, "")).isdecimal()), 0)
+
+
 def open_device(name: str) -> Device:
     """Return the device of that name, and open it on first use."""
     if isinstance(name, str) and name in _opened:
         return _opened[name]
     kind, number = _parse(name)
     count = _KINDS[kind].device_count()
-    index = _place_on_node % count if number is None else number
+    index = _place() % count if number is None else number
     if index >= count:
         raise DeviceError(
             f"There is no device {name!r}: this process sees {count}, numbered from 0.\n"

@@ -97,6 +97,9 @@ class Memory(ABC):
             self.synchronize()
             at += part.nbytes
 
+    def pin(self, host: Array) -> None:  # noqa: B027
+        """Make copies to and from mapped host memory as fast as the device allows, while it lasts."""
+
     @property
     def is_exposed(self) -> bool:
         """Whether MPI can use this memory in place."""
@@ -128,7 +131,7 @@ def without_repeats(values: Array, part: Strided) -> tuple[Array, Strided]:
     if not repeated:
         return values, part
     with np.errstate(all="ignore"):
-        values = np.add.reduce(values, repeated, values.dtype.type, keepdims=True)
+        values = values.sum(repeated, values.dtype.type, keepdims=True)
     return values, part._replace(shape=values.shape[:-1])
 
 
@@ -142,6 +145,10 @@ def bounds(part: Strided) -> tuple[int, int]:
 def packed(part: Strided, offset: int) -> Strided:
     """Return where the runs of `part` lie once they are laid end to end from `offset`."""
     return Strided(offset, part.shape, c_strides(part.shape, part.width), part.width)
+
+
+def shifted(part: Strided, by: int) -> Strided:
+    return Strided(part.offset + by, *part[1:])
 
 
 def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:

@@ -335,7 +335,7 @@ class _Even(_Contiguous):
             piece = piece * part + digit
         return piece
 
-    def owners(self, indices: Array) -> Array:
+    def owners(self, indices: Array) -> Any:
         return _even_owners(indices // min(self.align, self.extent), self.units, self.parts)
 
     def count_meeting(self, start: int, stop: int) -> int:
@@ -348,7 +348,7 @@ class _Even(_Contiguous):
         return self.units, lambda unit: self.owner(unit * self.align)
 
 
-def _even_owners(unit: Array, units: Any, parts: tuple[int, ...]) -> Array:
+def _even_owners(unit: Array, units: Any, parts: tuple[int, ...]) -> Any:
     """Do what `_Even.owner` does, for an array of units. Each may have its own count of `units`."""
     pieces: Any = 0
     for level, part in enumerate(parts, 1):
@@ -359,7 +359,7 @@ def _even_owners(unit: Array, units: Any, parts: tuple[int, ...]) -> Array:
         pieces = pieces * part + digit
         if level < len(parts):
             unit, units = unit - digit * small - np.minimum(digit, larger), small + (digit < larger)
-    return np.asarray(pieces)
+    return pieces
 
 
 class _Listed(_Contiguous):
@@ -376,7 +376,7 @@ class _Listed(_Contiguous):
         return bisect.bisect_right(self.borders, index) - 1
 
     def owners(self, indices: Array) -> Array:
-        return np.asarray(np.searchsorted(self.borders, indices, "right") - 1)
+        return np.searchsorted(np.asarray(self.borders, like=indices), indices, "right") - 1
 
     def largest(self) -> int:
         return max(stop - start for start, stop in itertools.pairwise(self.borders))
@@ -393,8 +393,8 @@ class _Dealt(Pieces):
         whole = max(0, (self.extent - start - self.block) // period + 1)
         return strided(start, self.block, period, whole) + interval(start + whole * period, self.extent)
 
-    def owners(self, indices: Array) -> Array:
-        return np.asarray(indices // min(self.block, self.extent) % self.count)
+    def owners(self, indices: Array) -> Any:
+        return indices // min(self.block, self.extent) % self.count
 
     def touching(self, run: Run) -> Iterator[range]:
         period = self.count * self.block
@@ -433,8 +433,8 @@ class _Segmented(Pieces):
             for run in pieces.runs(piece)
         )
 
-    def owners(self, indices: Array) -> Array:
-        starts, units = np.array([(start, pieces.units) for start, pieces in self.segments]).T
+    def owners(self, indices: Array) -> Any:
+        starts, units = np.array([(at, each.units) for at, each in self.segments], like=indices).T
         at, align = np.searchsorted(starts, indices, "right") - 1, min(self.segments[0][1].align, MAX_INDEX)
         return _even_owners((indices - starts[at]) // align, units[at], self._parts)
 

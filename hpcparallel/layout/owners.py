@@ -14,17 +14,20 @@ finders: dict[type, Callable[[Any, ShapeLike, Sequence[Any]], Any]] = {}
 """For each kind of tensor, the function that `Layout.owner` calls. This package can't import tensors."""
 
 
-def owners_of(placement: Placement, indices: Sequence[Any]) -> Array:
-    """Return the first holder of each index, given an integer or an array of them for each dimension."""
+def owners_of(placement: Placement, indices: Sequence[Any], like: Any = None) -> Array:
+    """Return the first holder of each index, given an integer or an array of them for each dimension.
+
+    With a CuPy array as `like`, the work is done on its GPU.
+    """
     shape = placement.shape
     if len(indices) != len(shape):
         raise IndexingError(
             f"owner takes an index for each of the {len(shape)} dimensions of shape {shape}, but got "
             f"{len(indices)}.\nPass them apart, as in layout.owner(shape, i, j)."
         )
-    arrays = [_checked(index, dim, shape) for dim, index in enumerate(indices)]
+    arrays = [np.asarray(_checked(index, dim, shape), like=like) for dim, index in enumerate(indices)]
     try:
-        result = np.zeros(np.broadcast_shapes(*(each.shape for each in arrays)), np.int64)
+        result = np.zeros(np.broadcast_shapes(*(each.shape for each in arrays)), np.int64, like=like)
     except ValueError:
         shapes = ", ".join(str(each.shape) for each in arrays)
         raise IndexingError(f"The indices of owner have shapes {shapes}, which don't broadcast.") from None
@@ -38,7 +41,7 @@ def owners_of(placement: Placement, indices: Sequence[Any]) -> Array:
 
 def _checked(index: Any, dim: int, shape: Shape) -> Array:
     """Return the indices as int64, counted from the front."""
-    array, extent = np.asarray(index), shape[dim]
+    array, extent = index if hasattr(index, "__cuda_array_interface__") else np.asarray(index), shape[dim]
     # NumPy makes floats of an empty list, and an object of a huge integer.
     if not (array.dtype.kind in "iu" or type(index) is int or (isinstance(index, list) and not array.size)):
         raise also_a(
@@ -67,7 +70,7 @@ def _find_in_grid(grid: Grid, arrays: list[Array], result: Array) -> None:
                 result += digits * strides[axis]
             result += pieces * strides[axes[0]]
     if not isinstance(ranks, range):
-        result[...] = np.take(ranks, result)
+        result[...] = np.asarray(ranks, like=result).take(result)
     elif ranks != range(len(ranks)):
         result[...] = ranks.start + ranks.step * result
 
@@ -77,7 +80,7 @@ def _find_in_boxes(boxes: Boxes, arrays: list[Array], result: Array) -> None:
     starts, stops = boxes.bounds[..., 0], boxes.bounds[..., 1]
     points, found = [np.broadcast_to(each, result.shape).ravel() for each in arrays], result.reshape(-1)
     cells = np.flatnonzero((starts < stops).all(axis=1))
-    pending = [(cells, starts[cells], np.arange(result.size))]
+    pending = [(cells, starts[cells], np.arange(result.size, like=result))]
     while pending:
         cells, corners, chosen = pending.pop()
         if len(cells) == 1:

@@ -65,7 +65,7 @@ class HaloTensor(ShardedTensor):
     @padded.setter
     def padded(self, values: Any) -> None:
         if values is not self._padded:  # `h.padded += 1` has already done its work
-            self.padded[...] = values
+            blocks.overwrite(self.padded, values)
 
     def update_halo(self, *, wait: bool = True) -> Sending:
         """Fill the ghost cells again, corners included.

@@ -20,7 +20,7 @@ def migrate(ranks: Any, *tensors: ShardedTensor) -> Any:
     Parameters
     ----------
     ranks : ShardedTensor or array
-        A rank of the tensors' group for each row, such as `Layout.owner` gives.
+        A rank of the tensors' group for each row, such as `Layout.owner` gives. It may be on any device.
     *tensors : ShardedTensor
         Tensors in any layouts, whose first dimensions have the length of `ranks`.
 
@@ -44,14 +44,29 @@ def migrate(ranks: Any, *tensors: ShardedTensor) -> Any:
         _check(ranks := as_array_operand(ranks), tensors)
         agreement.update(operands=signatures_of([ranks, *tensors]))
     with guard_collective(context, "migrate"):
-        ranks = as_rows(as_tensor(ranks, lead))
+        # Ascend can't reorder rows, and its data crosses to other ranks through the host anyway.
+        device = "cpu" if lead.device.startswith("ascend") else lead.device
+        blocks.namespace(device)
+        ranks = as_rows(
+            _on(ranks, device) if isinstance(ranks, ShardedTensor) else as_tensor(ranks, lead, device)
+        )
         with propagate_errors(context, "migrate"):
             for rank in (ranks.local.min(), ranks.local.max()) if ranks.local.size else ():
                 context.check_rank(int(rank), "Each of the ranks")
             routing = Routing(group, ranks.local.astype("intp", copy=False))
         mesh = lead.layout.mesh if lead.layout.mesh.size == group.size else line_of(range(group.size))
-        moved = [from_rows(routing.send(own_rows(in_layout(t, ranks.layout))), group, mesh) for t in tensors]
+        arrived = (routing.send(own_rows(in_layout(_on(t, device), ranks.layout))) for t in tensors)
+        moved = [_on(from_rows(rows, group, mesh), lead.device) for rows in arrived]
     return moved[0] if len(moved) == 1 else tuple(moved)
+
+
+def _on(t: ShardedTensor, device: str) -> ShardedTensor:
+    """Return `t`, or a copy on `device`. Not collective."""
+    return (
+        t
+        if t.device == device
+        else ShardedTensor(blocks.copy_to(t.local, device), t.shape, t.layout, t.group)
+    )
 
 
 def _check(ranks: Any, tensors: tuple[Any, ...]) -> None:
@@ -60,7 +75,9 @@ def _check(ranks: Any, tensors: tuple[Any, ...]) -> None:
         raise UnsupportedError(
             f"migrate moves ShardedTensors, not {kinds}.\nWrap each rank's rows with hp.from_local."
         )
-    blocks.namespace(common_group_and_device("migrate", [ranks, *tensors])[1])
+    group, _ = common_group_and_device("migrate", tensors)
+    if isinstance(ranks, ShardedTensor) and ranks.group is not group:
+        common_group_and_device("migrate", [ranks, *tensors])
     if ranks.dtype.kind not in "iu":
         raise UnsupportedError(f"The ranks of migrate must be integers, not {ranks.dtype}.\nUse astype(int).")
     if ranks.ndim != 1 or any(each.shape[:1] != ranks.shape for each in tensors):

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..comm import check_collective, propagate_errors
-from ..device import blocks
 from ..layout import Layout
 from ..layout.owners import finders, owners_of
 from ..layout.shapes import ShapeLike, as_shape
 from .primitives.elementwise import elementwise
 from .primitives.operands import first_tensor, signatures_of
-from .primitives.replicated import on_device
 from .sharded import ShardedTensor
 
 
@@ -23,8 +21,7 @@ def owners_as_tensor(layout: Layout, shape: ShapeLike, indices: Sequence[Any]) -
         agreement.update(layout=layout, shape=placement.shape, indices=signatures_of(tensors))
 
     def compute(xp: Any, parts: list[Any], into: Any) -> Any:
-        on_host = [blocks.on_host(part) if blocks.is_block(part) else part for part in parts]
-        return on_device(owners_of(placement, on_host), lead.device)
+        return owners_of(placement, parts, xp.empty(0))
 
     # An index may be out of range on one rank alone.
     with propagate_errors(lead.group.context, "owner"):

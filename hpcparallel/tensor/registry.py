@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..comm import check_collective, guard_collective
+from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from .docstrings import complete_docstring
 from .methods import ArrayMethods
@@ -102,12 +103,25 @@ class Operation:
                 f"On a ShardedTensor, {name} takes ({', '.join(taken)}), not ({given}).\n"
                 + USE_APPLY_OR_GATHER
             )
+        gpu = self._gpu_of(arguments, options) if blocks.may_be_on_gpu() else None
         with NumpyErrors(name):
-            return (
+            if gpu:
+                blocks.namespace(gpu)
+            result = (
                 self.function(*arguments, **options)
                 if out is None
                 else self._into(out, name, arguments, options)
             )
+            if gpu:
+                blocks.synchronize(gpu)
+        return result
+
+    def _gpu_of(self, arguments: Sequence[Any], options: dict[str, Any]) -> str | None:
+        """Return the GPU that must be current for the call, and idle before and after it."""
+        if self.collective is When.NEVER:  # These read no values, or wait by themselves.
+            return None
+        devices = (t.device for t in tensors_in([*arguments, *options.values()]))
+        return next((device for device in devices if device.startswith("cuda")), None)
 
     @functools.cached_property
     def _most_positional(self) -> float:

@@ -150,7 +150,7 @@ class ShardedTensor(ArrayMethods):
     @local.setter
     def local(self, values: Any) -> None:
         if values is not self._block:  # `t.local += 1` has already done its work
-            self._block[...] = values
+            blocks.overwrite(self._block, values)
             note_write(self)
 
     @property

@@ -7,7 +7,7 @@ import argparse
 import sys
 
 import numpy as np
-from timing import median_seconds
+from timing import Targets, median_seconds, show_time
 
 import hpcparallel as hp
 from hpcparallel.device import blocks
@@ -34,26 +34,22 @@ def copies(cupy, device, host):
     tensor, array = hp.DeviceTensor.from_host(host, device), cupy.asarray(host)
     check("from_host", cupy.asarray(tensor).get(), host)
     check("to_host", hp.DeviceTensor.from_dlpack(array).to_host(), host)
-    yield (
-        "from_host",
-        lambda: hp.DeviceTensor.from_host(host, device),
-        "cupy.asarray",
-        lambda: cupy.asarray(host),
-        1,
-    )
-    yield "to_host", tensor.to_host, "ndarray.get", array.get, 1
+    ours = lambda: hp.DeviceTensor.from_host(host, device)  # noqa: E731
+    yield "from_host, over cupy.asarray", ours, lambda: cupy.asarray(host), 1
+    yield "to_host, over ndarray.get", tensor.to_host, array.get, 1
 
 
-def redistribution(world, cupy, host):
+def moves(world, cupy, host):
     mesh = world.mesh("x")
     rows, columns = hp.Layout(mesh, "x"), hp.Layout(mesh, None, "x")
     shape = (len(host) * world.size, COLUMNS)
     tensor = hp.from_local(cupy.asarray(host), rows, shape=shape)
+    move = hp.Redistribution(tensor, columns)
 
     def staged():
         return tensor.redistribute(columns).local
 
-    def pageable():
+    def by_hand():
         moved = hp.from_local(tensor.local.get(), rows, shape=shape).redistribute(columns).local
         result = cupy.empty(moved.shape, moved.dtype)
         result.set(moved)  # asarray would pin it
@@ -61,14 +57,16 @@ def redistribution(world, cupy, host):
 
     expected = numbered(np.arange(shape[0]), np.array_split(np.arange(COLUMNS), world.size)[world.rank])
     check("redistribute", staged().get(), expected)
-    check("the baseline", pageable().get(), expected)
-    yield "redistribute", staged, "down, move, up", pageable, 2
+    check("the baseline", by_hand().get(), expected)
+    check("Redistribution", move.run().local.get(), expected)
+    yield "redistribute, over copying down, moving and copying up", staged, by_hand, 2
+    yield "Redistribution.run, over redistribute", move.run, staged, 10
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=256, help="MiB a rank (default: 256)")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     world = hp.world()
     say = print if world.rank == 0 else lambda *_: None
@@ -79,23 +77,16 @@ def main():
         return 2
     cupy = blocks.namespace(device)
     model = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
-    say(f"{world.comm.allgather(device)}, {model}, CuPy {cupy.__version__}, {options.mib} MiB a rank")
+    say(f"{world.comm.allgather(device)}, {model}, {options.mib} MiB a rank. Figures are times as fast.")
     count = (options.mib << 20) // (4 * COLUMNS)
-    host = numbered(world.rank * count + np.arange(count), np.arange(COLUMNS))
-    missed = False
-    for name, ours, rival, theirs, target in [
-        *copies(cupy, device, host),
-        *redistribution(world, cupy, host),
-    ]:
-        actions = {name: finished(device, ours), rival: finished(device, theirs)}
+    host, targets = numbered(world.rank * count + np.arange(count), np.arange(COLUMNS)), Targets()
+    for work, ours, theirs, target in [*copies(cupy, device, host), *moves(world, cupy, host)]:
+        actions = {"ours": finished(device, ours), "theirs": finished(device, theirs)}
         our_time, their_time = median_seconds(world.comm, actions, options.repeats).values()
-        ratio = their_time / our_time
-        missed |= ratio < target
-        say(
-            f"{name:13}{our_time * 1e3:8.1f} ms   {rival:15}{their_time * 1e3:8.1f} ms   "
-            f"{ratio:.2f} times as fast, target {target}: {'met' if ratio >= target else 'MISSED'}"
-        )
-    return int(missed)
+        detail = f"{show_time(our_time)} against {show_time(their_time)}"
+        targets.at_least(work, their_time / our_time, target, detail)
+    targets.show(world.comm)
+    return int(any("MISSED" in row for row in targets.rows))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 import functools
+import os
 
 import fake_acl
 import pytest
 
 from hpcparallel import DeviceError
 from hpcparallel.device import blocks, pool_of
+from hpcparallel.device.backends import cuda
 
 
 @functools.cache
@@ -16,6 +18,11 @@ def why_no_gpu():
     return None
 
 
+def pytest_itemcollected(item):
+    if "cupy" in item.fixturenames:
+        item.add_marker("cuda")
+
+
 @pytest.fixture
 def acl():
     with fake_acl.installed() as fake:
@@ -25,8 +32,9 @@ def acl():
 @pytest.fixture
 def cupy():
     if reason := why_no_gpu():
-        pytest.skip(reason)
-    return blocks.namespace("cuda:0")
+        (pytest.fail if os.environ.get("CUDA") else pytest.skip)(reason)
+    cuda.make_current(0)
+    return cuda.library()
 
 
 def ready(request):
@@ -35,12 +43,12 @@ def ready(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "ascend:1", "cuda:0"])
+@pytest.fixture(params=["cpu", "ascend:1", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 def device(request):
     return ready(request)
 
 
-@pytest.fixture(params=["ascend", "cuda"])
+@pytest.fixture(params=["ascend", pytest.param("cuda", marks=pytest.mark.cuda)])
 def accelerator(request):
     """A device without a number, so that each rank picks its own."""
     return ready(request)

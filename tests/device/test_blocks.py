@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import types
 
 import ml_dtypes
 import numpy as np
@@ -8,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hpcparallel as hp
-from hpcparallel.device import DeviceTensor, blocks
-from hpcparallel.device.backends import ascend
+from hpcparallel.device import DeviceTensor, blocks, devices
+from hpcparallel.device.backends import ascend, cuda
 from hpcparallel.device.memory import Strided, coalesce_views
 from hpcparallel.layout.planner.transfer import View
 
@@ -169,6 +170,29 @@ def test_a_number_past_the_last_device(accelerator):
         blocks.resolve(f"{accelerator}:99")
 
 
+@pytest.mark.parametrize(
+    ("variables", "index"),
+    [
+        ({}, 0),
+        ({"SLURM_LOCALID": "3"}, 1),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "SLURM_LOCALID": "0"}, 1),
+        ({"MPI_LOCALRANKID": "0", "SLURM_LOCALID": "1"}, 0),
+        ({"MPI_LOCALRANKID": "", "SLURM_LOCALID": "1"}, 1),
+    ],
+)
+def test_before_mpi_starts_the_launcher_picks_the_device(acl, monkeypatch, variables, index):
+    monkeypatch.setattr(devices, "_place_on_node", None)
+    for name in devices._LOCAL_RANKS:
+        monkeypatch.setenv(name, variables.get(name, ""))
+    assert blocks.resolve("ascend") == f"ascend:{index}"
+
+
+def test_an_old_cupy_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(__version__="13.6.0"))
+    with pytest.raises(hp.DeviceError, match=r"needs CuPy 14 or later, not 13\.6"):
+        cuda.library.__wrapped__()
+
+
 def test_vendor_modules_load_on_first_use_and_their_absence_is_explained():
     script = """
 import sys
@@ -185,5 +209,5 @@ for device in ("cuda", "ascend:0"):
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "pip install '.[cuda]'" in done.stdout
+    assert "pip install '.[cuda13]'" in done.stdout
     assert "CANN toolkit" in done.stdout

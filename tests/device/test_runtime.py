@@ -141,6 +141,52 @@ def test_datasets(world, accelerator, shared_path, name):
     )
 
 
+def test_zarr(world, accelerator, shared_path):
+    zarr = pytest.importorskip("zarr")
+    whole, path = numbered((131, 137)), shared_path / "t.zarr"
+    hp.save(path, {"t": hp.distribute(whole, slabs(world, 1)).to(accelerator)})
+    assert_array_equal(zarr.open(path)["t"][...], whole)
+    loaded = hp.load(path, "t", slabs(world, 0), device=accelerator)
+    assert_on(accelerator, loaded.local, piece(world, whole, 0))
+
+
+def test_a_series(world, accelerator, shared_path):
+    frames, series = numbered((3, 17, 19)), hp.Series(shared_path / "frames")
+    for index, frame in enumerate(frames):
+        series.write(index, {"u": hp.distribute(frame, slabs(world, 0)).to(accelerator)}, time=index / 2)
+    loaded = hp.load(shared_path / "frames", "u", slabs(world, 2), device=accelerator)
+    assert_on(accelerator, loaded.local, piece(world, frames, 2))
+
+
+@pytest.mark.parametrize("where", ["device", "host", "array"])
+def test_migrate(world, accelerator, where):
+    rows, ranks = numbered((41, 3)), np.arange(41) ** 2 % 7 % world.size
+    given = ranks if where == "array" else hp.distribute(ranks, hp.Layout(world.mesh("x"), hp.Cyclic("x")))
+    tensors = [hp.distribute(each, slabs(world, 0)).to(accelerator) for each in (rows, rows[:, 0] / 2)]
+    moved, halves = hp.migrate(given.to(accelerator) if where == "device" else given, *tensors)
+    assert_on(accelerator, moved.local, rows[ranks == world.rank])
+    assert_on(accelerator, halves.local, rows[ranks == world.rank, 0] / 2)
+
+
+def test_a_seed_gives_the_hosts_values(world, accelerator):
+    on_host, there = (hp.random.default_rng(5).normal(size=(9, 4), device=d) for d in ("cpu", accelerator))
+    assert_on(accelerator, there.local, on_host.local)
+
+
+def test_a_shard_takes_values_from_any_device(world, accelerator):
+    whole = numbered((7, 4))
+    h = hp.zeros(whole.shape, slabs(world, 0), "f4").to(accelerator).with_halo(1)
+    own = piece(world, whole, 0)
+    for values in (own, own[None] + 1, [1, 2, 3, 4], 2.5, blocks.copy_to(own[::-1], h.device)):
+        h.local, expected = values, np.empty(own.shape, "f4")
+        expected[...] = blocks.on_host(values)
+        assert_on(accelerator, h.local, expected)
+    h.padded = np.ones(h.padded.shape)
+    assert_on(accelerator, h.padded, np.ones(h.padded.shape, "f4"))
+    with pytest.raises(ValueError, match="broadcast"):
+        h.local = np.ones(5)
+
+
 def test_a_pipeline_restores_tensors_to_their_device(world, accelerator, shared_path):
     whole = numbered((11, 3))
     for _ in range(2):

@@ -100,6 +100,31 @@ def test_cuda_memory_is_imported_in_place(cupy):
         assert (block.data.ptr, block.strides) == (array.data.ptr, array.strides)
 
 
+class BothProtocols(Interface):
+    """Like a PyTorch tensor on a GPU, it has DLPack too."""
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+
+@pytest.mark.parametrize("library", ["other", "torch"])
+def test_bfloat16_on_a_gpu_keeps_its_dtype(cupy, library):
+    values = np.array([1.5, -2, 3], ml_dtypes.bfloat16)
+    array = blocks.copy_to(values, "cuda:0")
+    if library == "torch":
+        if not (torch := pytest.importorskip("torch")).cuda.is_available():
+            pytest.skip("PyTorch has no GPU")
+        given = torch.from_dlpack(array)
+    else:
+        given = BothProtocols(array, "__cuda_array_interface__")
+    block = blocks.as_block(given)
+    assert (block.dtype, block.data.ptr) == (values.dtype, array.data.ptr)
+    assert np.array_equal(blocks.on_host(block), values)
+
+
 def test_numpy_never_copies_from_a_device_silently(accelerator):
     tensor = DeviceTensor.empty(3, "f4", accelerator)
     assert not hasattr(tensor, "__array_interface__")

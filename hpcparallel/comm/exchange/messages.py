@@ -73,6 +73,8 @@ class Messages(Transport):
         ring = None
         if self.wants_ring:
             ring = route.ring if route.lease else _ring_of(route.context)
+        if ring:
+            source.pin(ring.whole)
         return _MessagesRun(self, route, ring, source, target).steps()
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ...device.host import HostMemory, table_of
-from ...device.memory import Memory, Reused, Strided, coalesce_views
+from ...device.memory import Memory, Reused, Strided, coalesce_views, shifted
 from ...layout.planner.move import Move
 from ...layout.planner.transfer import Transfer, View
 from ...layout.shapes import c_strides
@@ -23,7 +24,7 @@ from .schedule import Lists, RoundSchedule, Strides, copies_of
 from .transport import Route, Transport
 
 TARGET_OFFSET = 2 * COUNTER_BYTES
-"""The offset of a rank's target in its part of a segment."""
+"""The offset, in a rank's part of a segment, of what follows the counters of a `Push`."""
 
 # This much of the source stays in a core's cache while its elements go to several targets.
 _BYTES_READ_TOGETHER = 512 << 10
@@ -41,33 +42,53 @@ class _Table(NamedTuple):
     staging: tuple[int, ...] = ()
 
 
-class Direct(Transport):
+class Push(Transport):
     """A transport in which each rank writes straight into the targets on its node, with one copy.
-
-    The targets lie in `segment`.
 
     A rank writes only to peers that have started this run, and ends only when its senders have finished.
     So between runs, a target is its owner's alone. Unlike other transports, this belongs to one move.
     """
 
-    def __init__(
-        self, context: CommContext, move: Move, segment: Segment, source: Strides, itemsize: int
-    ) -> None:
+    def __init__(self, context: CommContext, move: Move, segment: Segment, itemsize: int) -> None:
         rank, starts = context.rank, segment.starts
         sends = [sent for sent in move.sends(rank) if sent.peer in starts]
         receives = [got for got in move.receives(rank) if got.peer in starts]
         self._started = SharedBarrier(segment, 0, rank, [sent.peer for sent in sends])
         self._finished = SharedBarrier(segment, COUNTER_BYTES, rank, [got.peer for got in receives])
-        self._targets, self._traffic = segment.whole, _traffic(sends, receives, itemsize)
+        self._traffic = _traffic(sends, receives, itemsize)
+        self._transfers = sorted([move.keeps(rank), *sends], key=lambda one: (one.peer - rank) % context.size)
+
+    @abstractmethod
+    def _write(self, source: Memory) -> None:
+        """Make the copies of `_transfers`, and return when they are finished."""
+
+    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+        started, finished = self._started, self._finished
+        target.synchronize()  # the user's kernels may still be reading it
+        if not started.arrive() or observers:
+            yield started.test, started
+        self._write(source)
+        if not finished.arrive() or observers:
+            yield finished.test, finished
+        record(route.context, route.what, self._traffic)
+
+
+class Direct(Push):
+    """A push into host targets, which lie in `segment`."""
+
+    def __init__(
+        self, context: CommContext, move: Move, segment: Segment, source: Strides, itemsize: int
+    ) -> None:
+        super().__init__(context, move, segment, itemsize)
+        self._targets, starts, transfers = segment.whole, segment.starts, self._transfers
         self._past_cache = move.largest * itemsize >= _MIN_BYTES_PAST_CACHE
-        transfers = sorted([move.keeps(rank), *sends], key=lambda sent: (sent.peer - rank) % context.size)
         limit = max(1, max(_BYTES_READ_TOGETHER // len(transfers), _MIN_PIECE) // itemsize)
 
         def copies(sent: Transfer) -> Iterator[tuple[Strided, Strided]]:
             target = c_strides(move.index_map.target_shape(move.target.local_shape(sent.peer)), itemsize)
             for pairs in copies_of(sent, source, target, itemsize, limit, list):
                 yield from (
-                    (theirs, _shifted(ours, starts[sent.peer] + TARGET_OFFSET)) for theirs, ours in pairs
+                    (theirs, shifted(ours, starts[sent.peer] + TARGET_OFFSET)) for theirs, ours in pairs
                 )
 
         def make(_: Lists) -> Iterator[_Table]:
@@ -79,16 +100,10 @@ class Direct(Transport):
 
         self._tables = RoundSchedule(make, context.size)
 
-    def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
+    def _write(self, source: Memory) -> None:
         assert isinstance(source, HostMemory)
-        started, finished = self._started, self._finished
-        if not started.arrive() or observers:
-            yield started.test, started
         for table, _, _ in self._tables:
             source.copy_out(table, self._targets, self._past_cache)
-        if not finished.arrive() or observers:
-            yield finished.test, finished
-        record(route.context, route.what, self._traffic)
 
 
 class AcrossBoard(Transport):
@@ -111,7 +126,7 @@ class AcrossBoard(Transport):
         for got in (kept, *receives) if kept.size else receives:
             packed = c_strides(move.index_map.source_shape(move.source.local_shape(got.peer)), itemsize)
             for pairs in copies_of(got, packed, target, itemsize, got.size, list):
-                self._copies += ((_shifted(theirs, board.starts[got.peer]), ours) for theirs, ours in pairs)
+                self._copies += ((shifted(theirs, board.starts[got.peer]), ours) for theirs, ours in pairs)
         self._nbytes = sum(ours.nbytes for _, ours in self._copies)
         self.weight = 1 + len(self._copies) + len(sends)
 
@@ -178,10 +193,6 @@ class BoardAllreduce(Transport):
         target.unpack(route.staging, self._total)
         target.synchronize()
         record(route.context, route.what, self._traffic)
-
-
-def _shifted(part: Strided, by: int) -> Strided:
-    return Strided(part.offset + by, *part[1:])
 
 
 def _traffic(sends: Iterable[Transfer], receives: Iterable[Transfer], itemsize: int) -> Traffic:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import math
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,23 +13,38 @@ from typing import Any
 import numpy as np
 
 from ...dtypes import Array, DType
-from ...errors import DeviceError, MissingExtraError, UnsupportedError, also_a, import_extra
+from ...errors import DeviceError, UnsupportedError, also_a
 from ...layout.shapes import Shape
-from ..addresses import address_of
+from ..addresses import address_of, owner_of
 from ..interface import Backend, RawArray
-from ..memory import Memory, Strided, bounds, is_one_run, packed
-from . import cuda_kernel
+from ..memory import Memory, Strided, bounds, is_one_run, packed, shifted, without_repeats
+from . import cuda_ipc, cuda_kernel
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _PORTABLE = 1  # cudaHostAllocPortable: pinned for every GPU of the process
+_OLDEST_CUPY = 14  # CuPy 13 computes wrongly with bfloat16
+_INSTALL = (
+    "In the hpcparallel checkout, pip install '.[cuda13]', or '.[cuda12]' if `nvidia-smi` shows CUDA 12."
+)
+# The copy engine takes a time for each row, so a kernel packs narrower ones faster.
+_MIN_ROW_FOR_ENGINE = 1 << 10
+_MAX_PITCH = 2**31 - 1
+
+_pinned: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 @functools.cache
 def library() -> ModuleType:
     try:
-        return import_extra("cupy", "cuda", "Device 'cuda'")
-    except MissingExtraError as error:
-        raise DeviceError(str(error)) from error
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        message = f"Device 'cuda' needs cupy, which can't be imported ({error}).\n{_INSTALL}"
+        raise DeviceError(message) from error
+    if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
+        raise DeviceError(
+            f"Device 'cuda' needs CuPy {_OLDEST_CUPY} or later, not {cupy.__version__}.\n{_INSTALL}"
+        )
+    return cupy
 
 
 def device_count() -> int:
@@ -62,6 +79,10 @@ def as_array(value: Any) -> Any:
     # asarray would copy it to the current device. An empty array has no address, and so no device.
     index = cupy.cuda.runtime.pointerGetAttributes(address).device if address else cupy.cuda.Device().id
     with _on(index):
+        # Only DLPack can name a dtype such as bfloat16.
+        if hasattr(value, "__dlpack__"):
+            with contextlib.suppress(BufferError):
+                return cupy.from_dlpack(value)
         return cupy.asarray(value)
 
 
@@ -149,6 +170,7 @@ class CudaBackend(Backend):
                 cupy.cuda.runtime.deviceSynchronize()
             else:
                 stream.synchronize()
+        cuda_ipc.release_closed()
 
     def memory(self, raw: RawArray, stream: Any) -> Memory:
         return CudaMemory(self, raw, stream)
@@ -185,8 +207,9 @@ class CudaMemory(Memory):
         if not (nbytes := _fitted(parts, into)):
             return
         with _on(self._backend.index, self._stream) as cupy:
-            if len(parts) == 1 and is_one_run(parts[0]):
-                _copy_run(cupy, address_of(into), self._address + parts[0].offset, nbytes)
+            if len(parts) == 1 and _copy_by_engine(
+                cupy, packed(parts[0], address_of(into)), self._placed(parts[0])
+            ):
                 return
             scratch = cupy.cuda.alloc(nbytes)
             at = scratch.ptr
@@ -199,8 +222,9 @@ class CudaMemory(Memory):
         if not (nbytes := _fitted(parts, data)):
             return
         with _on(self._backend.index, self._stream) as cupy:
-            if len(parts) == 1 and is_one_run(parts[0]):
-                _copy_run(cupy, self._address + parts[0].offset, address_of(data), nbytes)
+            if len(parts) == 1 and _copy_by_engine(
+                cupy, self._placed(parts[0]), packed(parts[0], address_of(data))
+            ):
                 return
             scratch = cupy.cuda.alloc(nbytes)
             at = scratch.ptr
@@ -217,6 +241,37 @@ class CudaMemory(Memory):
             for theirs, ours in pairs:
                 _copy(cupy, self._placed(ours), source._placed(theirs))
 
+    def copy_out(self, pairs: Sequence[Sequence[Strided]]) -> None:
+        """Copy each (part of this, part whose offset is an address that this GPU can write to)."""
+        with _on(self._backend.index, self._stream) as cupy:
+            for ours, theirs in pairs:
+                _copy(cupy, theirs, self._placed(ours))
+
+    def add(self, data: Array, parts: Sequence[Strided], dtype: DType) -> None:
+        if not (nbytes := _fitted(parts, data)):
+            return
+        if not computes_with(dtype):
+            super().add(data, parts, dtype)
+            return
+        with _on(self._backend.index, self._stream) as cupy:
+            scratch = cupy.cuda.alloc(nbytes)
+            _copy_run(cupy, at := scratch.ptr, address_of(data), nbytes)
+            for part in parts:
+                values, distinct = without_repeats(self._values(packed(part, at), dtype), part)
+                held = self._values(self._placed(distinct), dtype)
+                held += values
+                at += part.nbytes
+
+    def pin(self, host: Array) -> None:
+        if (owner := owner_of(host)) is None or owner in _pinned:
+            return
+        _pinned.add(owner)
+        # Copies work without pinning too, so a system that refuses it only makes them slower.
+        with _on(self._backend.index) as cupy, contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.cuda.runtime.hostRegister(address := address_of(host), host.nbytes, _PORTABLE)
+            # The newest finalizer runs first, and so before the one that unmaps the memory.
+            weakref.finalize(owner, cupy.cuda.runtime.hostUnregister, address).atexit = False
+
     @property
     def is_exposed(self) -> bool:
         return os.environ.get("HPCPARALLEL_CUDA_AWARE_MPI") == "1"
@@ -232,7 +287,12 @@ class CudaMemory(Memory):
 
     def _placed(self, part: Strided) -> Strided:
         """Return the part with an address in place of its offset."""
-        return Strided(self._address + part.offset, *part[1:])
+        return shifted(part, self._address)
+
+    def _values(self, part: Strided, dtype: DType) -> Any:
+        """View a part whose offset is an address, with one more dimension for the values in a run."""
+        shape, strides = (*part.shape, part.width // dtype.itemsize), (*part.strides, dtype.itemsize)
+        return self._backend.array(RawArray(part.offset, shape, dtype, strides, self._owner))
 
 
 def _fitted(parts: Sequence[Strided], host: Array) -> int:
@@ -244,6 +304,22 @@ def _fitted(parts: Sequence[Strided], host: Array) -> int:
 def _copy_run(cupy: ModuleType, target: int, source: int, nbytes: int) -> None:
     runtime = cupy.cuda.runtime
     runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, cupy.cuda.get_current_stream().ptr)
+
+
+def _copy_by_engine(cupy: ModuleType, target: Strided, source: Strided) -> bool:
+    """Copy between the host and a GPU with no kernel, if the parts allow. Return whether they did."""
+    if is_one_run(target) and is_one_run(source):
+        _copy_run(cupy, target.offset, source.offset, target.nbytes)
+        return True
+    width, pitches = target.width, target.strides + source.strides
+    if len(target.shape) > 1 or not all(
+        _MIN_ROW_FOR_ENGINE <= width <= each <= _MAX_PITCH for each in pitches
+    ):
+        return False
+    runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream().ptr
+    ends = target.offset, pitches[0], source.offset, pitches[1]
+    runtime.memcpy2DAsync(*ends, width, target.shape[0], runtime.memcpyDefault, stream)
+    return True
 
 
 def _copy(cupy: ModuleType, target: Strided, source: Strided) -> None:
@@ -258,4 +334,23 @@ def _copy(cupy: ModuleType, target: Strided, source: Strided) -> None:
 
 @functools.cache
 def _compiled(unit: int, ndim: int) -> Any:
-    return library().RawKernel(cuda_kernel.source_code(unit, ndim), cuda_kernel.NAME)
+    kernel = library().RawKernel(cuda_kernel.source_code(unit, ndim), cuda_kernel.NAME)
+    try:
+        kernel.compile()
+    except Exception as error:  # its class depends on which part of the toolkit is missing
+        raise cannot_compile(error) from error
+    return kernel
+
+
+def computes_with(dtype: DType) -> bool:
+    return (dtype.kind in "biufc" and dtype.char not in "gG") or dtype.name == "bfloat16"
+
+
+def lacking(what: str) -> UnsupportedError:
+    return UnsupportedError(f"CuPy has no {what}.\nMove the tensor with t.to('cpu').")
+
+
+def cannot_compile(error: Exception) -> DeviceError:
+    return DeviceError(
+        f"CuPy can't compile a kernel: {error}\nIt needs a CUDA toolkit, which these extras bring. {_INSTALL}"
+    )

@@ -51,8 +51,8 @@ def histogram(
         zeros, edges = np.histogram(np.empty(0, t.dtype), bins, range, weights=no_weights)
         if t.device == "cpu":  # NumPy is faster with a number of bins than with their edges.
             counts, _ = np.histogram(own, bins, range, weights=own_weights)
-        else:  # CuPy would round the edges in its own way
-            counts, _ = blocks.namespace(t.device).histogram(own, edges, weights=own_weights)
+        else:
+            counts = blocks.namespace(t.device).count_in_bins([own], [edges], own_weights)
         # Signatures are cached, so compare a hash of the edges, which may be many.
         agreement.update(
             bins=zeros.size, edges=xxhash.xxh3_64_hexdigest(edges.astype(float).data), density=bool(density)
@@ -84,9 +84,13 @@ def histogramdd(
             raise ArgumentError(
                 f"There are {len(rows)} points, but the weights have shape {np.shape(weights)}."
             )
-        weights = blocks.on_host(in_layout(as_tensor(weights, rows), rows.layout).local)
+        weights = in_layout(as_tensor(weights, rows), rows.layout).local
     with propagate_errors(lead.group.context, "histogramdd") as agreement:
-        counts, edges = np.histogramdd(blocks.on_host(own_rows(rows)), bins, limits, weights=weights)
+        if (xp := blocks.namespace(rows.device)) is np:
+            counts, edges = np.histogramdd(own_rows(rows), bins, limits, weights=weights)
+        else:
+            _, edges = np.histogramdd(np.empty((0, rows.shape[1]), rows.dtype), bins, limits)
+            counts = blocks.on_host(xp.count_in_bins(own_rows(rows).T, edges, weights)).astype(float)
         agreement.update(
             edges=xxhash.xxh3_64_hexdigest(np.concatenate(edges, dtype=float).data), density=bool(density)
         )
@@ -117,7 +121,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     with propagate_errors(t.group.context, "bincount"), NumpyErrors("bincount"):
         length = max(needed, whole_number(minlength, "minlength"))
         counts = np.zeros(length, np.intp if weights is None else np.float64)
-        step = max(length, _COUNTED_AT_ONCE)
+        step = max(length, _COUNTED_AT_ONCE, 0 if t.device == "cpu" else own.size)
         for part in (slice(at, at + step) for at in range(0, own.size, step)):
             shares = None if own_weights is None else own_weights[part]
             counts += blocks.on_host(blocks.namespace(t.device).bincount(own[part], shares, length))

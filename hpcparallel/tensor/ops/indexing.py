@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ...layout.propagation import Origins, propagate_layout
 from ...layout.shapes import expand_index
 from ..lost_writes import note_write, watch_copy
 from ..primitives.elementwise import elementwise
+from ..primitives.lookup import combine_values
 from ..primitives.operands import (
     NumpyErrors,
     Operand,
@@ -169,10 +171,8 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     common_group_and_device(f"{ufunc.__name__}.at", [a, b := as_operand(b)])
     if not has_arrays(indices):
         a[indices] = ufunc(a[indices]) if b is None else ufunc(a[indices], b)
-    elif b is None:
-        write_picked(a, indices, None, lambda block, key, _: ufunc.at(block, key))
     else:
-        write_picked(a, indices, b, ufunc.at)
+        write_picked(a, indices, b, functools.partial(combine_values, ufunc))
     note_write(a)
 
 

@@ -11,7 +11,7 @@ from ...errors import ArgumentError
 from ...layout.shapes import whole_number
 from ..lost_writes import watch_copy
 from ..primitives.lanes import apply_whole
-from ..primitives.operands import TensorOrScalar, as_dimensions, spread_if_growing
+from ..primitives.operands import TensorOrScalar, as_dimensions, namespace_for, spread_if_growing
 from ..primitives.replicated import on_device
 from ..ranges import positions
 from ..registry import When, operation
@@ -81,10 +81,10 @@ def fill_diagonal(a: ShardedTensor, val: Any) -> None:
 def _triangle(t: Any, k: int, keeps: np.ufunc) -> ShardedTensor:
     """Keep the elements for which `keeps(row + k, column)` holds, and zero the others."""
     t = t if t.ndim > 1 else np.broadcast_to(t, (len(t), len(t)))
-    t = resolved(t)
+    t, xp = resolved(t), namespace_for("tril or triu", t.device, t)
     rows, columns = (on_device(t.coords(dim), t.device) for dim in (-2, -1))
     kept = keeps(rows[:, None] + np.clip(whole_number(k, "k", None), -t.size - 1, t.size + 1), columns)
-    return ShardedTensor(np.where(kept, t.local, np.zeros((), t.dtype)[()]), t.shape, t.layout, t.group)
+    return ShardedTensor(xp.where(kept, t.local, np.zeros((), t.dtype)[()]), t.shape, t.layout, t.group)
 
 
 @operation(np.tril, collective=When.IF_MOVING)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...comm import check_collective
+from ...device.blocks import Block
 from ...dtypes import Array
 from ..lost_writes import unwatched
 from ..primitives.lanes import along_lanes
@@ -99,7 +100,9 @@ def _estimate(function: Callable[..., Any], a: Any, q: Any, axis: Axis, method: 
 
     def of_tile(block: Any, dim: int) -> Any:
         lanes = block.shape[:dim] + block.shape[dim + 1 :]
-        if is_lane_by_lane and block.size:
+        if not isinstance(block, np.ndarray):
+            found = _of_lanes_on_gpu(name, np.moveaxis(block, dim, -1), q, method, dtype)
+        elif is_lane_by_lane and block.size:
             plain = functools.partial(by_numpy, axis=1, function=getattr(np, name.removeprefix("nan")))
             found = _skipping_nan(plain, np.moveaxis(block, dim, -1), count, dtype)
         else:  # Without values, the functions that skip NaN forget the dimensions of q.
@@ -134,9 +137,32 @@ def _skipping_nan(estimate: Callable[[Any], Any], block: Any, count: int, dtype:
     return found
 
 
+def _of_lanes_on_gpu(name: str, block: Block, q: Any, method: str, dtype: np.dtype[Any]) -> Block:
+    """Return the estimates along the last axis. CuPy lacks some methods, and doesn't look for NaN."""
+    count = math.prod(np.shape(q))
+
+    def of_sorted(lanes: Block) -> Block:
+        below, above, weights = _neighbours(name, q, method, lanes.shape[1])
+        low, high = (lanes.T[places].astype(dtype) for places in (below, above))
+        if "median" in name and not lanes.shape[1] % 2:
+            return np.stack([low, high]).mean(0)
+        if weights is None:
+            return low
+        shares = np.asarray(weights[:, None], dtype, like=lanes)
+        return np.where(shares < 0.5, low + (high - low) * shares, high - (high - low) * (1 - shares))
+
+    if not block.size:
+        return np.full_like(block, np.nan, dtype, shape=(count, *block.shape[:-1]))
+    if name.startswith("nan"):
+        return _skipping_nan(of_sorted, block, count, dtype)
+    lanes = np.sort(block.reshape(-1, block.shape[-1]))
+    found, last = of_sorted(lanes), lanes[:, -1]
+    return np.where(last == last, found, last.astype(dtype))
+
+
 def _by_tiles(fn: Callable[[Any, int], Any], block: Any, dim: int) -> Any:
     """Call `fn` on a few lanes at a time. NumPy copies them and walks their stride, faster in the cache."""
-    if block.ndim == 1:
+    if block.ndim == 1 or not isinstance(block, np.ndarray):
         return fn(block, dim)
     across = max(set(range(block.ndim)) - {dim}, key=block.shape.__getitem__)
     count = max(1, min(block.nbytes // _TILE_BYTES, block.shape[across] // 8))
@@ -156,31 +182,32 @@ def _as_lanes(t: Any, dims: tuple[int, ...]) -> tuple[Any, int]:
 
 def _of_vector(name: str, t: Any, q: Any, method: str, dtype: np.dtype[Any]) -> Array:
     """Return the estimates for a cut vector, from the two values around each."""
-    fractions = np.ravel(
-        0.5 if "median" in name else np.true_divide(q, 100) if "percentile" in name else q
-    ).astype(float)
     missing = int(np.isnan(t).sum()) if can_be_nan(t) or t.dtype.kind in "mM" else 0
     if missing == len(t) and name.startswith("nan"):
         warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=2)
     if missing == len(t) or (missing and not name.startswith("nan")):
-        return np.full(len(fractions), "NaT" if dtype.kind in "mM" else np.nan, dtype)
+        return np.full(math.prod(np.shape(q)), "NaT" if dtype.kind in "mM" else np.nan, dtype)
     count = len(t) - missing  # NaN sorts last
-    places = np.clip(_places(method, count, fractions), 0, count - 1)
-    below = np.floor(places).astype(np.intp)
-    is_exact = "median" in name or method in (
-        "lower",
-        "higher",
-        "nearest",
-        "inverted_cdf",
-        "closest_observation",
-    )
-    above = np.ceil(places).astype(np.intp) if is_exact else np.minimum(below + 1, count - 1)
+    below, above, weights = _neighbours(name, q, method, count)
     pairs = order_statistics(t, np.stack([below, above], 1))
     if "median" in name:
         return np.array([np.median(pairs[0, : 2 - count % 2])], dtype)
-    if is_exact:
+    if weights is None:
         return pairs[:, 0].astype(dtype)
-    return np.concatenate(list(map(np.quantile, pairs, (places - below)[:, None]))).astype(dtype)
+    return np.concatenate(list(map(np.quantile, pairs, weights[:, None]))).astype(dtype)
+
+
+def _neighbours(name: str, q: Any, method: str, count: int) -> tuple[Array, Array, Array | None]:
+    """Return the places around each estimate among `count` sorted values, and the upper one's weight.
+
+    There are no weights for a median, or a method that doesn't interpolate.
+    """
+    fractions = 0.5 if "median" in name else np.true_divide(q, 100) if "percentile" in name else q
+    places = np.clip(_places(method, count, np.ravel(fractions).astype(float)), 0, count - 1)
+    below = np.floor(places).astype(np.intp)
+    if "median" in name or method in ("lower", "higher", "nearest", "inverted_cdf", "closest_observation"):
+        return below, np.ceil(places).astype(np.intp), None
+    return below, np.minimum(below + 1, count - 1), places - below
 
 
 def _places(method: str, count: int, fractions: Array) -> Any:

@@ -164,7 +164,9 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     result = allocate(signal, shape, even_blocks(signal.layout.mesh, shape, [0]), dtype)
     covered, whole = read_overlapping(signal, shape, result.layout), whole_value(kernel)
     if result.local.size:
-        result.local = np.convolve(covered, on_device(whole, result.device), "valid")
+        result.local = blocks.namespace(result.device).convolve(
+            covered, on_device(whole, result.device), "valid"
+        )
     return result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...comm import check_collective, propagate_errors
+from ...device import blocks
 from ...device.blocks import Block
 from ...dtypes import accumulation_dtype
 from ...errors import ArgumentError
@@ -134,9 +135,9 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Tens
 @operation(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> TensorOrScalar:
     """Return the bin of each value. Every rank holds the edges."""
-    edges, t = whole_value(bins), as_tensors("digitize", x, bins)[0]
+    edges, t = blocks.on_host(whole_value(bins)), as_tensors("digitize", x, bins)[0]
     return scalar_if_0d(
-        elementwise("digitize", lambda xp, parts, _: xp.digitize(parts[0], xp.asarray(edges), right), [t])
+        elementwise("digitize", lambda xp, parts, _: xp.digitize(parts[0], edges, right), [t])
     )
 
 

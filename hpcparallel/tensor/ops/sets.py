@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...device import blocks
+from ...device.backends.cuda import lacking
 from ...layout.shapes import as_dimension
 from ..lost_writes import unwatched
 from ..primitives.elementwise import elementwise
-from ..primitives.operands import as_tensors, is_small, whole_value
-from ..primitives.replicated import on_device
+from ..primitives.operands import as_tensors, is_small, namespace_for, whole_value
 from ..primitives.rows import as_rows, from_rows
 from ..registry import operation
 from ..sharded import ShardedTensor
@@ -34,7 +33,10 @@ def unique(
 ) -> Any:
     """Return the distinct values in order, and their first indices, inverse and counts if asked."""
     dim = None if axis is None else as_dimension(axis, ar.ndim)
+    xp = namespace_for("unique", ar.device, ar)
     if is_of_slabs := dim is not None and ar.ndim > 1:
+        if xp is not np:
+            raise lacking("sort of records, which numpy.unique needs for axis=")
         slabs: Any = np.moveaxis(ar, dim or 0, 0)
     flat: Any = _as_records(slabs) if is_of_slabs else as_rows(ar, ar.ndim)
     if return_index or return_inverse:
@@ -71,7 +73,7 @@ def _as_records(t: ShardedTensor) -> ShardedTensor:
     rows, width = as_rows(t), math.prod(t.shape[1:])
     records = np.zeros(len(rows.local), [("", t.dtype)] * max(1, width))
     if rows.local.size:
-        records.view(t.dtype).reshape(rows.local.shape)[...] = blocks.on_host(rows.local)
+        records.view(t.dtype).reshape(rows.local.shape)[...] = rows.local
     return ShardedTensor(records, (len(t),), rows.layout, t.group)
 
 
@@ -79,7 +81,7 @@ def _from_records(records: ShardedTensor, like: ShardedTensor) -> Any:
     shape = (len(records), *like.shape[1:])
     held = records.layout.local_shape(shape, like.group.rank)
     block = records.local.view(like.dtype)[: math.prod(held)].reshape(held)
-    return ShardedTensor(on_device(block, like.device), shape, records.layout, like.group)
+    return ShardedTensor(block, shape, records.layout, like.group)
 
 
 @operation(np.unique_values)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ...errors import UnsupportedError
 from ...layout.propagation import broadcast_layout
 from ..lost_writes import note_write
 from ..primitives.elementwise import compare, elementwise, elementwise_outputs
@@ -64,19 +62,10 @@ def _apply_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]
             options["where"] = parts.pop()
         if xp is np:
             return ufunc(*parts, out=into, **options)
-        return _on_gpu(ufunc.__name__, xp)(
-            *parts, *(into if any(o is not None for o in outs) else ()), **options
-        )
+        return xp.call_ufunc(ufunc, parts, into, **options)
 
     results = elementwise_outputs(ufunc.__name__, compute, [*inputs, *masks], outs, overwrites=not masks)
     return tuple(results) if len(results) > 1 else results[0]
-
-
-def _on_gpu(name: str, cupy: ModuleType) -> Any:
-    found = getattr(cupy, name, None) or getattr(importlib.import_module("cupyx.scipy.special"), name, None)
-    if found is None:
-        raise UnsupportedError(f"CuPy has no {name}.\nMove the tensor with t.to('cpu').")
-    return found
 
 
 def _apply_directly(ufunc: np.ufunc, left: Any, right: Any, in_place: bool = False) -> ShardedTensor | None:

@@ -15,7 +15,15 @@ from ...layout import Layout, Shape
 from ...layout.propagation import broadcast_layout
 from ..lost_writes import note_write
 from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor, in_layout
-from .operands import NumpyErrors, Operand, align_operand, as_operand, common_group_and_device, must_move
+from .operands import (
+    NumpyErrors,
+    Operand,
+    align_operand,
+    as_operand,
+    common_group_and_device,
+    must_move,
+    namespace_for,
+)
 
 Compute: TypeAlias = Callable[[ModuleType, list[Any], tuple[Any, ...]], Any]
 """Gets NumPy or CuPy, this rank's part of each input, and a shard or None for each `out`."""
@@ -51,7 +59,7 @@ def elementwise_outputs(
         operands = [as_operand(each) for each in inputs]
     given = [_checked_out(out) for out in outs if out is not None]
     group, device = common_group_and_device(call, [*given, *operands])
-    xp = blocks.namespace(device)
+    xp = np if device == "cpu" else namespace_for(call, device, *given, *operands)
     shape, layout = _result_shape_and_layout(call, given, operands)
     moves = any(out.layout != layout for out in given) or any(
         must_move(each, layout, shape) for each in operands

@@ -17,7 +17,7 @@ from ...layout import Layout, Shape
 from ...layout.propagation import Origins, also_cut_by, axes_of, cut_dims, even_blocks, propagate_layout
 from ..sharded import ShardedTensor, in_layout
 from .callbacks import holder_of_first_element, without_collectives
-from .operands import NumpyErrors, is_small, signatures_of
+from .operands import NumpyErrors, is_small, namespace_for, signatures_of
 from .replicated import on_device
 
 # Lanes are made whole only if the largest shard then stays within this many fair shares.
@@ -105,6 +105,7 @@ def along_lanes(
     `distributed` gets them one by one.
     """
     result: Any
+    namespace_for(call, t.device, t)
     if has_room(t, (dim,)):
         result = apply_whole(call, NumpyErrors(call).wrap(lambda block: local(block, dim)), (dim,), t)
     elif t.ndim == 1:

@@ -1,5 +1,6 @@
 """Reads, writes and searches the rows of a tensor, at places that another tensor gives."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,19 @@ from .rows import Routing, as_rows, own_rows, row_borders, writing_rows
 from .slices import allocate
 
 Write = Callable[[Block, Any, Any], Any]
-"""Changes a block at an index with some values, as `operator.setitem` and `np.add.at` do."""
+"""Changes a block at an index with some values, as assignment or `np.add.at` does."""
+
+
+def set_values(block: Block, index: Any, values: Any) -> None:
+    """The `Write` that assigns."""
+    xp = blocks.namespace(blocks.device_of(block))
+    (operator.setitem if xp is np else xp.setitem)(block, index, values)
+
+
+def combine_values(ufunc: np.ufunc, block: Block, index: Any, values: Any) -> None:
+    """The `Write` of `ufunc.at`."""
+    xp = blocks.namespace(blocks.device_of(block))
+    (np.ufunc.at if xp is np else xp.at)(ufunc, block, index, *[values][: ufunc.nin - 1])
 
 
 def take_rows(t: ShardedTensor, merged: int, places: ShardedTensor) -> ShardedTensor:
@@ -62,19 +75,19 @@ def put_rows(t: ShardedTensor, merged: int, places: ShardedTensor, values: Any, 
 
 def search_sorted(t: ShardedTensor, values: ShardedTensor, side: Any) -> ShardedTensor:
     """Return `np.searchsorted(t, values, side)`, cut as `values` is. Collective."""
-    values = resolved(values)
+    values, xp = resolved(values), blocks.namespace(t.device)
     result = allocate(values, values.shape, values.layout, np.dtype(np.intp))
     asked, found = values.local.reshape(-1), result.local.reshape(-1)
     if (table := _whole_if_cheap(t, values)) is not None:
         if found.size:
-            found[...] = np.searchsorted(table, asked, side)
+            found[...] = xp.searchsorted(table, asked, side)
     else:
-        rows, xp = as_rows(t), blocks.namespace(t.device)
+        rows = as_rows(t)
         borders = row_borders(rows.layout, len(rows), t.group.size)
         holders, ends = xp.asarray(np.flatnonzero(np.diff(borders))), t.group.allgather(rows.local[-1:])
         start = int(borders[t.group.rank])
-        Routing(t.group, holders[np.searchsorted(ends[:-1], asked, side)]).deliver(
-            lambda wanted: np.searchsorted(rows.local, wanted, side) + start, asked, replies=found
+        Routing(t.group, holders[xp.searchsorted(ends[:-1], asked, side)]).deliver(
+            lambda wanted: xp.searchsorted(rows.local, wanted, side) + start, asked, replies=found
         )
     blocks.synchronize(t.device)
     return result

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ...comm import Group, check_collective, prepare
 from ...comm.messaging.wire import as_plain_block
 from ...device import blocks
+from ...device.backends import cuda
 from ...errors import ArgumentError, Error, UnsupportedError, also_a
 from ...layout import Layout, Shape
 from ...layout.mesh import line_of
@@ -90,16 +91,17 @@ def as_array_operand(value: Any) -> Operand:
     return value if isinstance(value, ShardedTensor) else as_plain_block(as_operand(value))
 
 
-def as_tensor(value: Any, like: ShardedTensor) -> Any:
+def as_tensor(value: Any, like: ShardedTensor, device: str | None = None) -> Any:
     """Return an operand as a tensor. Not collective.
 
-    An array becomes a replicated view on the ranks and the device of `like`. It must not be written.
+    An array becomes a replicated view on the ranks of `like`, and by default on its device. It must not be
+    written.
     """
     if isinstance(value, ShardedTensor):
         return value
     block, layout = as_array_operand(value), Layout(like.layout.mesh)
     own = block if like.is_member else np.empty(layout.local_shape(block.shape, like.group.rank), block.dtype)
-    return ShardedTensor(on_device(own, like.device), block.shape, layout, like.group)
+    return ShardedTensor(on_device(own, device or like.device), block.shape, layout, like.group)
 
 
 def as_tensors(call: str, *values: Any) -> list[Any]:
@@ -165,6 +167,15 @@ def common_group_and_device(call: str, operands: Iterable[Operand]) -> tuple[Gro
                 "Move one with t.to(device)."
             )
     return group, device
+
+
+def namespace_for(call: str, device: str, *operands: Operand) -> ModuleType:
+    """Return the module that computes on a device, or raise if it can't with the operands' dtypes."""
+    if (xp := blocks.namespace(device)) is not np:
+        for dtype in (each.dtype for each in operands if hasattr(each, "dtype")):
+            if not (cuda.computes_with(dtype) or dtype.names):  # CuPy has a few operations on records
+                raise cuda.lacking(f"{call} for dtype {dtype}")
+    return xp
 
 
 def signatures_of(operands: Iterable[Operand]) -> tuple[Any, ...]:

@@ -98,7 +98,9 @@ def _partition(group: Group, block: Block, targets: Array, total: int) -> tuple[
 
 def _sort_windows(block: Block, windows: list[tuple[int, int]]) -> None:
     """Put in each window the values that a sort would. They are apart, and ascend."""
-    if windows:
+    if not isinstance(block, np.ndarray):  # A GPU sorts faster than it partitions.
+        block.sort()
+    elif windows:
         start, stop = windows[middle := len(windows) // 2]
         sort_window(block, start, stop)
         _sort_windows(block[:start], windows[:middle])

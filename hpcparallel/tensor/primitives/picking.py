@@ -16,12 +16,13 @@ from ...layout.propagation import broadcast_layout, cut_dims, even_blocks, have_
 from ..lost_writes import unwatched
 from ..sharded import ShardedTensor, in_layout, resolved
 from .lanes import whole_along
-from .lookup import Write, put_rows, take_rows
+from .lookup import Write, put_rows, set_values, take_rows
 from .operands import (
     Operand,
     align_operand,
     as_tensor,
     common_group_and_device,
+    namespace_for,
     signatures_of,
     tensors_in,
     whole_value,
@@ -105,13 +106,13 @@ def _pick_into(target: Block, source: Block, key: tuple[Any, ...], picked: _Arra
         target[...] = np.moveaxis(source[key], _numpys_dims(picked), picked.dims)
 
 
-def write_picked(t: ShardedTensor, index: Any, value: Operand, write: Write = operator.setitem) -> None:
+def write_picked(t: ShardedTensor, index: Any, value: Operand, write: Write = set_values) -> None:
     """Assign `value` to `t[index]`, or combine them as `write` does. Collective.
 
     Where an index repeats, the values are written in global order. `value` may be None for a unary `write`.
     """
     entries = _agreed_entries("assignment", t, index, value)
-    if write is operator.setitem and (mask := _leading_mask(t, entries)) is not None:
+    if write is set_values and (mask := _leading_mask(t, entries)) is not None:
         _write_masked(t, mask, value)
         return
     picked = _parse(entries, t.shape)
@@ -150,7 +151,7 @@ def _agreed_entries(call: str, t: ShardedTensor, index: Any, value: Any = None) 
     """Return the entries of an index, with all but slices, None and `...` as arrays or tensors."""
     with check_collective(t.group.context, call) as agreement:
         entries = [_as_entry(each) for each in (index if isinstance(index, tuple) else (index,))]
-        blocks.namespace(common_group_and_device(call, [t, *entries])[1])
+        namespace_for(f"{call} by arrays", common_group_and_device(call, [t, *entries])[1], t)
         agreement.update(
             operands=signatures_of([t, *tensors_in(entries), *tensors_in([value])]),
             value=getattr(value, "shape", ()),

@@ -19,7 +19,7 @@ from ...layout import Layout, Plan, Shape, plan
 from ...layout.mesh import line_of
 from ...layout.propagation import axes_of, cut_dims, even_blocks, propagate_layout
 from ..sharded import ShardedTensor, in_layout
-from .operands import NumpyErrors, as_dimensions
+from .operands import NumpyErrors, as_dimensions, namespace_for
 from .tiles import reduce_tiles
 
 UFUNC_OF_OP = {"sum": np.add, "min": np.minimum, "max": np.maximum}
@@ -49,7 +49,7 @@ class Reducer:
     ) -> None:
         """`call` names the NumPy function that gives the result's dtype."""
         with NumpyErrors(call):
-            self.xp = blocks.namespace(t.device)
+            self.xp = namespace_for(call, t.device, t)
             self.dims = tuple(sorted(as_dimensions(axis, t.ndim)))
             self.dtype = _result_dtype(call, t.dtype, None if dtype is None else as_dtype(dtype))
             self.call, self.keepdims = call, bool(keepdims)

@@ -106,13 +106,12 @@ class Routing:
         self.group = group
         # NumPy sorts integers of up to 16 bits in linear time.
         self._order = np.argsort(ranks.astype(np.min_scalar_type(group.size), copy=False), kind="stable")
-        self._counts = np.zeros(group.size, np.intp)
-        if len(ranks):  # CuPy can't count an empty array
-            self._counts = blocks.on_host(np.bincount(ranks, minlength=group.size))
+        self._xp = xp = blocks.namespace(blocks.device_of(ranks))
+        self._counts = blocks.on_host(xp.bincount(ranks, minlength=group.size))
 
     def send(self, rows: Block) -> Block:
         """Send all rows at once, and return those that arrive. Collective."""
-        return self.group.alltoall(rows.take(self._order, 0), sizes=self._counts.tolist())
+        return self.group.alltoall(self._xp.take(rows, self._order, 0), sizes=self._counts.tolist())
 
     def deliver(self, receive: Callable[..., Block], *columns: Block, replies: Block = None) -> None:
         """Call `receive` with the rows of each of `columns` that arrive. Collective.

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...comm import check_collective, propagate_errors
 from ...device import blocks
+from ...device.backends.cuda import lacking
 from ...device.blocks import Block
 from ...layout import Blocks, Layout
 from ...layout.placement import Grid
@@ -13,7 +14,7 @@ from ...layout.propagation import cut_dims, even_blocks
 from ...layout.runs import Runs
 from ..sharded import ShardedTensor, in_layout
 from .lanes import apply_whole, has_room
-from .operands import signatures_of
+from .operands import namespace_for, signatures_of
 from .slices import allocate, index_along
 
 _ASSOCIATIVE = {
@@ -30,7 +31,8 @@ def scan(ufunc: np.ufunc, t: ShardedTensor, dim: int, dtype: Any = None) -> Shar
     """Return `ufunc.accumulate(t, dim, dtype)` in the layout of `t`. Collective."""
     call, home = f"{ufunc.__name__}.accumulate", t.layout.resolved()
     with check_collective(t.group.context, call) as agreement:
-        blocks.namespace(t.device)
+        if namespace_for(call, t.device, t) is not np and ufunc not in _ASSOCIATIVE:
+            raise lacking(call)
         result_dtype = ufunc.accumulate(np.empty(0, t.dtype), dtype=dtype).dtype
         agreement.update(tensor=signatures_of([t]), axis=dim, dtype=result_dtype)
     is_cut = dim in cut_dims(home, t.shape) and t.size
@@ -41,11 +43,16 @@ def scan(ufunc: np.ufunc, t: ShardedTensor, dim: int, dtype: Any = None) -> Shar
     if not is_cut or ufunc in _ASSOCIATIVE:
         with propagate_errors(t.group.context, call):
             if t.local.size:
-                ufunc.accumulate(t.local, dim, dtype, result.local)
+                _accumulate(ufunc, t.local, dim, dtype, result.local)
     if is_cut and not (ufunc in _ASSOCIATIVE and _carry(call, ufunc, result, dim)):
         _scan_in_turn(call, ufunc, t, dim, result)
     blocks.synchronize(t.device)
     return in_layout(result, home)
+
+
+def _accumulate(ufunc: np.ufunc, block: Block, dim: int, dtype: Any, out: Block = None) -> Block:
+    xp = blocks.namespace(blocks.device_of(block))
+    return (np.ufunc.accumulate if xp is np else xp.accumulate)(ufunc, block, dim, dtype, out)
 
 
 def _in_blocks(layout: Layout, t: ShardedTensor, dim: int) -> Layout:
@@ -84,7 +91,7 @@ def _carry(call: str, ufunc: np.ufunc, scanned: ShardedTensor, dim: int) -> bool
     dtype = None if totals.dtype.kind in "mM" else totals.dtype
 
     def totals_before(block: Block) -> Block:
-        return np.roll(ufunc.accumulate(block, dim, dtype), 1, dim)
+        return np.roll(_accumulate(ufunc, block, dim, dtype), 1, dim)
 
     carries = in_layout(apply_whole(call, totals_before, (dim,), totals), layout)
     if _own_start(scanned, dim):
@@ -112,4 +119,4 @@ def _scan_in_turn(call: str, ufunc: np.ufunc, t: ShardedTensor, dim: int, result
                 if last is not None:
                     first = result.local[(*index_along(dim, 0), ...)]
                     ufunc(last, first, out=first)
-                ufunc.accumulate(result.local, dim, dtype, result.local)
+                _accumulate(ufunc, result.local, dim, dtype, result.local)

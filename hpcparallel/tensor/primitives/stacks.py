@@ -3,6 +3,7 @@
 Only one rank computes each result, so its replicas are identical whatever the ranks' BLAS and threads.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,20 +81,22 @@ def stretched(t: ShardedTensor, shape: Shape, layout: Layout) -> ShardedTensor:
     )
 
 
-def on_stack(call: str, fn: Callable[..., Any], t: ShardedTensor, core: int = 2, **options: Any) -> Any:
-    """Apply `fn` on the host to the last `core` dimensions, as NumPy's gufuncs do. Collective.
+def on_stack(
+    call: str, t: ShardedTensor, fn: Callable[..., Any] | None = None, core: int = 2, **options: Any
+) -> Any:
+    """Apply `fn` to the last `core` dimensions, as NumPy's gufuncs do. Collective.
 
-    Return a tensor or a tuple of them. Without a stack, they are replicated.
+    By default it is the function of `linalg` named `call`. Return a tensor or a tuple of them. Without a
+    stack, they are replicated.
     """
     with check_collective(t.group.context, call) as agreement:
+        compute = functools.partial(fn or getattr(blocks.namespace(t.device).linalg, call), **options)
         if core == 2:
             check_limit(call, t, matrix_shape(t))
         agreement.update(options=repr(options))
     mesh, dims = t.layout.mesh, tuple(range(t.ndim - core, t.ndim))
     t = in_layout(t, without_replicas(t, t.shape, range(t.ndim - core)))
-    found = apply_whole(
-        call, NumpyErrors(call).wrap(lambda part: fn(blocks.on_host(part), **options)), dims, t
-    )
+    found = apply_whole(call, NumpyErrors(call).wrap(compute), dims, t)
     return (
         tuple(shared_out(each, mesh) for each in found)
         if isinstance(found, tuple)

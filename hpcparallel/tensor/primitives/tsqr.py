@@ -15,24 +15,28 @@ import numpy as np
 
 from ...comm import check_collective, propagate_errors
 from ...device import blocks
+from ...device.blocks import Block
 from ...dtypes import Array, DType
 from ...layout import Layout
 from ..lost_writes import unwatched
 from ..sharded import ShardedTensor, in_layout
 from .operands import signatures_of
-from .replicated import on_device
 from .rows import as_rows, own_rows, row_borders, row_layout
 from .stacks import float_dtype, on_one_rank
 
 _BLOCK_ELEMENTS = 1 << 16
+_BLOCK_ELEMENTS_ON_GPU = 1 << 26  # cuSOLVER counts in 32 bits
 _LEAST_ASPECT = 16  # Each level then has at most a sixteenth of the rows of the one below.
 
-_Product = Callable[[Array, Array], None]
+_Product = Callable[[Block, Block], None]
 """Writes Q times its first argument into its second."""
 
 
-def _factor_block(block: Array, dtype: DType, room: Array | None = None) -> tuple[Array, _Product]:
+def _factor_block(block: Block, dtype: DType, room: Array | None = None) -> tuple[Block, _Product]:
     """Factor a copy of `block`, which lies at the start of the vector `room` if that is given."""
+    if (xp := blocks.namespace(blocks.device_of(block))) is not np:
+        q, r = xp.linalg.qr(block.astype(dtype, copy=False))
+        return r, lambda c, out: blocks.overwrite(out, q @ c)
     copy = (np.empty(block.size, dtype) if room is None else room[: block.size]).reshape(
         block.shape, order="F"
     )
@@ -51,26 +55,26 @@ def _factor_block(block: Array, dtype: DType, room: Array | None = None) -> tupl
     return r, multiply
 
 
-def _factor(rows: Array, dtype: DType, keeps_q: bool) -> tuple[Array, _Product]:
+def _factor(rows: Block, dtype: DType, keeps_q: bool) -> tuple[Block, _Product]:
     """Factor one rank's rows."""
-    n = rows.shape[1]
-    height = max(_LEAST_ASPECT * n, _BLOCK_ELEMENTS // n)
+    n, xp = rows.shape[1], blocks.namespace(blocks.device_of(rows))
+    height = max(_LEAST_ASPECT * n, (_BLOCK_ELEMENTS if xp is np else _BLOCK_ELEMENTS_ON_GPU) // n)
     if not len(rows):
-        return np.empty((0, n), dtype), lambda c, out: None
+        return xp.empty((0, n), dtype), lambda c, out: None
     if len(rows) <= height:
         return _factor_block(rows, dtype)
     starts, products = range(0, len(rows), height), []
-    stacked = np.empty(((len(starts) - 1) * n + min(n, len(rows) - starts[-1]), n), dtype)
+    stacked = xp.empty(((len(starts) - 1) * n + min(n, len(rows) - starts[-1]), n), dtype)
     # One large allocation gets huge pages, and can be recycled.
-    room = blocks.empty_shard((rows.size if keeps_q else height * n,), dtype, "cpu")
+    room = blocks.empty_shard(((rows.size if keeps_q else height * n) if xp is np else 0,), dtype, "cpu")
     for at, start in enumerate(starts):
         block, offset = rows[start : start + height], start * n * keeps_q
         stacked[at * n : (at + 1) * n], product = _factor_block(block, dtype, room[offset:])
         products += [product] * keeps_q
     (r, above), count = _factor(stacked, dtype, keeps_q), len(stacked)
 
-    def multiply(c: Array, out: Array) -> None:
-        above(c, parts := np.empty((count, c.shape[1]), dtype))
+    def multiply(c: Block, out: Block) -> None:
+        above(c, parts := xp.empty((count, c.shape[1]), dtype))
         for at, product in enumerate(products):
             product(parts[at * n : (at + 1) * n], out[at * height : (at + 1) * height])
 
@@ -102,9 +106,9 @@ class TallQR:
         self._shape, ranks = a.shape, np.array(rows.layout.mesh.ranks)
         borders = row_borders(rows.layout, len(a), a.group.size)
         self._in_head = max(0, n - int(borders[a.group.rank]))
-        head = blocks.on_host(in_layout(rows[:n], on_one_rank(rows.layout.mesh)).local)
+        head = in_layout(rows[:n], on_one_rank(rows.layout.mesh)).local
         with propagate_errors(a.group.context, call):
-            r, self._multiply = _factor(blocks.on_host(own_rows(rows))[self._in_head :], dtype, keeps_q)
+            r, self._multiply = _factor(own_rows(rows)[self._in_head :], dtype, keeps_q)
         sent, width = np.minimum(np.diff(np.maximum(borders, n))[ranks], n), 1
         while not self._levels or width < len(ranks):
             width, received = 2 * width, np.zeros_like(sent)
@@ -117,24 +121,25 @@ class TallQR:
                     r, multiply = _factor(r, dtype, keeps_q)
             self._levels.append(_Level(sent, received, multiply))
             sent = np.minimum(received, n)
-        self.r = self._on_root(on_device(r, a.device))
+        self.r = self._on_root(r)
 
     def q_times(self, c: ShardedTensor | None, dtype: DType) -> ShardedTensor:
         """Return Q times a square matrix that lies where `r` does, or Q itself. It is cut into rows."""
         (m, n), group, mesh = self._shape, self._group, self._layout.mesh
-        at, head = mesh.position(group.rank), np.empty((0, n), dtype)
-        part = np.eye(n * (at == 0), n) if c is None else blocks.on_host(c.local).reshape(-1, n)
+        xp = blocks.namespace(self._device)
+        at, head = mesh.position(group.rank), xp.empty((0, n), dtype)
+        part = xp.eye(n * (at == 0), n) if c is None else c.local.reshape(-1, n)
         for level in reversed(self._levels):
             extra = n * (at == 0 and level is self._levels[-1])
-            out = np.empty((extra + (0 if at is None else level.received[at]), n), self._dtype)
+            out = xp.empty((extra + (0 if at is None else int(level.received[at])), n), self._dtype)
             level.multiply(part, out)
             head = out[:n].astype(dtype) if extra else head
             part = self._moved(out[extra:], level.received, level.sent)
         with propagate_errors(group.context, self._call):
-            own = blocks.empty_shard(self._layout.local_shape((m, n), group.rank), dtype, "cpu")
+            own = blocks.empty_shard(self._layout.local_shape((m, n), group.rank), dtype, self._device)
             self._multiply(part, own[self._in_head :])
-            q = ShardedTensor(on_device(own, self._device), (m, n), self._layout, group)
-        q[:n] = self._on_root(on_device(head, self._device))
+            q = ShardedTensor(own, (m, n), self._layout, group)
+        q[:n] = self._on_root(head)
         return unwatched(q)  # type: ignore[no-any-return]
 
     def _tensor(self, block: Any, length: int, layout: Layout) -> ShardedTensor:
@@ -146,7 +151,6 @@ class TallQR:
     def _on_root(self, block: Any) -> ShardedTensor:
         return self._tensor(block, self._shape[1], on_one_rank(self._layout.mesh))
 
-    def _moved(self, block: Array, before: Array, after: Array) -> Array:
+    def _moved(self, block: Block, before: Array, after: Array) -> Block:
         source, target = (row_layout(self._layout.mesh, sizes.tolist()) for sizes in (before, after))
-        moved: Array = own_rows(in_layout(self._tensor(block, int(before.sum()), source), target))
-        return moved
+        return own_rows(in_layout(self._tensor(block, int(before.sum()), source), target))

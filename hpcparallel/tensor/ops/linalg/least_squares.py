@@ -95,14 +95,14 @@ def matrix_rank(
 def cond(x: ShardedTensor, p: Any = None) -> TensorOrScalar:
     """Return the condition numbers."""
     if p not in (None, 2, -2) or 0 in matrix_shape(x):
-        return scalar_if_0d(on_stack("cond", np.linalg.cond, x, p=p))
+        return scalar_if_0d(on_stack("cond", x, p=p))
 
     def ratio(s: Any) -> Any:
         with np.errstate(all="ignore"):
             found = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
         return np.where(np.isnan(found), np.inf, found)
 
-    return scalar_if_0d(on_stack("cond", ratio, svdvals(x), core=1))
+    return scalar_if_0d(on_stack("cond", svdvals(x), ratio, core=1))
 
 
 @operation(np.polyfit)

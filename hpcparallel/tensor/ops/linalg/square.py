@@ -35,44 +35,47 @@ def named_like(function: Callable[..., Any], results: Any) -> Any:
 @operation(np.linalg.cholesky)
 def cholesky(a: ShardedTensor, *, upper: bool = False) -> Any:
     """Return the Cholesky factors."""
-    return on_stack("cholesky", np.linalg.cholesky, a, upper=upper)
+    return on_stack("cholesky", a, upper=upper)
 
 
 @operation(np.linalg.inv)
 def inv(a: ShardedTensor) -> Any:
     """Return the inverses."""
-    return on_stack("inv", np.linalg.inv, a)
+    return on_stack("inv", a)
 
 
 @operation(np.linalg.det)
 def det(a: ShardedTensor) -> TensorOrScalar:
     """Return the determinants."""
-    return scalar_if_0d(on_stack("det", np.linalg.det, a))
+    return scalar_if_0d(on_stack("det", a))
 
 
 @operation(np.linalg.slogdet)
 def slogdet(a: ShardedTensor) -> Any:
     """Return the signs and the logarithms of the determinants."""
-    return named_like(np.linalg.slogdet, map(scalar_if_0d, on_stack("slogdet", np.linalg.slogdet, a)))
+    return named_like(np.linalg.slogdet, map(scalar_if_0d, on_stack("slogdet", a)))
 
 
 @operation(np.linalg.eigh)
 def eigh(a: ShardedTensor, UPLO: str = "L") -> Any:
     """Return the eigenvalues and eigenvectors of Hermitian matrices."""
-    return named_like(np.linalg.eigh, on_stack("eigh", np.linalg.eigh, a, UPLO=UPLO))
+    return named_like(np.linalg.eigh, on_stack("eigh", a, UPLO=UPLO))
 
 
 @operation(np.linalg.eigvalsh)
 def eigvalsh(a: ShardedTensor, UPLO: str = "L") -> Any:
     """Return the eigenvalues of Hermitian matrices."""
-    return on_stack("eigvalsh", np.linalg.eigvalsh, a, UPLO=UPLO)
+    return on_stack("eigvalsh", a, UPLO=UPLO)
 
 
-def _eigen(call: str, fn: Callable[[Any], Any], a: ShardedTensor) -> Any:
-    """Call `fn`, whose results are real only if all eigenvalues of the whole stack are."""
-    results = on_stack(
-        call, lambda part: tuple(x.astype(np.result_type(x, np.complex64)) for x in fn(part)), a
-    )
+def _eigen(call: str, a: ShardedTensor) -> Any:
+    """Call `eig` or `eigvals`, whose results are real only if all eigenvalues of the whole stack are."""
+
+    def compute(part: Any) -> Any:
+        found = getattr(blocks.namespace(a.device).linalg, call)(part)
+        return tuple(x.astype(np.result_type(x, np.complex64)) for x in (found if call == "eig" else [found]))
+
+    results = on_stack(call, a, compute)
     may_be_real = np.linalg.eigvals(np.ones((1, 1), a.dtype)).dtype.kind != "c"
     return [unwatched(t.real) for t in results] if may_be_real and not results[0].imag.any() else results
 
@@ -80,13 +83,13 @@ def _eigen(call: str, fn: Callable[[Any], Any], a: ShardedTensor) -> Any:
 @operation(np.linalg.eig)
 def eig(a: ShardedTensor) -> Any:
     """Return the eigenvalues and eigenvectors."""
-    return named_like(np.linalg.eig, _eigen("eig", np.linalg.eig, a))
+    return named_like(np.linalg.eig, _eigen("eig", a))
 
 
 @operation(np.linalg.eigvals)
 def eigvals(a: ShardedTensor) -> Any:
     """Return the eigenvalues."""
-    return _eigen("eigvals", lambda part: [np.linalg.eigvals(part)], a)[0]
+    return _eigen("eigvals", a)[0]
 
 
 @operation(np.linalg.solve)
@@ -107,8 +110,8 @@ def solve(a: Any, b: Any) -> Any:
         free = [*range(rows), rows + 1]
     layout = without_replicas(b if b.layout.mesh == lead.layout.mesh else lead, shape, free)
     square = propagate_layout(layout, shape, (*range(rows), None, None), (*stack, n, n))
-    matrices = blocks.on_host(align_operand(a, square, (*stack, n, n), a.group, a.device))
-    compute = NumpyErrors("solve").wrap(lambda part: np.linalg.solve(matrices, blocks.on_host(part)))
+    matrices = align_operand(a, square, (*stack, n, n), a.group, a.device)
+    compute = NumpyErrors("solve").wrap(lambda part: blocks.namespace(a.device).linalg.solve(matrices, part))
     x = shared_out(apply_whole("solve", compute, (rows,), stretched(b, shape, layout)), lead.layout.mesh)
     return unwatched(with_extents(x, shape[:-1])) if is_vector else x
 

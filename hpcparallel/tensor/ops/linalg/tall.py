@@ -57,7 +57,7 @@ def _reduced_qr(a: ShardedTensor, keeps_q: bool) -> list[Any]:
         return [factors.q_times(None, dtype), r] if keeps_q else [r]
     # The first m columns of a wide matrix decide Q.
     a = in_layout(a, even_blocks(a.layout.mesh, a.shape, [1]))
-    q, square = on_stack("qr", np.linalg.qr, a[:, :m].astype(np.result_type(dtype, np.float64)))
+    q, square = on_stack("qr", a[:, :m].astype(np.result_type(dtype, np.float64)))
     wide = (q.T.conj() @ a).astype(dtype, copy=False)
     wide[:, :m] = square
     return [q.astype(dtype), wide] if keeps_q else [wide]
@@ -74,7 +74,7 @@ def qr(a: ShardedTensor, mode: str = "reduced") -> Any:
     if (mode in ("reduced", "r") or (mode == "complete" and m <= n)) and _stays_cut("qr", a):
         factors = _for_each(lambda matrix: _reduced_qr(matrix, mode != "r"), a)
         return factors[0] if mode == "r" else named_like(np.linalg.qr, factors)
-    found = on_stack("qr", np.linalg.qr, a, mode=mode)
+    found = on_stack("qr", a, mode=mode)
     if not isinstance(found, tuple):
         return _cut_if_long(found)
     return found if mode == "raw" else named_like(np.linalg.qr, map(_cut_if_long, found))
@@ -84,7 +84,7 @@ def _reduced_svd(a: ShardedTensor, compute_uv: bool) -> list[Any]:
     dtype, is_wide = float_dtype(a), a.shape[0] < a.shape[1]
     factors, real = TallQR("svd", a.T if is_wide else a, compute_uv), np.finfo(dtype).dtype
     # LAPACK too takes the SVD of R, or of its transpose for a wide matrix, so the signs agree.
-    found = on_stack("svd", np.linalg.svd, factors.r.T if is_wide else factors.r, compute_uv=compute_uv)
+    found = on_stack("svd", factors.r.T if is_wide else factors.r, compute_uv=compute_uv)
     if not compute_uv:
         return [_replicated(found, a, real)]
     u, s, vh = found
@@ -106,9 +106,7 @@ def svd(
     if is_cut and not (is_full or hermitian):
         factors = _for_each(lambda matrix: _reduced_svd(matrix, compute_uv), a)
         return named_like(np.linalg.svd, factors) if compute_uv else factors[0]
-    found = on_stack(
-        "svd", np.linalg.svd, a, full_matrices=full_matrices, compute_uv=compute_uv, hermitian=hermitian
-    )
+    found = on_stack("svd", a, full_matrices=full_matrices, compute_uv=compute_uv, hermitian=hermitian)
     if compute_uv and a.ndim == 2:
         found = map(_cut_if_long, found)
     return named_like(np.linalg.svd, found) if compute_uv else found
