@@ -1,5 +1,7 @@
 """What `hpcparallel doctor` finds out, as rows of a table."""
 
+import contextlib
+import importlib
 import os
 import time
 
@@ -12,7 +14,8 @@ from ..comm.runtime.launchers import launched_by
 from ..comm.runtime.mpi import library_version
 from ..comm.runtime.node import share_memory
 from ..comm.runtime.threads import thread_level
-from ..device import host
+from ..device import blocks, host
+from ..device.backends import cuda
 from ..device.devices import open_device
 from ..errors import Error, LaunchError
 from ..layout import Layout
@@ -36,9 +39,40 @@ def libraries() -> Rows:
     ]
     for kind in ("cuda", "ascend"):
         try:
-            rows.append((f"{kind} devices", f"this rank would use {open_device(kind).name}"))
+            device = open_device(kind).name
         except Error as error:
             rows.append((f"{kind} devices", f"none: {error}"))
+        else:
+            rows.append((f"{kind} devices", f"this rank would use {device}"))
+            rows += _gpu(device) if kind == "cuda" else []
+    return rows
+
+
+def _gpu(device: str) -> Rows:
+    cupy, values = blocks.namespace(device), np.arange(12).reshape(3, 4)
+    runtime = cupy.cuda.runtime
+    model = runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+    built, driver = (
+        divmod(each // 10, 100) for each in (runtime.runtimeGetVersion(), runtime.driverGetVersion())
+    )
+    try:
+        # The copy is a kernel of ours, and the sum one of CuPy's, which needs the toolkit's headers too.
+        block = blocks.copy_to(blocks.copy_to(values, device).T, device) + 1
+        is_right = np.array_equal(blocks.on_host(block), values.T + 1)
+        kernels = "ok" if is_right else "FAILED: they give wrong values"
+    except Exception as error:  # its class depends on which part of the toolkit is missing
+        kernels = f"FAILED: {error if isinstance(error, Error) else cuda.cannot_compile(error)}"
+    rows = [
+        ("GPU", f"{model}, whose driver has CUDA {driver[0]}.{driver[1]}"),
+        ("CuPy", f"{cuda.library().__version__}, for CUDA {built[0]}.{built[1]}"),
+        ("CUDA kernels", kernels),
+    ]
+    with contextlib.suppress(ImportError, AttributeError):  # only onnxruntime-gpu has this
+        theirs = importlib.import_module("onnxruntime.capi.build_and_package_info").cuda_version
+        remedy = (
+            "" if theirs.startswith(f"{built[0]}.") else ", UNLIKE CuPy. Install both for one major version"
+        )
+        rows.append(("onnxruntime-gpu", f"for CUDA {theirs}{remedy}"))
     return rows
 
 

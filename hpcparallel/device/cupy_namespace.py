@@ -78,6 +78,32 @@ def _divide_floats(name: str, dtype: Any, *inputs: Any) -> Any:
     return _divmod_kernel()(*operands)[_PARTS_OF_DIVMOD[name]]
 
 
+def clip(a: Any, low: Any, high: Any, out: Any = None) -> Any:
+    """Limit the values. CuPy's own ignores a bound that is NaN."""
+    cupy, dtype = library(), np.clip(_without_values(a), _without_values(low), _without_values(high)).dtype
+    result = a.astype(dtype)
+    for bound, limit in ((low, cupy.maximum), (high, cupy.minimum)):
+        if type(bound) is int and dtype.kind in "iu":
+            bound = min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max)
+        if bound is not None:
+            result = limit(result, cupy.asarray(bound, dtype))
+    if out is not None:
+        copyto(out, result)
+    return result if out is None else out
+
+
+def _arg_extreme(name: str, a: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+    """Find the first extreme. Of several NaNs, CuPy's own takes any."""
+    found = getattr(a, name)(axis, keepdims=keepdims)
+    if a.dtype.kind in "biu":
+        return found
+    is_nan = a != a
+    return library().where(is_nan.any(axis, keepdims=keepdims), is_nan.argmax(axis, keepdims=keepdims), found)
+
+
+argmin, argmax = (functools.partial(_arg_extreme, name) for name in ("argmin", "argmax"))
+
+
 def sinc(x: Any) -> Any:
     return library().where(x == x, found := library().sinc(x), x.astype(found.dtype))  # CuPy's is 1 at NaN
 

@@ -105,9 +105,19 @@ def test_a_ufunc_takes_a_mask(world, cupy):
     assert_array_equal(out.gather(), np.add(whole, 10, out=-whole, where=whole > 4))
 
 
-@pytest.mark.parametrize("function", [np.floor_divide, np.remainder, np.divmod, lambda a, _: np.sinc(a)])
-def test_hard_floats(world, cupy, function):
-    values = [0, 1, -1, 0.1, 3, -7.5, 1e20, np.inf, np.nan]
+HARD = {
+    "floor_divide": np.floor_divide,
+    "remainder": np.remainder,
+    "divmod": np.divmod,
+    "sinc": lambda a, _: np.sinc(a),
+    "clip": lambda a, b: np.clip(a, b, 2),
+    "argmax": lambda a, b: np.argmax(a * b, 1),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_floats_that_cupy_gets_wrong(world, cupy, name):
+    function, values = HARD[name], [0, 1, np.nan, -1, 0.1, 3, -7.5, 1e20, np.inf, np.nan]
     a, b = np.meshgrid(values, values)
     with np.errstate(all="ignore"):
         found, expected = function(on_gpu(world, a), on_gpu(world, b)), function(a, b)

@@ -95,9 +95,11 @@ RUN = """
 OURS = {
     "a.map(lambda p: p[2:] - p[:-2], halo=(1, 0), boundary='wrap')": "np.roll(a, -1, 0) - np.roll(a, 1, 0)",
     "a.apply(lambda p: p.cumsum(0), 0), a.with_halo(1)": "a.cumsum(0), a",
-    "hp.fft.dctn(a), hp.fft.idstn(a, 3), hp.fft.dctn(v, 4)": "fft.dctn(a), fft.idstn(a, 3), fft.dctn(v, 4)",
+    "hp.fft.dctn(a), hp.fft.idstn(a, 3), hp.fft.dctn(v, 3)": "fft.dctn(a), fft.idstn(a, 3), fft.dctn(v, 3)",
     "v.layout.owner(v.shape, i)": "np.repeat(range(size), [*map(len, np.array_split(v, size))])[i]",
     "hp.migrate(i % size, v)": "v[np.argsort(i % size, stable=True)]",
+    "hp.fuse(lambda p, q: p[1:] * 2.0 + q[:-1])(a, b)": "a[1:] * 2.0 + b[:-1]",
+    "xp = a.__array_namespace__(); xp.sum(a), xp.sort(v, descending=True)": "a.sum()[...], np.sort(v)[::-1]",
     "a.device in repr(a), a._repr_inline_(9)[0] != ''": "True, True",
 }
 # The user asks for the whole tensor on the host.
@@ -107,6 +109,8 @@ REFUSED = {
     "np.multiply.at(v, i, 2.0)": "multiply.at",
     "np.maximum.at(v, i, w)": "maximum.at for float64",
     "np.unique(a, axis=0)": "numpy.unique",
+    "hp.fft.dctn(a, 4)": "dctn of type 4",
+    "np.spacing(a)": "spacing",
     "a.__dlpack__()": "DLPack",
     "a.__dask_tokenize__()": "Dask",
 }

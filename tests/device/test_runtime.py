@@ -173,6 +173,19 @@ def test_a_seed_gives_the_hosts_values(world, accelerator):
     assert_on(accelerator, there.local, on_host.local)
 
 
+def test_pytorchs_gpu_tensors_are_shards_without_a_copy(world, cupy):
+    if not (torch := pytest.importorskip("torch")).cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    whole, device = np.arange(60).reshape(6, 10), blocks.resolve("cuda")
+    rows, columns = (torch.tensor(piece(world, whole, at)).to(device, torch.bfloat16) for at in (0, 1))
+    expected, t = columns.clone(), hp.from_local(rows, slabs(world, 0))
+    with hp.Redistribution(t, slabs(world, 1), hp.from_local(columns, slabs(world, 1))) as move:
+        rows *= 2
+        move.run()
+    assert torch.equal(columns, 2 * expected)
+    assert torch.from_dlpack(world.allreduce(torch.ones_like(expected[0, :1]))).tolist() == [world.size]
+
+
 def test_a_shard_takes_values_from_any_device(world, accelerator):
     whole = numbered((7, 4))
     h = hp.zeros(whole.shape, slabs(world, 0), "f4").to(accelerator).with_halo(1)

@@ -202,10 +202,10 @@ def _arg_extreme(op: str, t: ShardedTensor, axis: int | None, keepdims: bool) ->
     def candidates() -> tuple[Block, Any]:
         region = t.layout.place(t.shape).region_of(t.group.rank) or ()
         if job.is_total:
-            place = np.unravel_index(int(getattr(block, job.call)()), block.shape)
+            place = np.unravel_index(int(getattr(xp, job.call)(block)), block.shape)
             return block[place], flat_index(map(int, map(indices_at, region, place)), t.shape)
         (dim,) = job.dims
-        places = getattr(block, job.call)(dim, keepdims=True)
+        places = getattr(xp, job.call)(block, dim, keepdims=True)
         return xp.take_along_axis(block, places, dim), indices_at(region[dim], places)
 
     def winners() -> Block:

@@ -36,6 +36,8 @@ SCALARS = (bool, int, float, complex, np.generic, type(None))
 SMALL_BYTES = 64 << 10
 """An operation may make a tensor of up to this size whole on every rank."""
 
+_BAD_CALLS = (TypeError, ValueError, OverflowError, NotImplementedError)
+
 
 class NumpyErrors:
     """A context that turns NumPy's errors into ours. Each can still be caught as NumPy's type."""
@@ -49,8 +51,8 @@ class NumpyErrors:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, TypeError | ValueError | OverflowError) and not isinstance(error, Error):
-            ours = UnsupportedError if isinstance(error, TypeError) else ArgumentError
+        if isinstance(error, _BAD_CALLS) and not isinstance(error, Error):
+            ours = UnsupportedError if isinstance(error, TypeError | NotImplementedError) else ArgumentError
             raise also_a(ours, type(error), f"In {self._call}: {error}") from error
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:

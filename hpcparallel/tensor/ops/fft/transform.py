@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from ....comm import check_collective
-from ....device import blocks
+from ....device.backends.cuda import lacking
 from ....dtypes import DType, accumulation_dtype
 from ....errors import ArgumentError, UnsupportedError
 from ....layout import Layout, Shape
 from ....layout.propagation import cut_dims, even_blocks, have_equal_shards, resized
 from ....layout.shapes import as_dimension, is_list, whole_number
-from ...primitives.operands import as_dimensions
+from ...primitives.operands import as_dimensions, namespace_for
 from ...primitives.slices import allocate
 from ...redistribution import redistribute_often
 from ...sharded import ShardedTensor, in_layout, resolved
@@ -33,13 +33,15 @@ def transform(
     """Run the function of `hp.fft` that is called `name`. Collective."""
     context = _context_of(name, t)
     with check_collective(context, name) as agreement:
-        blocks.namespace(t.device)
+        xp = namespace_for(name, t.device, t)
         kind = _HERMITIAN.get(name) or name.rstrip("2n") + "n"
         _check_values(name, kind, t.dtype, norm)
         if name.endswith("fft"):
             s, axes = None if s is None else whole_number(s, "n", 1), as_dimension(axes, t.ndim)
         lengths = _lengths(name, kind, t.shape, s, axes)
         type = None if "fft" in kind else _checked_type(name, type, lengths)
+        if xp is not np and type in (1, 4):
+            raise lacking(f"{name} of type {type}")
         job = FftSpec(kind, lengths, _OPPOSITE_NORMS[norm] if name in _HERMITIAN else norm, layout, type)
         if layout is not None:
             context.check_layout(layout).place(job.shape_after(t.shape, list(lengths)))
