@@ -44,3 +44,20 @@ enter() {
     fi
     export PATH="$folder/bin:$PATH"
 }
+
+# `emulate_cuda FOLDER` makes CuPy run on the CPU, for the environment FOLDER that was entered. CuPy goes in a
+# folder of its own there, so the environment is without it for everything else.
+emulate_cuda() {
+    local folder=$1/emulated-cuda requirements=$root/tests/emulated_cuda/requirements.txt
+    command -v g++ >/dev/null || { echo "CUDA=emulated needs g++." >&2; return 1; }
+    if ! cmp -s "$requirements" "$folder/installed"; then
+        echo "Setting up $folder. This happens once." >&2
+        rm -rf "$folder"
+        mkdir -p "$folder/tmp" # pip unpacks there, so that it can move the files rather than copy them
+        TMPDIR=$folder/tmp python -m pip install -q --disable-pip-version-check --no-deps --no-compile \
+            --target "$folder/packages" -r "$requirements" >&2
+        cp "$requirements" "$folder/installed"
+    fi
+    export EMULATED_CUDA_CACHE=${EMULATED_CUDA_CACHE:-$folder/kernels}
+    export PYTHONPATH=$root/tests/startup:$folder/packages${PYTHONPATH:+:$PYTHONPATH}
+}

@@ -1,0 +1,2 @@
+// CuPy includes this for bfloat16.
+#include "short_float.h"
