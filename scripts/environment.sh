@@ -60,4 +60,5 @@ emulate_cuda() {
     fi
     export EMULATED_CUDA_CACHE=${EMULATED_CUDA_CACHE:-$folder/kernels}
     export PYTHONPATH=$root/tests/startup:$folder/packages${PYTHONPATH:+:$PYTHONPATH}
+    export LD_LIBRARY_PATH=$folder/packages/nvidia/cuda_nvrtc/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }

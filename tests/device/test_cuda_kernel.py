@@ -1,8 +1,4 @@
-"""The kernel's own source, compiled for the host, so that its arithmetic is tested without a GPU."""
-
-import ctypes
-import shutil
-import subprocess
+"""The kernel's own source: NVIDIA's compiler accepts it, and its arithmetic is NumPy's."""
 
 import numpy as np
 import pytest
@@ -11,12 +7,6 @@ from hpcparallel.device.backends import cuda_kernel
 from hpcparallel.device.memory import coalesce_views
 from hpcparallel.layout.planner.transfer import View
 
-PRELUDE = """
-#define __global__
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct Index { unsigned x; };
-Index gridDim, blockDim, blockIdx, threadIdx;
-"""
 CASES = [
     ("u1", np.s_[1:, ::-2, 3:8], 1),
     ("i2", np.s_[::2, 1:, 5], 2),
@@ -27,26 +17,31 @@ CASES = [
 ]
 
 
-def part(view):
-    return View(view.ctypes.data, view.shape, view.strides)
+def part(view, whole, on_device):
+    """Return where a view of a host array lies in that array's copy on the device."""
+    return View(on_device.data.ptr + view.ctypes.data - whole.ctypes.data, view.shape, view.strides)
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 @pytest.mark.parametrize(("dtype", "cut", "unit"), CASES)
-def test_the_kernel_copies_as_numpy_does(tmp_path, dtype, cut, unit):
+def test_the_kernel_copies_as_numpy_does(cupy, dtype, cut, unit):
     source = np.arange(3 * 5 * 16).astype(dtype).reshape(3, 5, 16)
-    target, expected = np.zeros((2, 3, 5, 16), dtype)
-    expected[::-1][cut] = source[cut]
-    launch = cuda_kernel.launch_for(
-        *coalesce_views(source.itemsize, part(target[::-1][cut]), part(source[cut]))
-    )
+    target = np.zeros_like(source)
+    source_bytes, target_bytes = (cupy.asarray(each.view(np.uint8)) for each in (source, target))
+    parts = part(target[::-1][cut], target, target_bytes), part(source[cut], source, source_bytes)
+    launch = cuda_kernel.launch_for(*coalesce_views(source.itemsize, *parts))
     assert launch.unit == unit
-    code = PRELUDE + cuda_kernel.source_code(launch.unit, launch.ndim)
-    command = ["c++", "-x", "c++", "-shared", "-fPIC", "-nostdlib", "-", "-o", tmp_path / "kernel.so"]
-    subprocess.run(command, input=code, text=True, check=True, timeout=60)
-    library = ctypes.CDLL(tmp_path / "kernel.so")
-    for block, thread in np.ndindex(2, 3):  # fewer threads than work, so that each must loop
-        for name, value in {"gridDim": 2, "blockDim": 3, "blockIdx": block, "threadIdx": thread}.items():
-            ctypes.c_uint.in_dll(library, name).value = value
-        library[cuda_kernel.NAME](*map(ctypes.c_longlong, launch.arguments))
-    assert np.array_equal(target, expected)
+    kernel = cupy.RawKernel(cuda_kernel.source_code(launch.unit, launch.ndim), cuda_kernel.NAME)
+    kernel((2,), (3,), launch.arguments)  # fewer threads than work, so that each must loop
+    target[::-1][cut] = source[cut]
+    assert np.array_equal(target_bytes.get().view(dtype), target)
+
+
+@pytest.mark.parametrize("architecture", ["75", "90"])
+def test_nvrtc_compiles_every_kernel(cupy, architecture):
+    """This is the real NVRTC under emulation too, since it needs no driver."""
+    for unit in (1, 2, 4, 8, 16):
+        for ndim in (0, 1, 2, 5):
+            source = cuda_kernel.source_code(unit, ndim)
+            binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, arch=architecture)
+            assert binary.startswith(b"\x7fELF")
+            assert f".text.{cuda_kernel.NAME}\0".encode() in binary

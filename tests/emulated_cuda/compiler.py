@@ -1,4 +1,4 @@
-"""Compiles kernels for the CPU with g++. All processes share the results, in the folder EMULATED_CUDA_CACHE."""
+"""Compiles kernels for the CPU with g++. All processes share the results, under EMULATED_CUDA_CACHE."""
 
 import ctypes
 import fcntl
