@@ -165,6 +165,14 @@ def test_new_memory_holds_junk_and_copies_stay_within_it(runtime):
         runtime.free(address)
 
 
+def test_rows_are_copied_at_their_pitches(runtime, zeros):
+    host = np.arange(1, 7, dtype=np.uint8)
+    runtime.memcpy2DAsync(zeros.data.ptr, 2, host.ctypes.data, 3, 1, 2, runtime.memcpyDefault, 0)
+    assert zeros.get().tolist() == [1, 0, 4, 0]
+    with pytest.raises(runtime.CUDARuntimeError, match="InvalidPitch"):
+        runtime.memcpy2DAsync(zeros.data.ptr, 1, host.ctypes.data, 3, 2, 2, runtime.memcpyDefault, 0)
+
+
 def test_errors_pass_through_the_compiled_code_of_cupy(cupy):
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         cupy.empty(1 << 40, np.uint8)

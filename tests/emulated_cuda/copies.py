@@ -2,10 +2,11 @@
 
 import ctypes
 
+import numpy as np
 from cupy_backends.cuda.api import runtime
 
-from . import memory, streams
-from .errors import ILLEGAL_ADDRESS, INVALID_VALUE, cuda_error
+from . import devices, memory, streams
+from .errors import ILLEGAL_ADDRESS, INVALID_PITCH, INVALID_VALUE, cuda_error
 from .hooks import runtime_call
 
 # Whether the source and the target are on a device.
@@ -27,27 +28,31 @@ def _require_live(*allocations):
             raise cuda_error(ILLEGAL_ADDRESS, f"memory from {allocation.kind} went while a copy was queued")
 
 
-def _copy(target, source, size, kind, stream, *, blocking):
+def _copy(target, target_pitch, source, source_pitch, width, height, kind, stream, *, blocking):
+    """Copy `height` rows of `width` bytes."""
     stream = streams.stream_of(stream)
-    if not size:
+    if not width or not height:
         return
-    to, origin = memory.spanning(target, size), memory.spanning(source, size)
+    to = memory.spanning(target, (height - 1) * target_pitch + width)
+    origin = memory.spanning(source, (height - 1) * source_pitch + width)
     direction = _on_device(origin), _on_device(to)
     if kind != runtime.memcpyDefault and direction != _DIRECTIONS[kind]:
         raise cuda_error(INVALID_VALUE, f"the memory doesn't suit a copy of kind {kind}")
-    if target != source and abs(target - source) < size:
+    into = memory.array_at(target, (height, width), np.uint8, (target_pitch, 1))
+    rows = memory.array_at(source, (height, width), np.uint8, (source_pitch, 1))
+    if target != source and np.shares_memory(into, rows):
         raise cuda_error(INVALID_VALUE, "the source and the target overlap")
 
     # CUDA takes pageable data at once, though it may reach the device later.
-    staged = origin is None and _on_device(to)
-    data = bytes((ctypes.c_char * size).from_address(source)) if staged else source
+    if staged := origin is None and _on_device(to):
+        if blocking:
+            streams.wait_for(*stream.awaited())
+        rows = rows.copy()
 
     def action():
         _require_live(to, origin)
-        ctypes.memmove(target, data, size)
+        into[...] = rows
 
-    if staged and blocking:
-        streams.wait_for(*stream.awaited())
     work = stream.queue(action)
     if to is None or not any(direction) or (blocking and not staged and not all(direction)):
         streams.wait_for(work)
@@ -55,12 +60,23 @@ def _copy(target, source, size, kind, stream, *, blocking):
 
 @runtime_call("memcpy")
 def copy(target, source, size, kind):
-    _copy(target, source, size, kind, 0, blocking=True)
+    _copy(target, size, source, size, size, 1, kind, 0, blocking=True)
 
 
 @runtime_call("memcpyAsync")
 def copy_async(target, source, size, kind, stream):
-    _copy(target, source, size, kind, stream, blocking=False)
+    _copy(target, size, source, size, size, 1, kind, stream, blocking=False)
+
+
+@runtime_call("memcpy2D", "memcpy2DAsync")
+def copy_rows(target, target_pitch, source, source_pitch, width, height, kind, stream=None):
+    if not all(width <= pitch <= devices.MAX_PITCH for pitch in (target_pitch, source_pitch)):
+        raise cuda_error(
+            INVALID_PITCH, f"rows of {width} bytes have pitches {target_pitch} and {source_pitch}"
+        )
+    _copy(
+        target, target_pitch, source, source_pitch, width, height, kind, stream or 0, blocking=stream is None
+    )
 
 
 @runtime_call("memcpyPeer", "memcpyPeerAsync")

@@ -9,6 +9,7 @@ from .hooks import driver_call, runtime_call
 
 COUNT = 2
 MEMORY = 4 << 30
+MAX_PITCH = 2**31 - 1
 MAX_THREADS = 1024
 MAX_SHARED_MEMORY = 48 << 10
 _MAJOR, _MINOR = 9, 0
@@ -16,6 +17,7 @@ _CUDA_VERSION = 12090
 _ATTRIBUTES = {
     75: _MAJOR,  # CuPy exports no names for the compute capability
     76: _MINOR,
+    runtime.cudaDevAttrMaxPitch: MAX_PITCH,
     runtime.cudaDevAttrMaxThreadsPerBlock: MAX_THREADS,
     runtime.cudaDevAttrMaxSharedMemoryPerBlock: MAX_SHARED_MEMORY,
     runtime.cudaDevAttrMultiProcessorCount: 1,

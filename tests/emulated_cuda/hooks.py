@@ -11,6 +11,7 @@ import gc
 import re
 import threading
 
+import cuda.bindings.driver
 from cupy_backends.cuda.api import driver, runtime
 
 from . import compiler
@@ -80,15 +81,17 @@ def _replacing(module, *names):
 
 runtime_call = functools.partial(_replacing, runtime)
 driver_call = functools.partial(_replacing, driver)
+binding_call = functools.partial(_replacing, cuda.bindings.driver)  # for the calls that CuPy lacks
 
 
 def install():
     compiled = []
     for module, name, function in _replacements:
-        assert hasattr(module, name) or name in module.__pyx_capi__, f"CuPy has no {name}"
+        capsule = getattr(module, "__pyx_capi__", {}).get(name)
+        assert capsule or hasattr(module, name), f"{module.__name__} has no {name}"
         setattr(module, name, function)
-        if name in module.__pyx_capi__:
-            compiled.append((name, module.__pyx_capi__[name], function))
+        if capsule:
+            compiled.append((name, capsule, function))
     source = _HEADER + "".join(_hook(name, _signature(capsule)) for name, capsule, _ in compiled)
     library = compiler.host_library(source)
     for name, capsule, function in compiled:
@@ -104,6 +107,7 @@ def _signature(capsule):
 def _hook(name, signature):
     result, parameters = re.fullmatch(r"(.*?) ?\((.*)\)", signature).groups()
     result = _plain(result)
+    parameters = re.sub(r"__pyx_t_\w+", "int", parameters)  # enumerations
     # Cython's own parameters come last, and a C function may ignore those.
     types = [_plain(each) for each in parameters.split(", ") if each != "void" and "__pyx_" not in each]
     conversion, failure = _RESULTS[result]

@@ -2,19 +2,22 @@
 
 import bisect
 import ctypes
+import math
 import mmap
 import os
 from dataclasses import dataclass
 
 import numpy as np
+from cuda.bindings import driver
 from cupy_backends.cuda.api import runtime
 
 from . import devices, pages, streams
 from .errors import ALREADY_REGISTERED, INVALID_VALUE, NOT_REGISTERED, OUT_OF_MEMORY, cuda_error
-from .hooks import runtime_call
+from .hooks import binding_call, runtime_call
 
 JUNK = 0xA5
 _MAX_PINNED = 16 << 30
+_UNBOUNDED = ctypes.c_char * (1 << 40)
 
 # The kinds of allocation, by the call that makes them.
 MALLOC, IPC, HOST_ALLOC, REGISTERED = "malloc", "ipcOpenMemHandle", "hostAlloc", "hostRegister"
@@ -69,18 +72,22 @@ def spanning(address, size):
     return allocation
 
 
+def array_at(address, shape, dtype, strides):
+    """Return any memory as an array, unchecked."""
+    return np.ndarray(shape, dtype, _UNBOUNDED.from_address(address), strides=strides)
+
+
 def view(address, shape, dtype, steps=None):
     """Return device memory as an array, for queued work. `steps` are strides in elements."""
     dtype = np.dtype(dtype)
     if 0 in shape:
         return np.empty(shape, dtype)
-    if steps is None:
-        steps = [int(np.prod(shape[dim + 1 :])) for dim in range(len(shape))]
-    size = (1 + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))) * dtype.itemsize
-    if not spanning(address, size):
-        raise cuda_error(INVALID_VALUE, f"a library was given pageable host memory at {address:#x}")
+    steps = steps or [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     strides = [step * dtype.itemsize for step in steps]
-    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address), strides=strides)
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if not spanning(address, last + dtype.itemsize):
+        raise cuda_error(INVALID_VALUE, f"a library was given pageable host memory at {address:#x}")
+    return array_at(address, shape, dtype, strides)
 
 
 @runtime_call("memGetInfo")
@@ -165,3 +172,11 @@ def attributes(address):
 @runtime_call("pointerGetMemoryType")
 def memory_type(address):
     return attributes(address).type
+
+
+@binding_call("cuMemGetAddressRange")
+def address_range(address):
+    allocation = holding(int(address))
+    if not allocation or not allocation.on_device:
+        return driver.CUresult.CUDA_ERROR_NOT_FOUND, None, None
+    return driver.CUresult.CUDA_SUCCESS, driver.CUdeviceptr(allocation.address), allocation.size
