@@ -8,7 +8,7 @@ _STAND_INS = {
     "cupy.cuda.cufft": "cufft",
     "cupy_backends.cuda.libs.cublas": "cublas",
     "cupy_backends.cuda.libs.cusolver": "cusolver",
-    "cupyx.cusolver": "batched",
+    "cupyx._cusolver": "batched",
 }
 
 
@@ -21,4 +21,5 @@ def attach():
     """Make each an attribute of its package, which would otherwise look for NVIDIA's library."""
     for name in _STAND_INS:
         package, _, attribute = name.rpartition(".")
-        setattr(importlib.import_module(package), attribute, sys.modules[name])
+        if package in sys.modules:
+            setattr(sys.modules[package], attribute, sys.modules[name])

@@ -3,6 +3,17 @@
 import cupy
 
 
+def __getattr__(name):
+    """cupyx.cusolver imports all the routines, so the others fail only when they are called."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*_, **__):
+        raise NotImplementedError(f"The emulation of cupyx.cusolver has no {name}.")
+
+    return missing
+
+
 def check_availability(name):
     return True
 
