@@ -17,7 +17,7 @@ from differential import compare, run_line
 
 import hpcparallel as hp
 from hpcparallel.device import copies
-from hpcparallel.tensor import registry
+from hpcparallel.tensor import redistribution, registry
 from hpcparallel.tensor.primitives import operands
 
 pytestmark = pytest.mark.mpi
@@ -35,7 +35,7 @@ RUN = """
     a.copy(), copy.copy(a), copy.deepcopy(a), np.empty_like(a).shape, np.zeros_like(a), np.ones_like(a)
     np.full_like(a, 2), np.linspace(v, w, 3), a.to_device(a.device)
     np.shape(a), np.ndim(a), np.size(a), np.iscomplexobj(a), np.isrealobj(a), np.result_type(a, 1j)
-    np.can_cast(a, "f4"), np.common_type(a), a.item(3)
+    np.can_cast(a, "f4"), np.dtype(np.common_type(a)), a.item(3)
     len(a.__dlpack_device__()), a.__array_namespace__().pi
     z = i[:1].reshape(()); bool(z), int(z), float(z), complex(z), operator.index(z), np.asarray(z), f"{z:3}"
     str(i[0, ...])
@@ -154,7 +154,9 @@ def to_host(found):
 
 @pytest.fixture(autouse=True)
 def no_shortcuts(monkeypatch):
+    """Small tensors may become whole, or cross to other ranks in one piece through the host."""
     monkeypatch.setattr(operands, "SMALL_BYTES", 0)
+    monkeypatch.setattr(redistribution, "_LARGEST_SHARD_KEPT", 0)
 
 
 @pytest.mark.parametrize("line", LINES)

@@ -14,8 +14,7 @@ from ...layout import Blocks, Layout, Shape
 from ...layout.propagation import even_blocks
 from ...layout.shapes import as_dimension, as_shape
 from ..lost_writes import unwatched
-from ..primitives.operands import as_tensor, as_tensors, spread_if_growing, whole_value
-from ..primitives.replicated import on_device
+from ..primitives.operands import as_tensor, as_tensors, spread_if_growing, whole_block, whole_value
 from ..primitives.slices import allocate, flat_or_along, index_along, lined_up, read_overlapping
 from ..ranges import positions
 from ..registry import operation
@@ -162,11 +161,9 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     signal = pad(signal, {"f": reach, "s": (reach - reach // 2, reach // 2), "v": 0}[mode[0]])
     shape = (len(signal) - reach,)
     result = allocate(signal, shape, even_blocks(signal.layout.mesh, shape, [0]), dtype)
-    covered, whole = read_overlapping(signal, shape, result.layout), whole_value(kernel)
+    covered, whole = read_overlapping(signal, shape, result.layout), whole_block(kernel, result.device)
     if result.local.size:
-        result.local = blocks.namespace(result.device).convolve(
-            covered, on_device(whole, result.device), "valid"
-        )
+        result.local = blocks.namespace(result.device).convolve(covered, whole, "valid")
     return result
 
 

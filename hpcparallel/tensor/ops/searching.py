@@ -26,10 +26,11 @@ from ..primitives.operands import (
     scalar_if_0d,
     signatures_of,
     spread,
+    whole_block,
     whole_value,
 )
 from ..primitives.reduction import LARGEST_INDEX, Reducer
-from ..primitives.replicated import is_replicated, on_device
+from ..primitives.replicated import is_replicated
 from ..primitives.rows import as_rows, balanced, from_rows, row_borders
 from ..registry import operation
 from ..sharded import ShardedTensor
@@ -148,7 +149,7 @@ def interp(
     """Interpolate linearly between known points."""
     t, known, values = as_tensors("interp", x, xp, fp)
     if all(is_replicated(each, t.layout.mesh) or is_small(each) for each in (known, values)):
-        xs, ys = (on_device(np.asarray(whole_value(each)), t.device) for each in (xp, fp))
+        xs, ys = (whole_block(each, t.device) for each in (xp, fp))
         return scalar_if_0d(
             elementwise("interp", lambda _, parts, __: np.interp(parts[0], xs, ys, left, right, period), [t])
         )

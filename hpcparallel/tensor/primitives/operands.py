@@ -11,6 +11,7 @@ from ...comm import Group, check_collective, prepare
 from ...comm.messaging.wire import as_plain_block
 from ...device import blocks
 from ...device.backends import cuda
+from ...device.blocks import Block
 from ...errors import ArgumentError, Error, UnsupportedError, also_a
 from ...layout import Layout, Shape
 from ...layout.mesh import line_of
@@ -135,6 +136,16 @@ def whole_value(value: Any) -> Any:
         return value
     is_here = is_replicated(value, line_of(range(value.group.size)))
     return blocks.copy_to(value.local, "cpu") if is_here else value.gather()
+
+
+def whole_block(value: Any, device: str) -> Block:
+    """Do what `whole_value` does for one operand, but return a block on `device`."""
+    if not isinstance(value, ShardedTensor):
+        return on_device(as_plain_block(whole_value(value)), device)
+    everyone = line_of(range(value.group.size))
+    if is_replicated(value, everyone):
+        return blocks.copy_to(value.local, device)
+    return on_device(value.redistribute(Layout(everyone)).local, device)
 
 
 def scalar_if_0d(t: Any) -> TensorOrScalar:

@@ -25,6 +25,7 @@ from .operands import (
     namespace_for,
     signatures_of,
     tensors_in,
+    whole_block,
     whole_value,
 )
 from .replicated import on_device
@@ -305,7 +306,7 @@ def _numpys_dims(picked: _ArrayIndex) -> range:
 def _local_key(t: ShardedTensor, picked: _ArrayIndex) -> tuple[Any, ...]:
     key: list[Any] = [_WHOLE] * t.ndim
     for dim, array in picked.arrays.items():
-        whole = whole_value(array)
+        whole = whole_block(array, t.device) if isinstance(array, ShardedTensor) else array
         key[dim] = on_device(
             _in_range(whole, dim, t.shape) if math.prod(picked.shape) or not whole.ndim else whole, t.device
         )
