@@ -25,16 +25,16 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 }
 
 // CUDA has these for two integers of one size, and for any two floats.
-#define EXTREMES(Result, A, B)                                                     \
-    inline Result min(A a, B b) { return (Result)b < (Result)a ? b : a; }          \
+#define EXTREMES(Result, A, B)                                            \
+    inline Result min(A a, B b) { return (Result)b < (Result)a ? b : a; } \
     inline Result max(A a, B b) { return (Result)a < (Result)b ? b : a; }
 #define INTEGER_EXTREMES(T)                      \
     EXTREMES(T, T, T)                            \
     EXTREMES(unsigned T, unsigned T, unsigned T) \
     EXTREMES(unsigned T, T, unsigned T)          \
     EXTREMES(unsigned T, unsigned T, T)
-#define FLOAT_EXTREMES(Result, A, B)                     \
-    inline Result min(A a, B b) { return fmin(a, b); }   \
+#define FLOAT_EXTREMES(Result, A, B)                   \
+    inline Result min(A a, B b) { return fmin(a, b); } \
     inline Result max(A a, B b) { return fmax(a, b); }
 INTEGER_EXTREMES(int)
 INTEGER_EXTREMES(long)
@@ -85,8 +85,8 @@ inline double normcdfinv(double p) { return -M_SQRT2 * erfcinv(2 * p); }
 inline double cyl_bessel_i0(double x) { return emulated::bessel_i(0, x); }
 inline double cyl_bessel_i1(double x) { return emulated::bessel_i(1, x); }
 
-#define FOR_FLOATS(name)                                       \
-    inline float name(float x) { return name(double(x)); }     \
+#define FOR_FLOATS(name)                                   \
+    inline float name(float x) { return name(double(x)); } \
     inline float name##f(float x) { return name(x); }
 FOR_FLOATS(rsqrt)
 FOR_FLOATS(sinpi)

@@ -18,8 +18,8 @@
 
 constexpr int warpSize = emulated::WARP;
 
-#define VECTORS(name, T)                                                  \
-    struct __align__(2 * sizeof(T)) name##2 { T x, y; };                  \
+#define VECTORS(name, T)                                 \
+    struct __align__(2 * sizeof(T)) name##2 { T x, y; }; \
     struct __align__(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; };
 VECTORS(int, int)
 VECTORS(uint, unsigned)
@@ -40,7 +40,8 @@ namespace emulated {
 
 // A lane keeps its own value if the other is outside its group of `width` lanes.
 template <class T> T shuffled(T value, int from_lane, int width) {
-    exchange(&value, sizeof value, from_lane >= 0 && from_lane / width == lane() / width ? from_lane : lane());
+    const bool is_in_group = from_lane >= 0 && from_lane / width == lane() / width;
+    exchange(&value, sizeof value, is_in_group ? from_lane : lane());
     return value;
 }
 
@@ -48,7 +49,8 @@ template <class... Parameters> constexpr unsigned sizes[] = {sizeof(Parameters).
 
 template <int...> struct Indices {};
 
-template <auto function, class... Parameters, int... indices> constexpr Kernel described(Indices<indices...>) {
+template <auto function, class... Parameters, int... indices>
+constexpr Kernel described(Indices<indices...>) {
     return {[](void **arguments) { function(*(Parameters *)arguments[indices]...); }, sizes<Parameters...>};
 }
 
@@ -58,7 +60,8 @@ template <auto function, class... Parameters> constexpr Kernel kernel_of(void (*
 
 }  // namespace emulated
 
-#define EXPORT_KERNEL(...)                                            \
+// Describes a function under the one name that the library exports.
+#define EXPORT_KERNEL(...)                                                 \
     __attribute__((externally_visible)) emulated::Kernel exported_kernel = \
         emulated::kernel_of<&__VA_ARGS__>(&__VA_ARGS__);
 
@@ -76,23 +79,23 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int bits, int width = wa
 }
 
 // One thread runs at a time, so these are plain updates. They exist for the same types as in CUDA.
-#define ATOMIC(name, T, result)              \
-    inline T name(T *address, T value) {     \
-        const T old = *address;              \
-        *address = result;                   \
-        return old;                          \
+#define ATOMIC(name, T, result)          \
+    inline T name(T *address, T value) { \
+        const T old = *address;          \
+        *address = result;               \
+        return old;                      \
     }
-#define ORDER_AND_BIT_ATOMICS(T)                              \
-    ATOMIC(atomicMin, T, value < old ? value : old)     \
-    ATOMIC(atomicMax, T, value > old ? value : old)     \
-    ATOMIC(atomicAnd, T, old & value)                   \
-    ATOMIC(atomicOr, T, old | value)                    \
+#define ORDER_AND_BIT_ATOMICS(T)                    \
+    ATOMIC(atomicMin, T, value < old ? value : old) \
+    ATOMIC(atomicMax, T, value > old ? value : old) \
+    ATOMIC(atomicAnd, T, old & value)               \
+    ATOMIC(atomicOr, T, old | value)                \
     ATOMIC(atomicXor, T, old ^ value)
-#define INTEGER_ATOMICS(T)                                  \
-    ORDER_AND_BIT_ATOMICS(T)                                      \
-    ATOMIC(atomicAdd, T, old + value)                       \
-    ATOMIC(atomicExch, T, value)                            \
-    inline T atomicCAS(T *address, T expected, T value) {   \
+#define INTEGER_ATOMICS(T)                                                   \
+    ORDER_AND_BIT_ATOMICS(T)                                                 \
+    ATOMIC(atomicAdd, T, old + value)                                        \
+    ATOMIC(atomicExch, T, value)                                             \
+    inline T atomicCAS(T *address, T expected, T value) {                    \
         return *address == expected ? atomicExch(address, value) : *address; \
     }
 INTEGER_ATOMICS(int)
