@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from ..comm import Group, allgather_json, propagate_errors
+from ..comm.exchange.ipc import PeerToPeer
 from ..comm.runtime.launch import find_mpiexec, usable_cores
 from ..comm.runtime.launchers import launched_by
 from ..comm.runtime.mpi import library_version
@@ -18,8 +19,8 @@ from ..device import blocks, host
 from ..device.backends import cuda
 from ..device.devices import open_device
 from ..errors import Error, LaunchError
-from ..layout import Layout
-from ..tensor import Redistribution, ShardedTensor, fromfunction
+from ..layout import Cyclic, Layout
+from ..tensor import Redistribution, ShardedTensor, distribute, fromfunction
 
 Rows = list[tuple[str, str]]
 
@@ -137,6 +138,26 @@ def trial(group: Group) -> Rows:
         ("bandwidth", f"{rows.nbytes / seconds / 1e9:.1f} GB/s in all, from rows to columns"),
         ("shared memory", _shared_memory(group)),
     ]
+
+
+def gpu_trial(group: Group, found: Rows) -> Rows:
+    """Try a prepared move between GPUs, if `libraries` has `found` that every rank's works. Collective."""
+    if not group.allreduce(np.array(dict(found).get("CUDA kernels") == "ok"), op="min"):
+        return []
+    mesh, whole = group.mesh("x"), np.arange(256 * 256).reshape(256, 256)
+    rows = distribute(whole, Layout(mesh, "x"), group=group).to("cuda")
+    with Redistribution(rows, Layout(mesh, Cyclic("x"))) as move:
+        if not np.array_equal(move.run().gather(), whole):
+            raise LaunchError("A move between GPUs gave wrong values. Don't trust this setup.")
+        assert move._move
+        is_direct = isinstance(move._move.stages[-1][0], PeerToPeer)
+    direct, could = group.allreduce(np.array([is_direct, group.node_size > 1]))
+    if not could:
+        return [("CUDA IPC", "not needed: each rank has a node to itself")]
+    if direct == could:
+        return [("CUDA IPC", "in use")]
+    causes = "there is no shared memory or cuda-bindings, or the GPUs of a node can't reach each other"
+    return [("CUDA IPC", f"not in use on {could - direct} of {could} ranks: {causes}")]
 
 
 def _shared_memory(group: Group) -> str:

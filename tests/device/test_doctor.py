@@ -3,8 +3,10 @@
 import sys
 import types
 
+import pytest
+
 from hpcparallel.cli import diagnosis
-from hpcparallel.device.backends import cuda, cuda_kernel
+from hpcparallel.device.backends import cuda, cuda_ipc, cuda_kernel
 
 
 def test_it_launches_kernels(cupy):
@@ -22,6 +24,15 @@ def test_it_says_what_to_install_if_no_kernel_compiles(cupy, monkeypatch):
     assert found.startswith("FAILED")
     assert "absent_header.h" in found
     assert "pip install '.[cuda13]'" in found
+
+
+@pytest.mark.mpi(min_size=2)
+def test_it_says_whether_moves_go_by_ipc(world, cupy, monkeypatch):
+    found = diagnosis.libraries()
+    assert diagnosis.gpu_trial(world, found) == [("CUDA IPC", "in use")]
+    assert diagnosis.gpu_trial(world, found if world.rank else []) == []
+    monkeypatch.setattr(cuda_ipc, "open_handle", lambda *_: None)
+    assert diagnosis.gpu_trial(world, found)[0][1].startswith(f"not in use on {world.size} of")
 
 
 def test_it_notices_an_onnx_runtime_for_another_cuda(cupy, monkeypatch):

@@ -21,7 +21,7 @@ WHOLE = numbered((67, 131))
 @pytest.fixture
 def staged(world, cupy, monkeypatch):
     """The copies that cross between the host and a GPU."""
-    if world.node_size < world.size or not world.context.node.shares_memory:
+    if not world.context.node.shares_memory:
         pytest.skip("the ranks share no memory")
     calls = []
     for name in ("pack", "unpack"):
@@ -48,9 +48,22 @@ def test_random_moves_never_touch_the_host(world, staged, exhaustive):
         with hp.Redistribution(t, target.layout, out) as move:
             staged.clear()
             move.run()
-            assert not staged
+            assert not staged or world.node_size < world.size
         if world.rank in target.ranks:
             assert_array_equal(blocks.on_host(move.out.local), whole[target.index(world.rank)], strict=True)
+
+
+def test_only_what_leaves_the_node_is_staged(world, staged):
+    if world.node_size == world.size:
+        pytest.skip("there is one node")
+    mesh = hp.Mesh({"x": world.node_size}, ranks=world.broadcast(list(world.context.node.ranks)))
+    t = hp.distribute(WHOLE, hp.Layout(mesh, "x")).to("cuda")
+    for layout, leaves in ((hp.Layout(mesh, hp.Cyclic("x")), False), (hp.Layout(world.mesh("x"), "x"), True)):
+        move = hp.Redistribution(t, layout)
+        staged.clear()
+        move.run()
+        assert bool(world.allreduce(len(staged))) == leaves
+        assert_holds(move.out, WHOLE)
 
 
 def test_a_target_may_have_gaps_or_be_the_source(world, staged):
@@ -82,10 +95,10 @@ def test_a_peer_that_is_ahead_leaves_the_target_alone(world, cupy, staged):
 
 
 def test_a_target_is_kept_until_all_peers_have_closed_it(world, staged):
-    t, columns = rows_and_columns(world)
+    t, _ = rows_and_columns(world)
     gc.disable()
     try:
-        move = hp.Redistribution(t, columns)
+        move = hp.Redistribution(t, hp.Layout(t.layout.mesh, hp.Cyclic("x")))
         target = weakref.ref(move.run().local)
         if world.rank == 0:
             del move

@@ -17,6 +17,7 @@ from differential import compare, run_line
 
 import hpcparallel as hp
 from hpcparallel.device import copies
+from hpcparallel.device.backends import cuda
 from hpcparallel.tensor import redistribution, registry
 from hpcparallel.tensor.primitives import operands
 
@@ -117,6 +118,7 @@ REFUSED = {
 LINES = [line.strip() for line in RUN.strip().splitlines()] + list(OURS) + GATHERING
 # Results such as counts and samples come to the host, and the shards of the operands are larger than this.
 MOST_DOWNLOADED = 4096
+IN_FLIGHT = []
 
 
 def arrays():
@@ -132,6 +134,20 @@ def arrays():
     return made | {"h": square @ square.T / 96 + np.eye(48), "x": draw.normal(size=(150, 4, 4))}
 
 
+def leave_work_queued(tensors):
+    """Clear the shards, restore them on a stream that nothing waits for, and make another GPU current."""
+    cupy, shards = cuda.library(), [t.local for t in tensors]
+    values = [shard.copy() for shard in shards]
+    for shard in shards:
+        shard.data.memset(0, shard.nbytes)
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        for shard, kept in zip(shards, values, strict=True):
+            shard.data.copy_from_device_async(kept.data, shard.nbytes)
+    IN_FLIGHT[:] = values
+    cuda.make_current((shards[0].device.id + 1) % cuda.device_count())
+
+
 def run(line, world, device=None):
     """Run a line on NumPy's arrays, or on tensors."""
     given = arrays()
@@ -139,6 +155,8 @@ def run(line, world, device=None):
     if device:
         rows = hp.Layout(world.mesh("x"), "x")
         given = {name: hp.distribute(array, rows).to(device) for name, array in given.items()}
+    if device == "cuda":
+        leave_work_queued(given.values())
     names |= {"hp": hp, "copy": copy, "operator": operator, "fft": scipy.fft, "size": world.size}
     return run_line(line, names | given, 0)
 

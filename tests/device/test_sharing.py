@@ -100,6 +100,12 @@ def test_cuda_memory_is_imported_in_place(cupy):
         assert (block.data.ptr, block.strides) == (array.data.ptr, array.strides)
 
 
+def test_a_copy_within_a_gpu_has_finished_on_return(cupy):
+    copy = blocks.copy_to(cupy.arange(6).reshape(2, 3).T, "cuda:0")
+    with cupy.cuda.Stream(non_blocking=True):
+        assert copy.get().tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
 class BothProtocols(Interface):
     """Like a PyTorch tensor on a GPU, it has DLPack too."""
 

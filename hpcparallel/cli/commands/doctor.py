@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     rows += diagnosis.mpi(group) + diagnosis.libraries()
     if arguments.ranks or group.size > 1:
-        rows += diagnosis.trial(group)
+        rows += diagnosis.trial(group) + diagnosis.gpu_trial(group, rows)
     if group.rank == 0:
         print_table(["part", "found"], rows)
     return 0 if arguments.path is None else _try_folder(arguments.path, group)
