@@ -2,7 +2,13 @@
 
 It keeps the documented rules and gives no leeway. Device addresses can't be dereferenced, new memory holds
 junk, and a queued copy reads and writes nothing until its stream is synchronised. A call that breaks a rule
-returns an error status and is also listed in `violations`, so that ignoring the status hides nothing.
+returns an error status and is also listed in `violations`, so that ignoring the status hides nothing. The
+runtime's answers about a context or a stream that is wrong or gone are not listed, since a caller has no
+other way to ask.
+
+Contexts follow the source of CANN's runtime. `set_device` counts references to a device's default context,
+whose handle outlasts a reset. Other contexts' handles are addresses, which are used again. A context takes
+its streams with it. Memory belongs to the device, and goes with the last of its contexts.
 """
 
 import collections
@@ -22,6 +28,7 @@ from hpcparallel.device import devices
 
 INVALID, UNINITIALISED, REPEATED_INIT, REPEATED_FINALIZE = 100000, 100001, 100002, 100037
 BAD_DEVICE, NO_CONTEXT, WRONG_CONTEXT, OUT_OF_MEMORY, INTERNAL = 107001, 107002, 107003, 207001, 500000
+INVALID_VALUE, INVALID_HANDLE, NOT_SUPPORTED, RELEASE_ERROR = 107000, 107017, 207000, 507007
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 JUNK, FREED = 0xA5, 0xDD
 
@@ -32,7 +39,7 @@ class Refusal(Exception):
 
 
 class Allocation(NamedTuple):
-    context: int
+    device: int
     data: np.ndarray
 
 
@@ -51,7 +58,8 @@ def api(values=0):
             self.calls.append(name)
             try:
                 if name not in ("init", "finalize"):
-                    require(self.state == "running", "pyACL must be initialised", UNINITIALISED)
+                    require(self.state != "new", "pyACL must be initialised", UNINITIALISED)
+                    require(self.state == "running", None, UNINITIALISED)
                     require(all(type(each) is int for each in arguments), "arguments must be ints")
                 self._fail_if_due(name)
                 result, status = method(self, *arguments), 0
@@ -68,16 +76,20 @@ def api(values=0):
 
 
 class FakeAcl:
-    def __init__(self, device_count=2, capacity=1 << 40):
-        self.device_count, self.capacity = device_count, capacity
+    def __init__(self, device_count=2, capacity=1 << 40, copies_rows=True):
+        self.device_count, self.capacity, self.copies_rows = device_count, capacity, copies_rows
         self.state = "new"
         self.calls, self.violations = [], []
         self.devices = collections.Counter()
         self.contexts, self.streams, self.queues = {}, {}, {}
         self.device_memory, self.pinned_memory = {}, {}
         self.peak_pinned = self.bytes_copied = 0
+        self.swept = 0  # the allocations and streams that went with their device
+        self.unreleased = {}  # what was left at finalize
         self._failures, self._freed = [], []
         self._handles = itertools.count(0x1000, 0x10)
+        self.default_contexts = [next(self._handles) for _ in range(device_count)]
+        self._spare_contexts = []
         self._next_address = (1 << 60) + 64
         self._thread = threading.local()
         names = [name for name, method in vars(FakeAcl).items() if getattr(method, "is_api", False)]
@@ -97,7 +109,7 @@ class FakeAcl:
 
     def launch_fill(self, address, nbytes, byte, stream):
         """Queue a user's kernel, which sets bytes."""
-        self.queues[stream].append((self._find(self.device_memory, address, nbytes), np.uint8(byte)))
+        self._queue(stream).append((self._find(self.device_memory, address, nbytes), np.uint8(byte)))
 
     def peek(self, address, nbytes):
         """Return device bytes without waiting for queued copies."""
@@ -124,9 +136,12 @@ class FakeAcl:
 
     @api()
     def finalize(self):
-        require(self.state == "running", "finalize follows init, once", REPEATED_FINALIZE)
-        require(not self.leaks(), f"everything is released before finalize, but not {self.leaks()}")
-        self.state = "finalized"
+        require(self.state != "new", "finalize follows init", UNINITIALISED)
+        require(self.state == "running", None, REPEATED_FINALIZE)
+        self.unreleased, self.state = self.leaks(), "finalized"
+        for index in range(self.device_count):
+            self._tear_down(index, [context for context, device in self.contexts.items() if device == index])
+        self.devices.clear()
 
     @api(1)
     def get_device_count(self):
@@ -136,34 +151,50 @@ class FakeAcl:
     def set_device(self, index):
         require(0 <= index < self.device_count, "the device must exist", BAD_DEVICE)
         self.devices[index] += 1
+        self._thread.context = self.default_contexts[index]
+        self.contexts[self.default_contexts[index]] = index
+
+    @api(1)
+    def get_device(self):
+        return self._device()
 
     @api()
     def reset_device(self, index):
-        require(self.devices[index], "the device must be set", BAD_DEVICE)
-        require(index not in self.contexts.values(), "contexts are destroyed before their device is reset")
+        require(self.devices[index], "the device must be set", RELEASE_ERROR)
         self.devices[index] -= 1
+        if not self.devices[index]:
+            self._tear_down(index, [self.default_contexts[index]])
+
+    @api()
+    def reset_device_force(self, index):
+        require(self.devices.pop(index, 0), "the device must be set", RELEASE_ERROR)
+        self._tear_down(index, [self.default_contexts[index]])
 
     @api(1)
     def create_context(self, index):
-        require(self.devices[index], "set_device comes before create_context", BAD_DEVICE)
-        self._thread.context = context = next(self._handles)
-        self.contexts[context] = index
+        require(0 <= index < self.device_count, "the device must exist", BAD_DEVICE)
+        context = self._spare_contexts.pop() if self._spare_contexts else next(self._handles)
+        self._thread.context, self.contexts[context] = context, index
+        return context
+
+    @api(1)
+    def get_context(self):
+        context = getattr(self._thread, "context", None)
+        require(context in self.contexts, None, NO_CONTEXT)
         return context
 
     @api()
     def set_context(self, context):
-        require(context in self.contexts, "the context must exist", NO_CONTEXT)
+        require(context, "the context can't be null")
+        require(context in self.contexts, None, INVALID_VALUE)
         self._thread.context = context
 
     @api()
     def destroy_context(self, context):
         require(context in self.contexts, "the context must exist", NO_CONTEXT)
-        require(context not in self.streams.values(), "streams are destroyed before their context")
-        allocations = [*self.device_memory.values(), *self.pinned_memory.values()]
-        require(
-            all(each.context != context for each in allocations), "buffers are freed before their context"
-        )
-        del self.contexts[context]
+        require(context not in self.default_contexts, "a default context can't be destroyed", NO_CONTEXT)
+        self._tear_down(self.contexts[context], [context])
+        self._spare_contexts.append(context)
 
     @api(1)
     def create_stream(self):
@@ -173,15 +204,16 @@ class FakeAcl:
 
     @api()
     def destroy_stream(self, stream):
-        require(not self._queue(stream), "a stream is synchronised before it is destroyed")
+        require(self.streams.get(stream) == self._context(), "the stream is the current context's")
+        require(not self.queues[stream], "a stream is synchronised before it is destroyed")
         del self.streams[stream], self.queues[stream]
 
     @api()
     def synchronize_stream(self, stream):
-        queue = self._queue(stream)
-        for target, source in queue:
-            target[...] = source
-        queue.clear()
+        """The thread needs a context, but not the stream's."""
+        require(stream in self.streams, None, INVALID_HANDLE)
+        self._context()
+        self._run(self.queues[stream])
 
     @api(2)
     def get_mem_info(self, attribute):
@@ -195,7 +227,7 @@ class FakeAcl:
             raise Refusal(OUT_OF_MEMORY)
         address = self._next_address
         self._next_address += (size // 128 + 2) * 128  # aligned to 64, and never to more
-        self.device_memory[address] = Allocation(self._context(), np.full(size, JUNK, np.uint8))
+        self.device_memory[address] = Allocation(self._device(), np.full(size, JUNK, np.uint8))
         return address
 
     @api(1)
@@ -203,7 +235,7 @@ class FakeAcl:
         require(size > 0, "the size must be positive")
         spacious = np.full(size + 64, JUNK, np.uint8)
         data = spacious[-spacious.ctypes.data % 64 :][:size]
-        self.pinned_memory[data.ctypes.data] = Allocation(self._context(), data)
+        self.pinned_memory[data.ctypes.data] = Allocation(self._device(), data)
         self.peak_pinned = max(self.peak_pinned, sum(each.data.size for each in self.pinned_memory.values()))
         return data.ctypes.data
 
@@ -225,7 +257,20 @@ class FakeAcl:
     def memcpy_async(self, target, room, source, count, kind, stream):
         require(target % 64 == 0 and source % 64 == 0, "both ends must be aligned to 64 bytes")
         pinned = functools.partial(self._find, self.pinned_memory)
-        self._queue(stream).append(self._ends(target, room, source, count, kind, pinned))
+        queue = self._queue(stream)
+        queue.append(self._ends(target, room, source, count, kind, pinned))
+
+    @api()
+    def memcpy2d(self, target, target_pitch, source, source_pitch, width, height, kind):
+        to, origin = self._rows(
+            target, target_pitch, source, source_pitch, width, height, kind, self._any_host
+        )
+        to[...] = origin
+
+    @api()
+    def memcpy2d_async(self, target, target_pitch, source, source_pitch, width, height, kind, stream):
+        queue, pinned = self._queue(stream), functools.partial(self._find, self.pinned_memory)
+        queue.append(self._rows(target, target_pitch, source, source_pitch, width, height, kind, pinned))
 
     def _fail_if_due(self, name):
         for failure in self._failures:
@@ -239,24 +284,45 @@ class FakeAcl:
         require(context in self.contexts, "the thread must have a current context", NO_CONTEXT)
         return context
 
+    def _device(self):
+        return self.contexts[self._context()]
+
     def _queue(self, stream):
-        require(stream in self.streams, "the stream must exist")
-        require(self.streams[stream] == self._context(), "the stream is the current context's", WRONG_CONTEXT)
+        require(stream in self.streams, None, INVALID_HANDLE)
+        require(self.streams[stream] == self._context(), None, WRONG_CONTEXT)
         return self.queues[stream]
+
+    @staticmethod
+    def _run(queue):
+        while queue:
+            target, source = queue.pop(0)
+            target[...] = source
+
+    def _tear_down(self, index, contexts):
+        for stream in [stream for stream, context in self.streams.items() if context in contexts]:
+            self.swept += self.streams.pop(stream) in self.default_contexts
+            self._run(self.queues.pop(stream))
+        for context in contexts:
+            del self.contexts[context]
+        if getattr(self._thread, "context", None) in contexts:
+            self._thread.context = None
+        for memory in () if index in self.contexts.values() else (self.device_memory, self.pinned_memory):
+            for address in [address for address, each in memory.items() if each.device == index]:
+                self._freed.append(memory.pop(address))
+                self.swept += 1
 
     @staticmethod
     def _footprint(size):
         return -(-size // 32) * 32 + 32
 
     def _room(self):
-        context = self._context()
-        sizes = [each.data.size for each in self.device_memory.values() if each.context == context]
+        device = self._device()
+        sizes = [each.data.size for each in self.device_memory.values() if each.device == device]
         return self.capacity - sum(map(self._footprint, sizes))
 
     def _free(self, memory, address):
         require(address in memory, "only a live allocation can be freed")
-        context, data = memory[address]
-        require(context == self._context(), "memory is freed in its own context", WRONG_CONTEXT)
+        data = memory[address].data
         queued = [end for queue in self.queues.values() for work in queue for end in work]
         require(not any(np.may_share_memory(data, end) for end in queued), "queued work still uses it")
         data[...] = FREED
@@ -265,15 +331,34 @@ class FakeAcl:
     def _ends(self, target, room, source, count, kind, host):
         require(0 < count <= room, "the count must be positive, and fit the target")
         require(kind in (TO_DEVICE, TO_HOST, ON_DEVICE), "a copy has the device at one end at least")
-        for address in {TO_DEVICE: [target], TO_HOST: [source], ON_DEVICE: [target, source]}[kind]:
-            owner = self._allocation(self.device_memory, address, count)[1].context
-            require(owner == self._context(), "the memory is the current context's", WRONG_CONTEXT)
-        device = functools.partial(self._find, self.device_memory)
-        to = (host if kind == TO_HOST else device)(target, count)
-        origin = (host if kind == TO_DEVICE else device)(source, count)
+        to = self._end_of_copy(target, count, host if kind == TO_HOST else None)
+        origin = self._end_of_copy(source, count, host if kind == TO_DEVICE else None)
         require(not np.may_share_memory(to, origin), "the two ends must not overlap")
         self.bytes_copied += count
         return to, origin
+
+    def _rows(self, target, target_pitch, source, source_pitch, width, height, kind, host):
+        require(self.copies_rows, None, NOT_SUPPORTED)
+        require(
+            0 < width <= min(target_pitch, source_pitch), "the width must be positive, and fit each pitch"
+        )
+        require(width <= 5_000_000 and 0 < height <= 5 << 20, "the width and the height are limited")
+        require(kind in (TO_DEVICE, TO_HOST), "every product copies rows only between host and device")
+        ends = []
+        for address, pitch, host_kind in (target, target_pitch, TO_HOST), (source, source_pitch, TO_DEVICE):
+            data = self._end_of_copy(
+                address, (height - 1) * pitch + width, host if kind == host_kind else None
+            )
+            ends.append(np.lib.stride_tricks.as_strided(data, (height, width), (pitch, 1)))
+        self.bytes_copied += width * height
+        return ends
+
+    def _end_of_copy(self, address, count, host):
+        if host:
+            return host(address, count)
+        owner = self._allocation(self.device_memory, address, count)[1].device
+        require(owner == self._device(), "the memory is the current device's")
+        return self._find(self.device_memory, address, count)
 
     @staticmethod
     def _any_host(address, count):
@@ -293,8 +378,11 @@ class FakeAcl:
 
 
 @contextlib.contextmanager
-def installed(**options):
-    """Make `import acl` give a fresh fake. On the way out, shut it down and check that all was in order."""
+def installed(is_reset=False, **options):
+    """Make `import acl` give a fresh fake. On the way out, shut it down and check that all was in order.
+
+    `is_reset` says that the test resets a device, or ends pyACL, under its tensors.
+    """
     fake = FakeAcl(**options)
     sys.modules["acl"] = fake.module
     try:
@@ -308,3 +396,4 @@ def installed(**options):
         del sys.modules["acl"]
     assert not fake.violations, fake.violations
     assert not fake.leaks(), f"leaked: {fake.leaks()}"
+    assert is_reset or not (fake.unreleased or fake.swept), f"not released: {fake.unreleased or fake.swept}"

@@ -104,7 +104,8 @@ class Stream:
                 f"{native!r} is not a stream of {self.device}.\n"
                 f"Make one with hpcparallel.device.Stream({self.device!r})."
             )
-        self._native = self._device.backend.create_stream() if native is None else native
+        backend = self._device.backend
+        self._native = backend.create_stream() if native is None else backend.borrow_stream(native)
         self._device.streams.add(self)
 
     def __repr__(self) -> str:
@@ -118,6 +119,10 @@ class Stream:
     @property
     def native(self) -> Any:
         """The vendor's own object: a CuPy stream, or pyACL's handle."""
+        return self._device.backend.native_of(self.opened())
+
+    def opened(self) -> Any:
+        """Internal: return the stream as its backend knows it."""
         if self._native is None:
             raise DeviceError(
                 f"This stream of {self.device} was closed. Close it after its tensors' last use."
@@ -128,6 +133,10 @@ class Stream:
     def handle(self) -> int:
         """The integer that a vendor kernel takes as its stream."""
         return self._device.backend.handle_of(self.native) or 0
+
+    def context(self) -> int | None:
+        """Internal: return the context in which the stream takes work, or the device's once it is closed."""
+        return self._device.backend.context_of(self._native)
 
     def synchronize(self) -> None:
         """Wait for all work that is queued on the stream.

@@ -19,7 +19,7 @@ class RawArray(NamedTuple):
 
 
 class Backend(ABC):
-    """One open device. A stream is the vendor's own object. A failed call raises DeviceError."""
+    """One open device. By default, a stream is the vendor's own object. A failed call raises DeviceError."""
 
     alignment: int
     context: int | None = None
@@ -40,6 +40,18 @@ class Backend(ABC):
     @abstractmethod
     def handle_of(self, stream: Any) -> int | None:
         """Return the integer by which kernels name a stream, or None if it isn't one of this device."""
+
+    def borrow_stream(self, native: Any) -> Any:
+        """Return the stream that stands for a user's own. Override this to keep more than the vendor's."""
+        return native
+
+    def native_of(self, stream: Any) -> Any:
+        """Return the vendor's object for a stream that was made or borrowed here."""
+        return stream
+
+    def context_of(self, stream: Any) -> int | None:
+        """Return the context in which a stream takes work, or the device's own for None."""
+        return self.context
 
     @abstractmethod
     def synchronize(self, stream: Any = None) -> None:

@@ -250,8 +250,8 @@ class DeviceTensor(ArrayExports):
 
     @property
     def context(self) -> int | None:
-        """The handle of the device's context, or None on the CPU."""
-        return self._device.backend.context
+        """The handle of the context in which the tensor's stream takes work, or None on the CPU."""
+        return self.stream.context()
 
     @property
     def address(self) -> int:
@@ -325,7 +325,7 @@ class DeviceTensor(ArrayExports):
     def memory(self) -> Memory:
         """Internal: return the tensor's bytes in the form in which the runtime moves them."""
         shared = self._live().user is self._device
-        return self._device.backend.memory(self._raw_array(), None if shared else self.stream.native)
+        return self._device.backend.memory(self._raw_array(), None if shared else self.stream.opened())
 
     def __getitem__(self, index: slice | tuple[Any, ...]) -> "DeviceTensor":
         """Return a view by slices.

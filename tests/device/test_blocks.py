@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hpcparallel as hp
 from hpcparallel.device import DeviceTensor, blocks, devices
-from hpcparallel.device.backends import ascend, cuda
+from hpcparallel.device.backends import ascend_memory, cuda
 from hpcparallel.device.memory import Strided, coalesce_views
 from hpcparallel.layout.planner.transfer import View
 
@@ -37,8 +37,8 @@ def host_buffer(kind, nbytes, device):
 
 @pytest.fixture(params=[(4 << 20, 64 << 10), (100, 16)], ids=["whole", "windowed"])
 def windows(request, monkeypatch):
-    monkeypatch.setattr(ascend, "WINDOW", request.param[0])
-    monkeypatch.setattr(ascend, "WIDEST_GAP", request.param[1])
+    monkeypatch.setattr(ascend_memory, "WINDOW", request.param[0])
+    monkeypatch.setattr(ascend_memory, "WIDEST_GAP", request.param[1])
 
 
 @settings(max_examples=40)
