@@ -98,6 +98,7 @@ class SplitModel:
             config, threads = SessionConfig(device), checked_count(threads, "threads")
             graph = Graph(model)
             check_graph(graph)
+            config.require_support(graph)
             # Keep every weight, so that the files are no longer needed.
             if mode not in (*CHANNEL_MODES, "auto"):
                 graph.weights.keep_all()

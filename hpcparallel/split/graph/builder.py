@@ -26,8 +26,8 @@ class TileBuilder:
     Local names hold no positions, so tiles that differ only in where they lie have equal graphs.
     """
 
-    def __init__(self, values: ValueTable) -> None:
-        self.values, self.opset = values, values.graph.opset
+    def __init__(self, values: ValueTable, needs_even_pads: bool = False) -> None:
+        self.values, self.opset, self.needs_even_pads = values, values.graph.opset, needs_even_pads
         self._inputs: dict[str, ValueInfo] = {}
         self.tables: dict[str, Array] = {}
         self.constants: dict[str, Array] = {}

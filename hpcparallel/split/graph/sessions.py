@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,20 +11,18 @@ import onnx
 import onnxruntime
 
 from ...device import blocks
+from ...device.backends.ascend_calls import keeping_context
 from ...dtypes import Array
 from ...errors import ArgumentError, DeviceError, Error, UnsupportedError
-from .nodes import Graph, is_inline
+from .nodes import Graph, Node, is_inline
 
-_CPU = "CPUExecutionProvider"
+_CPU, _CUDA, _CANN = "CPUExecutionProvider", "CUDAExecutionProvider", "CANNExecutionProvider"
 _PROVIDERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     # TF32 would round convolutions to 10 bits, and searching for algorithms would be done for every tile.
-    "cuda": (
-        "CUDAExecutionProvider",
-        "onnxruntime-gpu",
-        {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"},
-    ),
-    "ascend": ("CANNExecutionProvider", "onnxruntime-cann", {}),
+    "cuda": (_CUDA, "onnxruntime-gpu", {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}),
+    "ascend": (_CANN, "onnxruntime-cann", {}),
 }
+_CUDA_POOLS_RIGHTLY = (1, 29)  # before, it drops an average's end pads, and misplaces dilated windows
 _ONLY_FATAL = 4  # failures are raised, so a log would only repeat them on every rank
 
 
@@ -44,6 +43,25 @@ class SessionConfig:
         if self.provider != _CPU:
             self.settings = self.settings | {"device_id": int(self.device.partition(":")[2])}
 
+    @property
+    def needs_even_pads(self) -> bool:
+        """Whether a ConvTranspose runs on the device only if its pads are the same at both ends."""
+        return self.provider == _CUDA
+
+    @property
+    def pools_wrongly(self) -> bool:
+        version = tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
+        return self.provider == _CUDA and version < _CUDA_POOLS_RIGHTLY
+
+    def require_support(self, graph: Graph) -> None:
+        """Raise if the device would give wrong results for a tile of the model."""
+        if self.pools_wrongly and (node := next(filter(_is_pooled_wrongly, graph.nodes), None)):
+            least = ".".join(map(str, _CUDA_POOLS_RIGHTLY))
+            raise DeviceError(
+                f"On CUDA, ONNX Runtime {onnxruntime.__version__} gives wrong results for {node}, "
+                f"because of its pads or dilations.\nInstall onnxruntime-gpu>={least}, or use device='cpu'."
+            )
+
 
 class Session:
     """An ONNX Runtime session for one model.
@@ -55,6 +73,12 @@ class Session:
         self, config: SessionConfig, model: onnx.ModelProto, constants: Mapping[str, Array], what: str
     ) -> None:
         self._what = what
+        # The CANN provider sets the thread's device when it starts, and at every run.
+        self._guard = keeping_context if config.provider == _CANN else contextlib.nullcontext
+        # A plan dequantises the weights of a QDQ model. This would quantise them anew, differently.
+        disabled = ["WeightBiasQuantization"]
+        if config.pools_wrongly:
+            disabled.append("Pad_Fusion")  # it would give pads to a pool that has none
         options = _options(config.threads)
         self._weights = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
@@ -69,8 +93,7 @@ class Session:
                 options,
                 [(config.provider, config.settings)],
                 enable_fallback=False,
-                # A plan dequantises the weights of a QDQ model. This would quantise them anew, differently.
-                disabled_optimizers=["WeightBiasQuantization"],
+                disabled_optimizers=disabled,
             )
         if config.provider not in self._session.get_providers():
             raise DeviceError(
@@ -91,7 +114,8 @@ class Session:
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
-            yield
+            with self._guard():
+                yield
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -115,6 +139,15 @@ def check_graph(graph: Graph) -> None:
                 "Export the model with another operator set or dtype."
             ) from error
         raise graph.source.damaged(f"ONNX Runtime {onnxruntime.__version__} refuses it. {error}") from error
+
+
+def _is_pooled_wrongly(node: Node) -> bool:
+    if node.op not in ("AveragePool", "MaxPool"):
+        return False
+    # Pads that are even in the model are uneven in an edge tile.
+    is_padded = any(node.get("pads", ())) or node.get("auto_pad", "").startswith("SAME")
+    is_dilated = any(step > 1 for step in node.get("dilations", ()))
+    return is_padded or is_dilated if node.op == "AveragePool" else is_padded and is_dilated
 
 
 def _options(threads: int) -> Any:

@@ -71,7 +71,7 @@ class Conv(Window):
             yield from ((name, box) for name, box in named if self.values.is_constant(name))
 
     def emit(self, tile: TileBuilder, spans: Spans) -> list[str]:
-        parts, results = self._parts(spans), []
+        parts, results = self._parts_in(tile, spans), []
         for groups, boxes in self._convolutions(spans):
             inputs = [
                 tile.take(name, boxes[at]) if at in boxes else "" for at, name in enumerate(self.node.inputs)
@@ -98,6 +98,9 @@ class Conv(Window):
 
     def _dtype(self) -> DType:
         return self.input(0).dtype
+
+    def _parts_in(self, tile: TileBuilder, spans: Spans) -> list[AxisPart]:
+        return self._parts(spans)
 
     def _convolutions(self, spans: Spans) -> Iterator[tuple[int, dict[int, Box]]]:
         """Yield each convolution for a box, as its group count and the box of each input, by position."""
@@ -241,9 +244,21 @@ class ConvTranspose(Conv):
     def _whole(self, axis: Axis) -> AxisPart:
         return self._part(axis, (0, axis.outputs))
 
+    def _parts_in(self, tile: TileBuilder, spans: Spans) -> list[AxisPart]:
+        parts = self._parts(spans)
+        return list(map(_evenly_cropped, parts)) if tile.needs_even_pads else parts
+
     def _padding_of(self, parts: list[AxisPart]) -> dict[str, Any]:
         cropping = super()._padding_of([part._replace(tail=max(part.tail, 0)) for part in parts])
         return cropping | {"output_shape": None, "output_padding": [max(-part.tail, 0) for part in parts]}
+
+
+def _evenly_cropped(part: AxisPart) -> AxisPart:
+    """Return a ConvTranspose's part with equal pads at both ends. It makes more rows, which a Slice drops."""
+    tail = max(part.tail, 0)
+    pad = min(part.head, tail)
+    made = part.made[0] - (part.head - pad), part.made[1] + (tail - pad)
+    return AxisPart(part.rows, pad, min(part.tail, pad), made)
 
 
 RULES: dict[str, type[Rule]] = {

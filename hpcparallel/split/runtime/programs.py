@@ -52,7 +52,8 @@ class Programs:
 
     def _build(self, targets: Targets) -> Program:
         """Return the program of a tile, and make its session if there is none."""
-        values, piece, tile = self._cuts.values, self._piece, TileBuilder(self._cuts.values)
+        values, piece = self._cuts.values, self._piece
+        tile = TileBuilder(values, self._config.needs_even_pads)
         field, reads = receptive_field(self._cuts, piece.rules, targets), {}
         writes: list[tuple[Rule, str, Box | None]] = []
         for name, dim, area in field.inputs():
