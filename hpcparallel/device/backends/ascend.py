@@ -10,7 +10,7 @@ from ..pools import Pool
 from .ascend_calls import ALIGNMENT, HUGE_PAGES_FIRST, attempt, call, checked, keeping_context, runtime
 from .ascend_calls import finalize as finalize
 from .ascend_memory import AscendMemory
-from .ascend_streams import Queue, Streams
+from .ascend_streams import StreamPair, Streams
 
 _HBM = 1
 _OUT_OF_MEMORY = (200000, 207001)
@@ -67,30 +67,30 @@ class AscendBackend(Backend):
         if not self._streams.is_lost():  # after a reset, the address may be someone else's
             call(self.context, "free_host" if pinned else "free", address)
 
-    def create_stream(self) -> Queue:
+    def create_stream(self) -> StreamPair:
         return self._streams.create()
 
-    def borrow_stream(self, native: int) -> Queue:
+    def borrow_stream(self, native: int) -> StreamPair:
         return self._streams.borrow(native)
 
-    def destroy_stream(self, stream: Queue) -> None:
+    def destroy_stream(self, stream: StreamPair) -> None:
         self._streams.destroy(stream)
 
     def handle_of(self, stream: Any) -> int | None:
         return stream if type(stream) is int else None
 
-    def native_of(self, stream: Queue) -> int:
+    def native_of(self, stream: StreamPair) -> int:
         return self._streams.lane_for_kernels(stream).handle
 
-    def context_of(self, stream: Queue | None) -> int:
+    def context_of(self, stream: StreamPair | None) -> int:
         return self.context if stream is None else self._streams.context_of(stream)
 
-    def synchronize(self, stream: Queue | None = None) -> None:
+    def synchronize(self, stream: StreamPair | None = None) -> None:
         if stream is not None:
             self._streams.wait_for_kernels(stream)
         self._streams.wait_for_copies(None if stream is None else stream.copies)
 
-    def memory(self, raw: RawArray, stream: Queue) -> Memory:
+    def memory(self, raw: RawArray, stream: StreamPair) -> Memory:
         return AscendMemory(raw, self._streams, stream, lambda nbytes: self._windows.allocate(nbytes, self))
 
     def array(self, raw: RawArray) -> Any:

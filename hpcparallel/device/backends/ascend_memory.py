@@ -13,7 +13,7 @@ from ..interface import RawArray
 from ..memory import Memory, Strided, bounds, is_one_run, packed
 from ..pools import Buffer
 from .ascend_calls import ALIGNMENT, ON_DEVICE, TO_DEVICE, TO_HOST
-from .ascend_streams import Queue, Streams
+from .ascend_streams import StreamPair, Streams
 
 WINDOW = 4 << 20
 WIDEST_GAP = 64 << 10  # copying a wider gap between runs takes longer than another call
@@ -27,23 +27,23 @@ class AscendMemory(Memory):
     What that doesn't suit goes through a pinned window, gaps included, and is packed on the host.
     """
 
-    __slots__ = ("_address", "_new_window", "_owner", "_queue", "_streams")
+    __slots__ = ("_address", "_new_window", "_owner", "_pair", "_streams")
 
     def __init__(
-        self, raw: RawArray, streams: Streams, queue: Queue, new_window: Callable[[int], Buffer]
+        self, raw: RawArray, streams: Streams, pair: StreamPair, new_window: Callable[[int], Buffer]
     ) -> None:
-        self._streams, self._queue, self._new_window = streams, queue, new_window
+        self._streams, self._pair, self._new_window = streams, pair, new_window
         self._address, self.strides, self._owner = raw.address, raw.strides, raw.owner
 
     def pack(self, parts: Sequence[Strided], into: Array) -> None:
-        self._streams.wait_for_kernels(self._queue)
+        self._streams.wait_for_kernels(self._pair)
         for ours, theirs in _laid_out(parts):
             if not self._copy_directly(ours, into, theirs, TO_HOST):
                 for piece, place in _pieces(ours, theirs, _fits_window):
                     self._read(piece, HostMemory(into), place)
 
     def unpack(self, data: Array, parts: Sequence[Strided]) -> None:
-        self._streams.wait_for_kernels(self._queue)
+        self._streams.wait_for_kernels(self._pair)
         for ours, theirs in _laid_out(parts):
             if not self._copy_directly(ours, data, theirs, TO_DEVICE):
                 for piece, place in _pieces(ours, theirs, _fits_window):
@@ -51,8 +51,8 @@ class AscendMemory(Memory):
 
     def copy_from(self, source: Memory, pairs: Sequence[Sequence[Strided]]) -> None:
         assert isinstance(source, AscendMemory)
-        self._streams.wait_for_kernels(self._queue)
-        if source._queue is not self._queue:
+        self._streams.wait_for_kernels(self._pair)
+        if source._pair is not self._pair:
             source.synchronize()
         for theirs, ours in pairs:
             if not ours.nbytes:
@@ -68,8 +68,8 @@ class AscendMemory(Memory):
                 self.unpack(carried, [piece])
 
     def synchronize(self) -> None:
-        self._streams.wait_for_kernels(self._queue)
-        self._streams.wait_for_copies(self._queue.copies)
+        self._streams.wait_for_kernels(self._pair)
+        self._streams.wait_for_copies(self._pair.copies)
 
     def _copy_directly(self, ours: Strided, host: Array, theirs: Strided, kind: int) -> bool:
         """Copy between `ours` and its packed place in `host`, or return False if windows are to do it."""
@@ -88,7 +88,7 @@ class AscendMemory(Memory):
             ends = on_host + on_device if kind == TO_HOST else on_device + on_host
             height = min(ours.shape[dim] - index[dim], MOST_ROWS)
             if not self._streams.copy_rows(
-                *ends, ours.width, height, kind, stream=self._queue.copies, is_pinned=is_pinned
+                *ends, ours.width, height, kind, stream=self._pair.copies, is_pinned=is_pinned
             ):
                 return False
         return True
@@ -96,7 +96,7 @@ class AscendMemory(Memory):
     def _read(self, part: Strided, host: HostMemory, place: Strided) -> None:
         window, start, inside = self._window(part)
         self._copy(address_of(window), start, window.size, TO_HOST)
-        self._streams.wait_for_copies(self._queue.copies)
+        self._streams.wait_for_copies(self._pair.copies)
         host.copy_from(HostMemory(window), [(inside, place)])
 
     def _write(self, part: Strided, host: HostMemory, place: Strided) -> None:
@@ -104,7 +104,7 @@ class AscendMemory(Memory):
         low, high = bounds(inside)
         if high - low != part.nbytes:  # the bytes between the runs must be written back unchanged
             self._copy(address_of(window), start, window.size, TO_HOST)
-            self._streams.wait_for_copies(self._queue.copies)
+            self._streams.wait_for_copies(self._pair.copies)
         HostMemory(window).copy_from(host, [(place, inside)])
         # The bytes before `low` may be another tensor's, so they are never written.
         self._copy(start + low, address_of(window) + low, high - low, TO_DEVICE)
@@ -122,7 +122,7 @@ class AscendMemory(Memory):
         return window, self._address + low, part._replace(offset=part.offset - low)
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
-        self._streams.copy(target, source, nbytes, kind, self._queue.copies)
+        self._streams.copy(target, source, nbytes, kind, self._pair.copies)
 
 
 def _is_pinned(array: Array) -> bool:

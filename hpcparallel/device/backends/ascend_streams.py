@@ -34,7 +34,7 @@ class Lane(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Queue:
+class StreamPair:
     """The streams behind one `Stream`. It has none for `kernels` until its handle is first asked for."""
 
     copies: int
@@ -47,7 +47,7 @@ class Streams:
 
     def __init__(self, index: int, context: int) -> None:
         self._index, self._context = index, context
-        self._owned: set[Queue] = set()
+        self._owned: set[StreamPair] = set()
         self._busy: set[int] = set()  # the streams with copies that nothing has waited for
         self._seen = {context: None}  # the contexts that were found current, in order
         self._scratch = 0
@@ -64,12 +64,12 @@ class Streams:
     def require_device(self) -> None:
         call(self._context, "synchronize_stream", self._shared)
 
-    def create(self) -> Queue:
+    def create(self) -> StreamPair:
         self.require_device()
-        self._owned.add(queue := Queue(call(self._context, "create_stream")))
-        return queue
+        self._owned.add(pair := StreamPair(call(self._context, "create_stream")))
+        return pair
 
-    def borrow(self, handle: int) -> Queue:
+    def borrow(self, handle: int) -> StreamPair:
         self.require_device()
         lane = Lane(handle, self._find_context(handle))
         if lane.context is None and not self._wait(lane):
@@ -78,42 +78,40 @@ class Streams:
                 ValueError,
                 f"pyACL has no stream {handle:#x}. Pass one from acl.rt.create_stream that still exists.",
             )
-        return Queue(self._shared, lane, is_borrowed=True)
+        return StreamPair(self._shared, lane, is_borrowed=True)
 
-    def destroy(self, queue: Queue) -> None:
-        for lane in (self._other_lane(queue), Lane(queue.copies, self._context)):
+    def destroy(self, pair: StreamPair) -> None:
+        for lane in (self._other_lane(pair), Lane(pair.copies, self._context)):
             if lane is not None and self._wait(lane):
                 call(lane.context or self._context, "destroy_stream", lane.handle)
-            queue.kernels = None
-        self._owned.discard(queue)
+            pair.kernels = None
+        self._owned.discard(pair)
 
-    def lane_for_kernels(self, queue: Queue) -> Lane:
+    def lane_for_kernels(self, pair: StreamPair) -> Lane:
         """Return the stream that the user launches on.
 
         One of our own is placed in the context of the first caller who asks, and stays while that lasts.
         """
-        lane = queue.kernels
-        if lane is not None and (
-            queue.is_borrowed or lane.context == self._context or self._takes_work(lane)
-        ):
+        lane = pair.kernels
+        if lane is not None and (pair.is_borrowed or lane.context == self._context or self._takes_work(lane)):
             return lane
         context = self._callers_context() or self._context
-        handle = queue.copies if context == self._context else call(context, "create_stream")
-        queue.kernels = lane = Lane(handle, context)
+        handle = pair.copies if context == self._context else call(context, "create_stream")
+        pair.kernels = lane = Lane(handle, context)
         return lane
 
-    def context_of(self, queue: Queue) -> int:
-        handle, context = self.lane_for_kernels(queue)
+    def context_of(self, pair: StreamPair) -> int:
+        handle, context = self.lane_for_kernels(pair)
         if (context := context or self._find_context(handle)) is None:
             raise DeviceError(
                 f"The context of the stream {handle:#x} isn't known, and pyACL can't tell it.\n"
                 f"Pass the stream while its context on ascend:{self._index} is current."
             )
-        queue.kernels = Lane(handle, context)
+        pair.kernels = Lane(handle, context)
         return context
 
-    def wait_for_kernels(self, queue: Queue) -> None:
-        if (lane := self._other_lane(queue)) is not None:
+    def wait_for_kernels(self, pair: StreamPair) -> None:
+        if (lane := self._other_lane(pair)) is not None:
             self._wait(lane)
 
     def wait_for_copies(self, stream: int | None = None) -> None:
@@ -148,16 +146,16 @@ class Streams:
         return True
 
     def close(self) -> None:
-        for queue in list(self._owned):
-            self.destroy(queue)
+        for pair in list(self._owned):
+            self.destroy(pair)
         if not self.is_lost():
             if self._scratch:
                 call(self._context, "free", self._scratch)
             call(self._context, "destroy_stream", self._shared)
 
-    def _other_lane(self, queue: Queue) -> Lane | None:
-        lane = queue.kernels
-        return None if lane is None or lane.handle == queue.copies else lane
+    def _other_lane(self, pair: StreamPair) -> Lane | None:
+        lane = pair.kernels
+        return None if lane is None or lane.handle == pair.copies else lane
 
     def _wait(self, lane: Lane) -> bool:
         """Wait for a stream, and return False if it no longer exists. Any context can wait for any stream."""
