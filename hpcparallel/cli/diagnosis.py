@@ -16,7 +16,7 @@ from ..comm.runtime.mpi import library_version
 from ..comm.runtime.node import share_memory
 from ..comm.runtime.threads import thread_level
 from ..device import blocks, host
-from ..device.backends import cuda
+from ..device.backends import cuda_calls
 from ..device.devices import open_device
 from ..errors import Error, LaunchError
 from ..layout import Cyclic, Layout
@@ -62,10 +62,10 @@ def _gpu(device: str) -> Rows:
         is_right = np.array_equal(blocks.on_host(block), values.T + 1)
         kernels = "ok" if is_right else "FAILED: they give wrong values"
     except Exception as error:  # its class depends on which part of the toolkit is missing
-        kernels = f"FAILED: {error if isinstance(error, Error) else cuda.cannot_compile(error)}"
+        kernels = f"FAILED: {error if isinstance(error, Error) else cuda_calls.cannot_compile(error)}"
     rows = [
         ("GPU", f"{model}, whose driver has CUDA {driver[0]}.{driver[1]}"),
-        ("CuPy", f"{cuda.library().__version__}, for CUDA {built[0]}.{built[1]}"),
+        ("CuPy", f"{cuda_calls.library().__version__}, for CUDA {built[0]}.{built[1]}"),
         ("CUDA kernels", kernels),
     ]
     with contextlib.suppress(ImportError, AttributeError):  # only onnxruntime-gpu has this

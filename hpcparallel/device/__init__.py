@@ -5,6 +5,7 @@ Other packages use blocks.py, which treats the arrays of all devices alike. User
 Each module of `backends` implements `Backend` (interface.py) and `Memory` (memory.py) for one kind of device,
 and copies.py moves whole arrays between them. Host memory is copied by host.py and _strided.c, reused by
 recycling.py, and mapped by addresses.py. pivoting.py and _pivoting.c partition a block for sorting.
+cupy_namespace.py and cupy_linalg.py compute on a GPU as NumPy does.
 """
 
 from .devices import Stream, pool_of

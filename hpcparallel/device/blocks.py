@@ -158,7 +158,11 @@ def is_contiguous(block: Block) -> bool:
 def is_writable(block: Block) -> bool:
     if isinstance(block, _HOST):
         return bool(block.flags.writeable)
-    return block.writable if isinstance(block, DeviceTensor) else True  # CuPy has no read-only arrays
+    if isinstance(block, DeviceTensor):
+        return block.writable
+    # CuPy has no read-only arrays. Where elements share memory, as after a broadcast, writes would race.
+    low, high = _address_range(block)
+    return bool(block.flags.c_contiguous or high - low >= block.nbytes)
 
 
 def may_overlap(a: Block, b: Block) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .backends.cuda import lacking, library
+from .backends.cuda_calls import lacking, library
 
 _FAILURES = {
     "inv": "Singular matrix",

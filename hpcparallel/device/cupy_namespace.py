@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import cupy_linalg as linalg  # noqa: F401
-from .backends.cuda import computes_with, lacking, library
+from .backends.cuda_calls import computes_with, lacking, library
 
 # CuPy rounds a quotient of floats before it takes the floor, so that 1 // 0.1 is 10, and 1e20 % 3 is 0.
 _DIVMOD = """
@@ -37,34 +37,40 @@ def _without_values(value: Any) -> Any:
 
 def call_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], **options: Any) -> Any:
     """Call a ufunc of NumPy or SciPy. `outs` has an array or None for each result."""
-    cupy, name, mask = library(), ufunc.__name__, options.pop("where", True)
-    function = getattr(cupy, name, None) or getattr(
-        importlib.import_module("cupyx.scipy.special"), name, None
-    )
+    cupy, mask = library(), options.pop("where", True)
+    trial = ufunc(*map(_without_values, inputs), out=tuple(map(_without_values, outs)), **options)
+    function = _twin(ufunc.__name__, inputs, options.get("dtype"))
+    if mask is True and ufunc.nout == 1 and outs[0] is not None and isinstance(function, cupy.ufunc):
+        return function(*inputs, outs[0], casting="unsafe")  # NumPy has checked the cast
+
+    def place(found: Any, like: Any, out: Any) -> Any:
+        if out is None and not np.ndim(mask):
+            return found.astype(like.dtype, copy=False)
+        out = cupy.empty(np.broadcast_shapes(found.shape, mask.shape), like.dtype) if out is None else out
+        copyto(out, found, "unsafe", mask)
+        return out
+
+    found = function(*inputs)
+    return tuple(map(place, found, trial, outs)) if ufunc.nout > 1 else place(found, trial, outs[0])
+
+
+def _twin(name: str, inputs: Sequence[Any], dtype: Any) -> Any:
+    """Return the function that does what a ufunc does for these inputs, in `dtype` if that is given."""
+    cupy = library()
+    function = getattr(cupy, name, None) or getattr(_special(), name, None)
     if function is None:
         raise lacking(name)
-    trial = ufunc(*map(_without_values, inputs), out=tuple(map(_without_values, outs)), **options)
-    working = options.get("dtype")
-    options = {} if working is None else {"dtype": working, "casting": "unsafe"}
     if name.startswith("logical_"):  # CuPy's take no complex values
-        inputs = [cupy.asarray(each).astype(bool, copy=False) for each in inputs]
-    if (
-        name in _PARTS_OF_DIVMOD
-        and (working := np.result_type(*inputs if working is None else [working])).kind == "f"
-    ):
-        function, options = functools.partial(_divide_floats, name, working), {}
-    if mask is True and ufunc.nout == 1 and outs[0] is not None and isinstance(function, cupy.ufunc):
-        return function(*inputs, outs[0], **{**options, "casting": "unsafe"})
-    found, results = function(*inputs, **options), []
-    for result, like, out in zip(
-        *((found, trial) if ufunc.nout > 1 else ([found], [trial])), outs, strict=True
-    ):
-        if out is None and np.ndim(mask):
-            out = cupy.empty(np.broadcast_shapes(result.shape, mask.shape), like.dtype)
-        if out is not None:
-            copyto(out, result, "unsafe", mask)
-        results.append(result.astype(like.dtype, copy=False) if out is None else out)
-    return tuple(results) if ufunc.nout > 1 else results[0]
+        return lambda *values: function(*(cupy.asarray(each).astype(bool, copy=False) for each in values))
+    if name in _PARTS_OF_DIVMOD:
+        working = np.result_type(*inputs) if dtype is None else np.dtype(dtype)
+        if working.kind == "f":
+            return functools.partial(_divide_floats, name, working)
+    return function if dtype is None else functools.partial(function, dtype=dtype, casting="unsafe")
+
+
+def _special() -> Any:
+    return importlib.import_module("cupyx.scipy.special")
 
 
 @functools.cache
@@ -165,7 +171,8 @@ def at(ufunc: np.ufunc, array: Any, key: Any, *values: Any) -> None:
     kinds = {"add": "iufc", "subtract": "iufc", "maximum": "iu", "minimum": "iu"}.get(ufunc.__name__, "")
     if dtype.kind not in kinds or dtype.itemsize < 4:
         raise lacking(f"{ufunc.__name__}.at for {dtype}")
-    operand = cupy.asarray(values[0])
+    (value,) = values
+    operand = cupy.asarray(value, np.result_type(dtype, _without_values(value)))
     if not np.can_cast(operand.dtype, dtype, "same_kind"):  # NumPy would round after each step
         raise lacking(f"{ufunc.__name__}.at of {operand.dtype} values into {dtype}")
     operand = operand.astype(dtype)
@@ -204,9 +211,8 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any) -> 
 
 def choose(a: Any, choices: Sequence[Any], mode: Any) -> Any:
     cupy, count = library(), len(choices)
-    dtype = np.choose(
-        _without_values(a := cupy.asarray(a)), list(map(_without_values, choices)), mode=mode
-    ).dtype
+    a = cupy.asarray(a)
+    dtype = np.choose(_without_values(a), list(map(_without_values, choices)), mode=mode).dtype
     a = a.astype(np.intp, copy=False)
     if mode == "raise" and ((a < 0) | (a >= count)).any():
         raise ValueError("invalid entry in choice array")
@@ -242,7 +248,8 @@ def count_in_bins(columns: Sequence[Any], edges: Sequence[Any], weights: Any) ->
 
 def _totals(places: Any, weights: Any, length: int) -> Any:
     weights = np.intp(1) if weights is None else weights
-    totals = library().zeros(length, {"f": np.float64, "c": np.complex128}.get(weights.dtype.kind, np.intp))
+    widest = {"u": np.uint64, "f": np.float64, "c": np.complex128}.get(weights.dtype.kind, np.int64)
+    totals = library().zeros(length, widest)
     if places.size:
         at(np.add, totals, places, weights)
     return totals

@@ -34,7 +34,8 @@ class Redistribution:
         The layout of the result.
     out : ShardedTensor, optional
         The tensor that each run fills. Leave it out if you can: the ranks of a node then write straight
-        into a new one, so each element is copied once. Broadcasts and sums always go through MPI.
+        into a new one, so each element is copied once. GPUs do so with any `out`. Sums always go through
+        MPI, and so do broadcasts on the host.
     max_buffer : int, optional
         How many bytes a rank may hold beside the two shards. The default is 32 MiB.
 

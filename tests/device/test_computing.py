@@ -135,6 +135,15 @@ def test_dtypes_that_cupy_lacks_move_but_refuse_to_compute(world, cupy):
             call(t)
 
 
+def test_repeated_elements_are_read_only(world, cupy):
+    t = on_gpu(world, np.arange(30.0))
+    for repeating in (np.broadcast_to(t, (9, 30)), np.lib.stride_tricks.sliding_window_view(t, 3)):
+        with pytest.raises(ValueError, match="read-only"):
+            repeating += 1
+        with pytest.raises(ValueError, match="read-only"):
+            repeating[0] = 1
+
+
 def test_the_last_value_stays_where_an_index_repeats(world, cupy):
     places, values, expected = np.arange(5000) ** 2 % 7, np.arange(5000.0), np.zeros(7)
     t = on_gpu(world, expected)

@@ -6,7 +6,7 @@ import types
 import pytest
 
 from hpcparallel.cli import diagnosis
-from hpcparallel.device.backends import cuda, cuda_ipc, cuda_kernel
+from hpcparallel.device.backends import cuda_ipc, cuda_kernel, cuda_memory
 
 
 def test_it_launches_kernels(cupy):
@@ -19,7 +19,7 @@ def test_it_launches_kernels(cupy):
 
 def test_it_says_what_to_install_if_no_kernel_compiles(cupy, monkeypatch):
     monkeypatch.setattr(cuda_kernel, "source_code", lambda *_: "#include <absent_header.h>")
-    monkeypatch.setattr(cuda, "_compiled", cuda._compiled.__wrapped__)
+    monkeypatch.setattr(cuda_memory, "_compiled", cuda_memory._compiled.__wrapped__)
     found = dict(diagnosis.libraries())["CUDA kernels"]
     assert found.startswith("FAILED")
     assert "absent_header.h" in found

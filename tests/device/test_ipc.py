@@ -11,7 +11,8 @@ from random_tensors import seeded
 
 import hpcparallel as hp
 from hpcparallel.device import blocks
-from hpcparallel.device.backends import cuda, cuda_ipc
+from hpcparallel.device.backends import cuda_ipc
+from hpcparallel.device.backends.cuda_memory import CudaMemory
 
 pytestmark = pytest.mark.mpi(min_size=2)
 
@@ -25,8 +26,8 @@ def staged(world, cupy, monkeypatch):
         pytest.skip("the ranks share no memory")
     calls = []
     for name in ("pack", "unpack"):
-        method = getattr(cuda.CudaMemory, name)
-        monkeypatch.setattr(cuda.CudaMemory, name, lambda *each, run=method: (calls.append(1), run(*each)))
+        method = getattr(CudaMemory, name)
+        monkeypatch.setattr(CudaMemory, name, lambda *each, run=method: (calls.append(1), run(*each)))
     return calls
 
 
@@ -118,7 +119,7 @@ def test_a_target_is_kept_until_all_peers_have_closed_it(world, staged):
 def test_without_peer_access_on_one_rank_the_move_is_staged(world, staged, monkeypatch, fault):
     t, columns = rows_and_columns(world)
     if world.rank == 1 and fault == "lost writes":
-        monkeypatch.setattr(cuda.CudaMemory, "copy_out", lambda *_: None)
+        monkeypatch.setattr(CudaMemory, "copy_out", lambda *_: None)
     elif world.rank == 1:
         monkeypatch.setattr(cuda_ipc, "handle_of" if fault == "export" else "open_handle", lambda *_: None)
     move = hp.Redistribution(t, columns)

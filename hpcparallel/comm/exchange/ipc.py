@@ -12,7 +12,7 @@ import numpy as np
 
 from ...device import blocks
 from ...device.backends import cuda_ipc
-from ...device.backends.cuda import CudaMemory
+from ...device.backends.cuda_memory import CudaMemory
 from ...device.blocks import Block
 from ...device.memory import Memory, Strided, shifted
 from ...dtypes import Array

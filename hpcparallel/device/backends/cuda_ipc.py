@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .cuda_calls import library
+
 HANDLE_WORDS = 9
 """A handle is this many integers: CUDA's 64 bytes, which name an allocation, and an offset into that."""
 
@@ -19,7 +21,7 @@ def handle_of(array: Any) -> list[int] | None:
 
     It shares only what cudaMalloc has allocated, as the pools of CuPy and PyTorch do by default.
     """
-    runtime = importlib.import_module("cupy").cuda.runtime
+    runtime = library().cuda.runtime
     with contextlib.suppress(ImportError, runtime.CUDARuntimeError), array.device:
         # An array is usually a part of a pool's allocation.
         status, base, _ = importlib.import_module("cuda.bindings.driver").cuMemGetAddressRange(array.data.ptr)
@@ -34,7 +36,7 @@ def open_handle(handle: list[int], beside: Any, mappings: contextlib.ExitStack) 
 
     The address is valid until `mappings` is closed.
     """
-    runtime, device = importlib.import_module("cupy").cuda.runtime, beside.device
+    runtime, device = library().cuda.runtime, beside.device
     *words, offset = handle
 
     def close() -> None:

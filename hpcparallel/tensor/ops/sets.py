@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...device.backends.cuda import lacking
+from ...device.backends.cuda_calls import lacking
 from ...layout.shapes import as_dimension
 from ..lost_writes import unwatched
 from ..primitives.elementwise import elementwise

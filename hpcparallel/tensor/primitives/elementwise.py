@@ -60,6 +60,8 @@ def elementwise_outputs(
     given = [_checked_out(out) for out in outs if out is not None]
     group, device = common_group_and_device(call, [*given, *operands])
     xp = np if device == "cpu" else namespace_for(call, device, *given, *operands)
+    if xp is not np and not all(blocks.is_writable(out.local) for out in given):  # NumPy checks its own
+        raise ArgumentError(f"The output of {call} is read-only.\nWrite into t.copy().")
     shape, layout = _result_shape_and_layout(call, given, operands)
     moves = any(out.layout != layout for out in given) or any(
         must_move(each, layout, shape) for each in operands

@@ -10,7 +10,7 @@ import numpy as np
 from ...comm import Group, check_collective, prepare
 from ...comm.messaging.wire import as_plain_block
 from ...device import blocks
-from ...device.backends import cuda
+from ...device.backends import cuda_calls
 from ...device.blocks import Block
 from ...errors import ArgumentError, Error, UnsupportedError, also_a
 from ...layout import Layout, Shape
@@ -186,8 +186,8 @@ def namespace_for(call: str, device: str, *operands: Operand) -> ModuleType:
     """Return the module that computes on a device, or raise if it can't with the operands' dtypes."""
     if (xp := blocks.namespace(device)) is not np:
         for dtype in (each.dtype for each in operands if hasattr(each, "dtype")):
-            if not (cuda.computes_with(dtype) or dtype.names):  # CuPy has a few operations on records
-                raise cuda.lacking(f"{call} for dtype {dtype}")
+            if not (cuda_calls.computes_with(dtype) or dtype.names):  # CuPy has a few operations on records
+                raise cuda_calls.lacking(f"{call} for dtype {dtype}")
     return xp
 
 

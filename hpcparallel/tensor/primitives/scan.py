@@ -6,7 +6,7 @@ import numpy as np
 
 from ...comm import check_collective, propagate_errors
 from ...device import blocks
-from ...device.backends.cuda import lacking
+from ...device.backends.cuda_calls import lacking
 from ...device.blocks import Block
 from ...layout import Blocks, Layout
 from ...layout.placement import Grid

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ....comm import check_collective
-from ....device.backends.cuda import lacking
+from ....device.backends.cuda_calls import lacking
 from ....dtypes import DType, accumulation_dtype
 from ....errors import ArgumentError, UnsupportedError
 from ....layout import Layout, Shape
