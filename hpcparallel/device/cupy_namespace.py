@@ -269,6 +269,11 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     return library().searchsorted(a.astype(dtype, copy=False), v.astype(dtype, copy=False), side)
 
 
+def isin(element: Any, test_elements: Any, invert: bool) -> Any:
+    dtype = np.result_type(element.dtype, test_elements.dtype)
+    return library().isin(element.astype(dtype, copy=False), test_elements.astype(dtype), invert=invert)
+
+
 def convolve(a: Any, v: Any, mode: str) -> Any:
     """Return the "valid" convolution of `a` with a shorter `v`.
 

@@ -55,7 +55,7 @@ RUN = """
     np.partition(v, 9)[9], v[np.argpartition(v, 9)[9]], np.searchsorted(s, a)
     a.sort(0); v.partition(9); a, v[9]
     np.unique(a, True, True, True), np.sort(np.unique_values(v)), np.unique_counts(v), np.unique_inverse(v)
-    np.unique_all(v), np.isin(a, v), np.isin(a, [1.0, 2.0]), np.union1d(v, w), np.intersect1d(v, w)
+    np.unique_all(v), np.isin(a, v), np.isin(c, [1, 2]), np.union1d(v, w), np.intersect1d(v, w)
     np.setdiff1d(v, w), np.setxor1d(v, w), np.trim_zeros(v), np.count_nonzero(a)
     np.flatnonzero(k), k.nonzero(), np.argwhere(k), np.unravel_index(i, (90, 90))
     np.ravel_multi_index((i % 9, i % 7), (9, 7)), np.where(k, a, 1), np.select([k, a > b], [a, 2], b)
@@ -79,7 +79,8 @@ RUN = """
     a @ b.T, a.dot(V[:80]), np.vdot(v, w), x @ x, np.vecdot(a, b), np.matvec(a, v[:80]), np.vecmat(v[:96], a)
     np.tensordot(a, b), np.inner(a, b), np.outer(v[:70], w[:70]), np.linalg.outer(v[:70], w[:70])
     np.kron(a, A[:2, :2]), np.cross(r[:, :3], r[:, 1:4]), np.linalg.cross(r[:, :3], r[:, 1:4])
-    np.einsum("ij,ij->i", a, b), np.linalg.multi_dot([h, h, H]), np.linalg.matrix_power(h, 2)
+    np.einsum("ij,ij->i", a, b), x.astype("c8") @ x.astype("f4")
+    np.linalg.multi_dot([h, h, H]), np.linalg.matrix_power(h, 2)
     np.linalg.norm(a), np.linalg.vector_norm(a, ord=1), np.linalg.matrix_norm(r, ord=2)
     np.linalg.cholesky(h), np.linalg.inv(h), np.linalg.det(x), np.linalg.slogdet(h), np.linalg.solve(h, H)
     e, u = np.linalg.eigh(h); e, u * e @ u.T, np.linalg.eigvalsh(h)

@@ -66,7 +66,12 @@ def gemmEx(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, b
 
 def gemmStridedBatchedEx(handle, op_a, op_b, m, n, k, alpha, *rest):
     a, _, lda, a_step, b, _, ldb, b_step, beta, c, c_type, ldc, c_step, count, _, _ = rest
-    dtype = DTYPES[c_type]
+    ends = a, lda, a_step, b, ldb, b_step, beta, c, ldc, c_step, count
+    _gemmStridedBatched(DTYPES[c_type], handle, op_a, op_b, m, n, k, alpha, *ends)
+
+
+def _gemmStridedBatched(dtype, handle, op_a, op_b, m, n, k, alpha, *rest):
+    a, lda, a_step, b, ldb, b_step, beta, c, ldc, c_step, count = rest
     multiply = queued(_product(dtype, op_a, op_b, m, n, k, alpha, lda, ldb, beta, ldc))
     for index in range(count):
         scale = index * dtype.itemsize
