@@ -55,8 +55,9 @@ __all__ = [
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Any:
-    """Make a tensor of a tensor, or of another library's host array that every rank has."""
-    return asarray(x if isinstance(x, ShardedTensor) else np.from_dlpack(x), device=device, copy=copy)
+    """Make a tensor of a tensor, or of another library's array that every rank has."""
+    is_known = isinstance(x, ShardedTensor) or hasattr(x, "__cuda_array_interface__")
+    return asarray(x if is_known else np.from_dlpack(x), device=device, copy=copy)
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Any]:

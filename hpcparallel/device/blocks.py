@@ -78,6 +78,7 @@ def empty(shape: Shape, dtype: DType, device: str) -> Block:
         return cuda.empty(shape, np.dtype(dtype), opened.index)
     except MemoryError:
         opened.pool.empty_cache()  # CuPy has emptied its own cache, but doesn't know of ours
+        opened.synchronize()  # this frees the targets that peers have closed
     return cuda.empty(shape, np.dtype(dtype), opened.index)
 
 

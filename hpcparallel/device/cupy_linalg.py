@@ -28,6 +28,10 @@ def _like_numpy(name: str, compute: Callable[..., Any] | None = None) -> Callabl
         rows, columns = (min(n, 1) + (n != min(arrays[0].shape[-2:])) for n in arrays[0].shape[-2:])
         trial = numpys(*(np.eye(rows, columns, dtype=each.dtype) for each in arrays), **options)
         is_single = np.finfo((trial[0] if isinstance(trial, tuple) else trial).dtype).bits == 32
+        if name in ("svd", "eig", "eigvals") and not cupy.isfinite(arrays[0]).all():
+            raise np.linalg.LinAlgError("Array must not contain infs or NaNs")
+        if "UPLO" in options:
+            options["UPLO"] = options["UPLO"].upper()
         dtype = np.result_type(*(each.dtype for each in arrays), np.float64)
         try:
             with importlib.import_module("cupyx").errstate(linalg="raise"):
@@ -50,7 +54,10 @@ def _cholesky(a: Any, upper: bool = False) -> Any:
 
 
 def _svd(a: Any, hermitian: bool = False, **options: Any) -> Any:
-    return library().linalg.svd(a, **options)
+    cupy = library()
+    if hermitian:  # NumPy reads only the lower triangle
+        a = cupy.tril(a) + cupy.tril(a, -1).swapaxes(-1, -2).conj()
+    return cupy.linalg.svd(a, **options)
 
 
 def _cond(x: Any, p: Any) -> Any:

@@ -39,7 +39,13 @@ def call_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], **op
     """Call a ufunc of NumPy or SciPy. `outs` has an array or None for each result."""
     cupy, mask = library(), options.pop("where", True)
     trial = ufunc(*map(_without_values, inputs), out=tuple(map(_without_values, outs)), **options)
-    function = _twin(ufunc.__name__, inputs, options.get("dtype"))
+    if (dtype := options.get("dtype")) is not None or "signature" in options:
+        inputs = _cast_for_loop(
+            ufunc, inputs, options.get("signature") or (None,) * ufunc.nin + (dtype,) * ufunc.nout
+        )
+    if ufunc is np.power:
+        check_power(*inputs)
+    function = _twin(ufunc.__name__, inputs)
     if mask is True and ufunc.nout == 1 and outs[0] is not None and isinstance(function, cupy.ufunc):
         return function(*inputs, outs[0], casting="unsafe")  # NumPy has checked the cast
 
@@ -54,19 +60,30 @@ def call_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], **op
     return tuple(map(place, found, trial, outs)) if ufunc.nout > 1 else place(found, trial, outs[0])
 
 
-def _twin(name: str, inputs: Sequence[Any], dtype: Any) -> Any:
-    """Return the function that does what a ufunc does for these inputs, in `dtype` if that is given."""
+def _cast_for_loop(ufunc: np.ufunc, inputs: Sequence[Any], signature: Any) -> list[Any]:
+    """Give the inputs the dtypes of the loop that NumPy picks. CuPy would give them that of the result."""
+    given = [type(each) if type(each) in (int, float, complex) else np.result_type(each) for each in inputs]
+    loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature, casting="unsafe")
+    return [library().asarray(each, dtype) for each, dtype in zip(inputs, loop, strict=False)]
+
+
+def check_power(base: Any, exponent: Any) -> None:
+    """Raise as NumPy does, where CuPy would give 0."""
+    if np.result_type(base, exponent).kind == "i" and np.size(base) and np.any(exponent < 0):
+        raise ValueError("Integers to negative integer powers are not allowed.")
+
+
+def _twin(name: str, inputs: Sequence[Any]) -> Any:
+    """Return the function that does what a ufunc does for these inputs."""
     cupy = library()
     function = getattr(cupy, name, None) or getattr(_special(), name, None)
     if function is None:
         raise lacking(name)
     if name.startswith("logical_"):  # CuPy's take no complex values
         return lambda *values: function(*(cupy.asarray(each).astype(bool, copy=False) for each in values))
-    if name in _PARTS_OF_DIVMOD:
-        working = np.result_type(*inputs) if dtype is None else np.dtype(dtype)
-        if working.kind == "f":
-            return functools.partial(_divide_floats, name, working)
-    return function if dtype is None else functools.partial(function, dtype=dtype, casting="unsafe")
+    if name in _PARTS_OF_DIVMOD and (dtype := np.result_type(*inputs)).kind == "f":
+        return functools.partial(_divide_floats, name, dtype)
+    return function
 
 
 def _special() -> Any:
@@ -111,7 +128,12 @@ argmin, argmax = (functools.partial(_arg_extreme, name) for name in ("argmin", "
 
 
 def sinc(x: Any) -> Any:
-    return library().where(x == x, found := library().sinc(x), x.astype(found.dtype))  # CuPy's is 1 at NaN
+    found = library().where(x == x, library().sinc(x), x)  # CuPy's is 1 at NaN
+    return found.astype(np.sinc(_without_values(x)).dtype, copy=False)
+
+
+def round(a: Any, decimals: int) -> Any:
+    return library().round(a, decimals).astype(np.round(_without_values(a), decimals).dtype, copy=False)
 
 
 def take(a: Any, indices: Any, axis: int) -> Any:
@@ -198,14 +220,15 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 def where(condition: Any, *choices: Any) -> Any:
     cupy, dtype = library(), np.where(True, *map(_without_values, choices)).dtype
-    return cupy.where(condition, *(cupy.asarray(each).astype(dtype, copy=False) for each in choices))
+    typed = (cupy.asarray(each).astype(dtype, copy=False) for each in choices)
+    return cupy.where(cupy.asarray(condition), *typed).astype(dtype, copy=False)  # it widens bfloat16
 
 
 def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any) -> Any:
     cupy, (conditions, choices) = library(), (list(map(_without_values, x)) for x in (condlist, choicelist))
     result = cupy.asarray(default).astype(np.select(conditions, choices, _without_values(default)).dtype)
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
-        result = cupy.where(cupy.asarray(condition), cupy.asarray(choice).astype(result.dtype), result)
+        result = where(condition, cupy.asarray(choice).astype(result.dtype), result)
     return result
 
 
@@ -225,6 +248,8 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if x.size and (lowest := int(x.min())) < 0:
         raise ValueError(f"The values to count must not be negative, as {lowest} is.")
     length = max(minlength, int(x.max()) + 1 if x.size else 0)
+    if weights is not None and weights.dtype.kind == "c":
+        raise TypeError("The weights of bincount must be real.")
     return _totals(x.astype(np.intp, copy=False), None if weights is None else weights.astype(float), length)
 
 
@@ -248,7 +273,7 @@ def count_in_bins(columns: Sequence[Any], edges: Sequence[Any], weights: Any) ->
 
 def _totals(places: Any, weights: Any, length: int) -> Any:
     weights = np.intp(1) if weights is None else weights
-    widest = {"u": np.uint64, "f": np.float64, "c": np.complex128}.get(weights.dtype.kind, np.int64)
+    widest = {"b": np.int64, "i": np.int64, "u": np.uint64, "c": complex}.get(weights.dtype.kind, float)
     totals = library().zeros(length, widest)
     if places.size:
         at(np.add, totals, places, weights)

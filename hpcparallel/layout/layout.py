@@ -170,7 +170,7 @@ class Layout(Immutable):
         Returns
         -------
         int, numpy.ndarray or ShardedTensor
-            Ranks as int64, in a tensor if any of the indices is one.
+            Ranks as int64, in a tensor or a CuPy array if any of the indices is one.
 
         Examples
         --------

@@ -17,8 +17,9 @@ finders: dict[type, Callable[[Any, ShapeLike, Sequence[Any]], Any]] = {}
 def owners_of(placement: Placement, indices: Sequence[Any], like: Any = None) -> Array:
     """Return the first holder of each index, given an integer or an array of them for each dimension.
 
-    With a CuPy array as `like`, the work is done on its GPU.
+    If `like` or an index is a CuPy array, the work is done on the GPU.
     """
+    like = next(filter(_is_on_gpu, indices), like)
     shape = placement.shape
     if len(indices) != len(shape):
         raise IndexingError(
@@ -39,9 +40,13 @@ def owners_of(placement: Placement, indices: Sequence[Any], like: Any = None) ->
     return result
 
 
+def _is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__cuda_array_interface__") and hasattr(value, "__array_function__")
+
+
 def _checked(index: Any, dim: int, shape: Shape) -> Array:
     """Return the indices as int64, counted from the front."""
-    array, extent = index if hasattr(index, "__cuda_array_interface__") else np.asarray(index), shape[dim]
+    array, extent = index if _is_on_gpu(index) else np.asarray(index), shape[dim]
     # NumPy makes floats of an empty list, and an object of a huge integer.
     if not (array.dtype.kind in "iu" or type(index) is int or (isinstance(index, list) and not array.size)):
         raise also_a(

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from .. import tensor
 from ..comm import Group, as_group
+from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout
 from ..layout.layout import slabs
@@ -151,6 +152,14 @@ def array(
     elif (lead := next(tensors_in([object]), None)) is not None:
         result = _placed(
             np.stack([asarray(each, dtype, group=lead.group, device=lead.device) for each in object]), device
+        )
+    elif hasattr(object, "__cuda_array_interface__"):
+        block = blocks.as_block(object)
+        result = array(
+            tensor.distribute(block, cut_over(group, block.ndim), group=group),
+            dtype,
+            copy=None,
+            device=device,
         )
     else:
         whole = np.asanyarray(object, dtype)

@@ -4,6 +4,7 @@ import fake_acl
 import ml_dtypes
 import numpy as np
 import pytest
+from differential import run_line
 from numpy.testing import assert_allclose, assert_array_equal
 from owner_map import numbered
 
@@ -131,8 +132,61 @@ def test_dtypes_that_cupy_lacks_move_but_refuse_to_compute(world, cupy):
     assert_array_equal(np.concatenate([t[::-1], t]).T.gather(), np.concatenate([times[::-1], times]).T)
     assert_array_equal(hp.migrate(ranks, t).gather(), times[np.argsort(ranks, stable=True)])
     for call in (np.max, np.sort, np.tril, np.unique, np.isnat, np.maximum.accumulate, lambda t: t[[0]]):
-        with pytest.raises(hp.UnsupportedError, match=r"CuPy has no \w.* for dtype datetime64"):
+        with pytest.raises(
+            hp.UnsupportedError, match=r"CuPy has no arithmetic on dtype datetime64\S+, which \w"
+        ):
             call(t)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "np.equal(a, a[::-1], dtype=bool), np.greater(a, 2, dtype=bool), np.abs(a * (3 + 4j), dtype='f8')",
+        "np.add(i, i, signature='hh->h'), np.add(i, 100, dtype='i2'), np.divide(i, 3, dtype='f4')",
+        "np.where(b > 1, b, b), np.tril(b), np.select([b > 1], [b], b), np.round(b), np.sinc(b * 0)",
+        "np.round(i, -1), np.isin(a * 1j, [0, 1]), np.histogram(a, 2, weights=b)[0]",
+        "np.linalg.matrix_rank(np.tril(a * 0 + 1), hermitian=True), np.linalg.eigvalsh(a, 'u').round(6)",
+    ],
+)
+def test_options_and_narrow_dtypes(world, cupy, line):
+    a = np.arange(16.0).reshape(4, 4) % 7
+    arrays = {"a": a, "i": (a + 100).astype("i1"), "b": a.astype(ml_dtypes.bfloat16)}
+    results = run_line(line, {name: on_gpu(world, each) for name, each in arrays.items()}, 0)
+    for found, expected in zip(results, run_line(line, arrays, 0), strict=True):
+        assert_array_equal(found.gather() if hasattr(found, "gather") else found, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["2 ** (i - 9)", "i ** -1", "np.linalg.matrix_rank(n)", "np.linalg.eigvals(n)", "np.bincount(i, i * 1j)"],
+)
+def test_what_numpy_refuses_is_refused(world, cupy, line):
+    arrays = {"i": np.arange(6), "n": np.full((3, 3), np.nan)}
+    with pytest.raises((ValueError, TypeError)) as caught:
+        run_line(line, arrays, 0)
+    with pytest.raises(caught.type):
+        run_line(line, {name: on_gpu(world, each) for name, each in arrays.items()}, 0)
+
+
+def test_an_operand_may_be_on_another_gpu(world, cupy):
+    t = on_gpu(world, np.zeros(6))
+    index = (t.local.device.id + 1) % cupy.cuda.runtime.getDeviceCount()
+    with cupy.cuda.Device(index), cupy.cuda.Stream(non_blocking=True):
+        other = cupy.arange(6.0)
+    t += other
+    assert (t + other).device == t.device
+    assert_array_equal(t.gather(), np.arange(6.0))
+    t[::-1] = other
+    assert_array_equal(t.gather(), np.arange(6.0)[::-1])
+
+
+def test_cupys_arrays_are_taken_as_numpys_are(world, cupy):
+    values = on_gpu(world, np.arange(6)).redistribute(hp.Layout(world.mesh("x"))).local
+    for t in (hp.numpy.asarray(values, "f4", device="cuda"), hp.array_api.from_dlpack(values)):
+        assert t.device.startswith("cuda")
+        assert_array_equal(t.gather(), np.arange(6))
+    owners = hp.Layout(hp.Mesh({"x": 4}), hp.Cyclic("x")).owner(6, values)
+    assert_array_equal(owners.get(), np.arange(6) % 4)
 
 
 def test_repeated_elements_are_read_only(world, cupy):

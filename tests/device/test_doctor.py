@@ -6,6 +6,7 @@ import types
 import pytest
 
 from hpcparallel.cli import diagnosis
+from hpcparallel.cli.commands import doctor
 from hpcparallel.device.backends import cuda_ipc, cuda_kernel, cuda_memory
 
 
@@ -24,6 +25,15 @@ def test_it_says_what_to_install_if_no_kernel_compiles(cupy, monkeypatch):
     assert found.startswith("FAILED")
     assert "absent_header.h" in found
     assert "pip install '.[cuda13]'" in found
+
+
+@pytest.mark.mpi
+def test_a_gpu_that_runs_no_kernel_is_a_failure(world, cupy, monkeypatch):
+    arguments = types.SimpleNamespace(ranks=None, path=None)
+    assert doctor.run(arguments) == 0
+    if world.rank == world.size - 1:
+        monkeypatch.setattr(cuda_memory, "_compiled", lambda *_: 1 / 0)
+    assert doctor.run(arguments) == 1
 
 
 @pytest.mark.mpi(min_size=2)

@@ -115,6 +115,24 @@ def test_a_target_is_kept_until_all_peers_have_closed_it(world, staged):
         gc.enable()
 
 
+def test_a_full_gpu_gets_back_a_closed_target(world, cupy, staged):
+    t, pool = (
+        hp.zeros((512, 512), rows_and_columns(world)[0].layout, device="cuda"),
+        cupy.get_default_memory_pool(),
+    )
+    pool.free_all_blocks()
+    move = hp.Redistribution(t, hp.Layout(t.layout.mesh, hp.Cyclic("x")))
+    for rank in range(world.size):
+        if rank == world.rank:
+            del move
+        world.barrier()
+    pool.set_limit(pool.total_bytes())
+    try:
+        assert blocks.empty(t.local.shape, t.dtype, t.device).shape == t.local.shape
+    finally:
+        pool.set_limit(0)
+
+
 @pytest.mark.parametrize("fault", ["export", "open", "lost writes"])
 def test_without_peer_access_on_one_rank_the_move_is_staged(world, staged, monkeypatch, fault):
     t, columns = rows_and_columns(world)

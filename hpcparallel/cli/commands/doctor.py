@@ -1,5 +1,6 @@
 """Report the MPI library, launcher, HDF5 and devices. With several ranks, also check that they work.
 
+Exit with 1 if a GPU is there, but runs no kernel.
 With --path, try that folder's file system from all ranks, and exit with 1 unless checkpoints are safe there.
 """
 
@@ -34,7 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
         rows += diagnosis.trial(group) + diagnosis.gpu_trial(group, rows)
     if group.rank == 0:
         print_table(["part", "found"], rows)
-    return 0 if arguments.path is None else _try_folder(arguments.path, group)
+    status = 0 if arguments.path is None else _try_folder(arguments.path, group)
+    has_failed = status or any(found.startswith("FAILED") for _, found in rows)
+    # This also keeps a rank's exit with 1 from ending the job before the report is printed.
+    return int(group.allreduce(int(has_failed), op="max"))
 
 
 def _try_folder(folder: str, group: Group) -> int:
@@ -60,5 +64,4 @@ def _try_folder(folder: str, group: Group) -> int:
         ]
         print_table(["trial", "outcome"], rows, title=folder)
         print(verdict, *(f"But the file system {warning}." for warning in warnings), sep="\n", flush=True)
-    group.barrier()  # otherwise a rank's exit with 1 may end the job before the report is printed
     return int(bool(failures))

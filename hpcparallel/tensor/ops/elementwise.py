@@ -11,7 +11,7 @@ from ... import dtypes
 from ...errors import ArgumentError, UnsupportedError
 from ..lost_writes import watch_copy
 from ..primitives.elementwise import apply_function, elementwise
-from ..primitives.operands import NumpyErrors, as_array_operand, whole_value
+from ..primitives.operands import NumpyErrors, as_array_operand, namespace_for, whole_value
 from ..registry import When, operation
 from ..sharded import ShardedTensor, resolved
 
@@ -36,6 +36,7 @@ def astype(
             raise UnsupportedError(f"{x.dtype} can't be cast to {wanted} under casting={casting!r}.")
     if not copy and x.dtype == dtype:
         return watch_copy(resolved(x), x, "the sum of the addends of")
+    namespace_for("astype", x.device, np.empty(0, wanted))
     return elementwise("astype", lambda xp, parts, _: parts[0].astype(dtype), [x])
 
 

@@ -177,9 +177,21 @@ def _not_equal(t: ShardedTensor, other: object) -> Any:
 def _power(t: ShardedTensor, other: Any) -> Any:
     if is_foreign(other):
         return _unless_unknown(NDArrayOperatorsMixin.__pow__, t, other)
-    return elementwise("power", lambda xp, parts, _: parts[0] ** parts[1], [t, other])
+
+    def compute(xp: ModuleType, parts: list[Any], into: tuple[Any, ...]) -> Any:
+        return parts[0] ** _exponent(xp, *parts)
+
+    return elementwise("power", compute, [t, other])
+
+
+def _exponent(xp: ModuleType, base: Any, exponent: Any) -> Any:
+    if xp is not np:
+        xp.check_power(base, exponent)
+    return exponent
 
 
 @operation(method="__ipow__", collective=When.IF_MOVING)
 def _power_in_place(t: ShardedTensor, other: Any) -> Any:
-    return elementwise("power", lambda xp, parts, into: into[0].__ipow__(parts[1]), [t, other], t)
+    return elementwise(
+        "power", lambda xp, parts, into: into[0].__ipow__(_exponent(xp, *parts)), [t, other], t
+    )

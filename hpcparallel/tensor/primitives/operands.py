@@ -86,7 +86,9 @@ def as_operand(value: Any) -> Operand:
             f"A ShardedTensor computes with tensors, arrays and scalars, not a {type(value).__name__}.\n"
             "Convert it with np.asarray."
         )
-    return as_plain_block(value)
+    if type(block := as_plain_block(value)) is not np.ndarray:
+        blocks.memory_of(block).synchronize()  # It may be on another GPU than the tensors.
+    return block
 
 
 def as_array_operand(value: Any) -> Operand:
@@ -187,7 +189,7 @@ def namespace_for(call: str, device: str, *operands: Operand) -> ModuleType:
     if (xp := blocks.namespace(device)) is not np:
         for dtype in (each.dtype for each in operands if hasattr(each, "dtype")):
             if not (cuda_calls.computes_with(dtype) or dtype.names):  # CuPy has a few operations on records
-                raise cuda_calls.lacking(f"{call} for dtype {dtype}")
+                raise cuda_calls.lacking(f"arithmetic on dtype {dtype}, which {call} needs")
     return xp
 
 

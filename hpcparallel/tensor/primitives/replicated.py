@@ -80,7 +80,8 @@ def own_part(whole: Any, layout: Layout, shape: Shape, origins: Origins, rank: i
     if region is None:
         return blocks.empty((0,) * max(1, whole.ndim), whole.dtype, device)
     block = whole.local if isinstance(whole, ShardedTensor) else whole
-    blocks.namespace(blocks.device_of(block))
+    if not blocks.device_of(block).startswith("cuda"):  # The operand's GPU must not become the current one.
+        blocks.namespace(blocks.device_of(block))
     held = (
         interval(0, n) if dim is None else region[dim] for dim, n in zip(origins, block.shape, strict=True)
     )

@@ -13,6 +13,7 @@ inline int __float_as_int(float x) { return emulated::same_bits<int>(x); }
 inline unsigned __float_as_uint(float x) { return emulated::same_bits<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return emulated::same_bits<double>(x); }
 inline long long __double_as_longlong(double x) { return emulated::same_bits<long long>(x); }
+inline long long __float2ll_rn(float x) { return llrintf(x); }
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
