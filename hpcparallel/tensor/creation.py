@@ -84,7 +84,7 @@ def distribute(
         if root is None:
             agreement.update(shape=shape, dtype=dtype)
     # Some ranks may hold in memory what the others slice lazily.
-    if root is None and (not agree_on_detail(context, _IS_LAZY, slices_lazily) or slices_lazily):
+    if root is None and (not agree_on_detail(context, _IS_LAZY, int(slices_lazily)) or slices_lazily):
         return _read_shards(block, empty(shape, layout, dtype, group=group))
     if root is not None:
         extents, described, kind = broadcast_json(
