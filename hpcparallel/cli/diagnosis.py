@@ -151,13 +151,8 @@ def gpu_trial(group: Group, found: Rows) -> Rows:
             raise LaunchError("A move between GPUs gave wrong values. Don't trust this setup.")
         assert move._move
         is_direct = isinstance(move._move.stages[-1][0], PeerToPeer)
-    direct, could = group.allreduce(np.array([is_direct, group.node_size > 1]))
-    if not could:
-        return [("CUDA IPC", "not needed: each rank has a node to itself")]
-    if direct == could:
-        return [("CUDA IPC", "in use")]
     causes = "there is no shared memory or cuda-bindings, or the GPUs of a node can't reach each other"
-    return [("CUDA IPC", f"not in use on {could - direct} of {could} ranks: {causes}")]
+    return [("CUDA IPC", _use_within_nodes(group, is_direct, causes))]
 
 
 def _shared_memory(group: Group) -> str:
@@ -165,12 +160,15 @@ def _shared_memory(group: Group) -> str:
     context = group.context
     with propagate_errors(context, "doctor") as agreement:
         agreement.then(lambda: share_memory(context, 0))
-    sharing, could = group.allreduce(np.array([agreement.result is not None, group.node_size > 1]))
+    causes = "HPCPARALLEL_SHARED_MEMORY is 0, or the ranks of a node can't open each other's files in /proc"
+    return _use_within_nodes(group, agreement.result is not None, causes)
+
+
+def _use_within_nodes(group: Group, is_used: bool, causes: str) -> str:
+    """Say how many of the ranks that share a node use a transport. Collective."""
+    using, could = group.allreduce(np.array([is_used, group.node_size > 1]))
     if not could:
         return "not needed: each rank has a node to itself"
-    if sharing == could:
+    if using == could:
         return "in use"
-    return (
-        f"not in use on {could - sharing} of {could} ranks: HPCPARALLEL_SHARED_MEMORY is 0, "
-        "or the ranks of a node can't open each other's files in /proc"
-    )
+    return f"not in use on {could - using} of {could} ranks: {causes}"

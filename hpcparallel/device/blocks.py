@@ -161,9 +161,11 @@ def is_writable(block: Block) -> bool:
         return bool(block.flags.writeable)
     if isinstance(block, DeviceTensor):
         return block.writable
+    if block.flags.c_contiguous:
+        return True
     # CuPy has no read-only arrays. Where elements share memory, as after a broadcast, writes would race.
     low, high = _address_range(block)
-    return bool(block.flags.c_contiguous or high - low >= block.nbytes)
+    return bool(high - low >= block.nbytes)
 
 
 def may_overlap(a: Block, b: Block) -> bool:

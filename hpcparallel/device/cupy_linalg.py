@@ -33,9 +33,10 @@ def _like_numpy(name: str, compute: Callable[..., Any] | None = None) -> Callabl
         if "UPLO" in options:
             options["UPLO"] = options["UPLO"].upper()
         dtype = np.result_type(*(each.dtype for each in arrays), np.float64)
+        wide = [each.astype(dtype, copy=False) for each in arrays]  # CuPy factors a copy of its own
         try:
             with importlib.import_module("cupyx").errstate(linalg="raise"):
-                found = (compute or getattr(cupy.linalg, name))(*(a.astype(dtype) for a in arrays), **options)
+                found = (compute or getattr(cupy.linalg, name))(*wide, **options)
         except np.linalg.LinAlgError as error:
             raise np.linalg.LinAlgError(_FAILURES.get(name, str(error))) from error
         return _each(lambda x: x.astype("F" if x.dtype.kind == "c" else "f"), found) if is_single else found

@@ -228,7 +228,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any) -> 
     cupy, (conditions, choices) = library(), (list(map(_without_values, x)) for x in (condlist, choicelist))
     result = cupy.asarray(default).astype(np.select(conditions, choices, _without_values(default)).dtype)
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
-        result = where(condition, cupy.asarray(choice).astype(result.dtype), result)
+        result = where(condition, cupy.asarray(choice).astype(result.dtype, copy=False), result)
     return result
 
 

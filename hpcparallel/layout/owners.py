@@ -14,12 +14,12 @@ finders: dict[type, Callable[[Any, ShapeLike, Sequence[Any]], Any]] = {}
 """For each kind of tensor, the function that `Layout.owner` calls. This package can't import tensors."""
 
 
-def owners_of(placement: Placement, indices: Sequence[Any], like: Any = None) -> Array:
+def owners_of(placement: Placement, indices: Sequence[Any]) -> Array:
     """Return the first holder of each index, given an integer or an array of them for each dimension.
 
-    If `like` or an index is a CuPy array, the work is done on the GPU.
+    If an index is a CuPy array, the work is done on the GPU.
     """
-    like = next(filter(_is_on_gpu, indices), like)
+    like = next(filter(_is_on_gpu, indices), None)
     shape = placement.shape
     if len(indices) != len(shape):
         raise IndexingError(

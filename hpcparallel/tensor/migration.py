@@ -7,6 +7,7 @@ from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
 from ..layout.mesh import line_of
 from .primitives.operands import as_array_operand, as_tensor, common_group_and_device, signatures_of
+from .primitives.replicated import on_device
 from .primitives.rows import Routing, as_rows, from_rows, own_rows
 from .sharded import ShardedTensor, in_layout
 
@@ -61,12 +62,8 @@ def migrate(ranks: Any, *tensors: ShardedTensor) -> Any:
 
 
 def _on(t: ShardedTensor, device: str) -> ShardedTensor:
-    """Return `t`, or a copy on `device`. Not collective."""
-    return (
-        t
-        if t.device == device
-        else ShardedTensor(blocks.copy_to(t.local, device), t.shape, t.layout, t.group)
-    )
+    """Return `t` on `device`, which may be a view. Not collective."""
+    return ShardedTensor(on_device(t.local, device), t.shape, t.layout, t.group)
 
 
 def _check(ranks: Any, tensors: tuple[Any, ...]) -> None:

@@ -20,12 +20,9 @@ def owners_as_tensor(layout: Layout, shape: ShapeLike, indices: Sequence[Any]) -
         tensors = (each for each in indices if isinstance(each, ShardedTensor))
         agreement.update(layout=layout, shape=placement.shape, indices=signatures_of(tensors))
 
-    def compute(xp: Any, parts: list[Any], into: Any) -> Any:
-        return owners_of(placement, parts, xp.empty(0))
-
     # An index may be out of range on one rank alone.
     with propagate_errors(lead.group.context, "owner"):
-        return elementwise("owner", compute, indices)
+        return elementwise("owner", lambda xp, parts, _: owners_of(placement, parts), indices)
 
 
 finders[ShardedTensor] = owners_as_tensor

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from owner_map import numbered
 
 import hpcparallel as hp
+from hpcparallel.device import blocks
 
 pytestmark = pytest.mark.mpi
 
@@ -209,6 +210,19 @@ def test_the_last_value_stays_where_an_index_repeats(world, cupy):
 def test_nan_in_a_convolution_stays_near(world, cupy):
     signal, kernel = np.where(np.arange(9000) == 7, np.nan, 1), np.ones(2000)
     assert_array_equal(np.convolve(on_gpu(world, signal), kernel).gather(), np.convolve(signal, kernel))
+
+
+@pytest.mark.parametrize("stack", [(), (5,)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_factorisation_leaves_its_input_alone(cupy, stack, order):
+    whole = np.broadcast_to([[4.0, 1, 2], [1, 5, 1], [2, 1, 6]], (*stack, 3, 3)).copy(order)
+    block, linalg = cupy.asarray(whole, order=order), blocks.namespace("cuda:0").linalg
+    for name in ("cholesky", "det", "slogdet", "inv", "qr", "svd", "eig", "eigh", "eigvals", "eigvalsh"):
+        getattr(linalg, name)(block)
+        assert_array_equal(block.get(), whole, name)
+    linalg.solve(block, block)
+    linalg.cond(block, p=1)
+    assert_array_equal(block.get(), whole)
 
 
 @pytest.mark.parametrize("stack", [(), (5,)])

@@ -103,15 +103,15 @@ def share_targets(context: CommContext, move: Move, own: Export | None) -> PeerT
     assert own
     comm, rank = context.node.comm or context.comm, context.rank
     targets = PeerTargets(context, segment, own)
-    readers, writers = (
+    receivers, senders = (
         [transfer.peer for transfer in way if transfer.peer in segment.starts and transfer.size]
         for way in (move.sends(rank), move.receives(rank))
     )
     rows = control.allgather_ints(context, *own.words, comm=comm)
-    if not control.allgather_ints(context, targets.open(rows, readers), comm=comm).all():
+    if not control.allgather_ints(context, targets.open(rows, receivers), comm=comm).all():
         return None
     return (
-        targets if control.allgather_ints(context, targets.has_heard_from(writers), comm=comm).all() else None
+        targets if control.allgather_ints(context, targets.has_heard_from(senders), comm=comm).all() else None
     )
 
 

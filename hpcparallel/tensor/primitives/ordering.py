@@ -98,7 +98,7 @@ def _partition(group: Group, block: Block, targets: Array, total: int) -> tuple[
 
 def _sort_windows(block: Block, windows: list[tuple[int, int]]) -> None:
     """Put in each window the values that a sort would. They are apart, and ascend."""
-    if not isinstance(block, np.ndarray):  # A GPU sorts faster than it partitions.
+    if not isinstance(block, np.ndarray):  # On a GPU, one sort serves all windows.
         block.sort()
     elif windows:
         start, stop = windows[middle := len(windows) // 2]
