@@ -1,8 +1,9 @@
 """Everything that talks to MPI: groups, collectives, messages, the exchange and failure handling.
 
-`Group` (groups.py) is what users call, and collectives.py has its collectives. Below them, `messaging` passes
-values between two ranks, `exchange` moves the data of arrays, and `runtime` holds MPI itself, waiting and
-failure handling. Other packages build their collective calls from the names here.
+`Group` (groups.py, with collective_methods.py and message_methods.py) is what users call, and collectives.py
+carries out its collectives. Below them, `messaging` passes values between two ranks, `exchange` moves the
+data of arrays, and `runtime` holds MPI itself, waiting and failure handling. Other packages build their
+collective calls from the names here.
 """
 
 from .exchange.prepared import prepare, run_move
