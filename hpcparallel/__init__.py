@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from .split import SplitModel as SplitModel  # not in __all__, as it needs the onnx extra
     from .storage import Series, create, info, load, save
     from .storage.resharding import reshard
+    from .tracing import trace
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ _HOMES = {
     "fusion": ["fuse"],
     "storage": ["Series", "create", "info", "load", "save"],
     "storage.resharding": ["reshard"],
+    "tracing": ["trace"],
     "split": ["SplitModel"],
     "pipeline": ["DROP", "Pipeline", "State"],
 }
@@ -131,6 +133,7 @@ __all__ = [
     "reshard",
     "save",
     "save_dataset",
+    "trace",
     "world",
     "zeros",
 ]

@@ -35,6 +35,7 @@ SECTIONS = {
     "Pipelines": "Pipeline State DROP pipeline.manifests:StageReport",
     "Devices": "DeviceTensor device.pool_of device.Pool device.Stream",
     "Models": "SplitModel",
+    "Traces": "trace",
     "Pictures": "report.new_figure report.save_figure report.plan_picture.draw_layout",
     "Testing": "testing.assert_allclose",
 }

@@ -4,12 +4,37 @@ Each entry takes a group, a folder and a matrix that all ranks have. It makes it
 call and NumPy's result.
 """
 
+import contextlib
+
 import h5py
 import numpy as np
 import scipy.ndimage
 from networks import chain, one_process
 
 import hpcparallel as hp
+from hpcparallel.comm.runtime.observers import Observer
+
+
+class Interrupter(Observer):
+    def __init__(self, error):
+        self.error, self.countdown, self.has_struck = error, None, False
+
+    @contextlib.contextmanager
+    def at(self, number, is_victim):
+        """Raise the error at the n-th wait within the block."""
+        self.countdown, self.has_struck = number if is_victim else None, False
+        try:
+            yield
+        finally:
+            self.countdown = None
+
+    def waiting(self, context, what, latecomer):
+        if self.countdown is not None:
+            self.countdown -= 1
+            if self.countdown == -1:
+                self.has_struck = True
+                raise self.error("injected")
+        return contextlib.nullcontext()
 
 
 def rows(group):

@@ -3,33 +3,17 @@
 python interrupted_job.py FOLDER SIDE ERROR CALL... It prints the calls in which it found no wait.
 """
 
-import contextlib
 import itertools
 import sys
 from pathlib import Path
 
-from collective_calls import CALLS, check, matrix
+from collective_calls import CALLS, Interrupter, check, matrix
 from waiting import sleep_rather_than_spin
 
 import hpcparallel as hp
 from hpcparallel.comm.runtime.observers import observers
 
 ERROR = {"interrupt": KeyboardInterrupt, "timeout": hp.WaitTimeoutError}[sys.argv[3]]
-
-
-class Interrupter:
-    countdown, has_struck = None, False
-
-    def moved(self, context, what, traffic):
-        pass
-
-    def waiting(self, context, what):
-        if self.countdown is not None:
-            self.countdown -= 1
-            if self.countdown == -1:
-                self.has_struck = True
-                raise ERROR("injected")
-        return contextlib.nullcontext()
 
 
 def is_refused(call, expected):
@@ -50,9 +34,8 @@ def interrupt(name, victim, number):
     folder.mkdir(exist_ok=True)
     call, expected = CALLS[name](group, folder, whole)
     world.comm.Barrier()  # or a slow rank hears of the interrupt while it is still setting up
-    interrupter.countdown, interrupter.has_struck = number if world.rank == victim else None, False
-    has_raised = is_refused(call, expected)
-    interrupter.countdown = None
+    with interrupter.at(number, world.rank == victim):
+        has_raised = is_refused(call, expected)
     assert has_raised or not interrupter.has_struck
     if not has_raised:  # this rank had done its part, and finds out in its next call
         has_raised = is_refused(lambda: group.allreduce(1), group.size)
@@ -66,7 +49,7 @@ def interrupt(name, victim, number):
 
 
 sleep_rather_than_spin()
-world, whole, interrupter = hp.world(), matrix(int(sys.argv[2])), Interrupter()
+world, whole, interrupter = hp.world(), matrix(int(sys.argv[2])), Interrupter(ERROR)
 observers.append(interrupter)
 counts = dict.fromkeys(sys.argv[4:], 0)
 for name, victim in itertools.product(counts, range(world.size)):

@@ -6,9 +6,14 @@ data of arrays, and `runtime` holds MPI itself, waiting and failure handling. Ot
 collective calls from the names here.
 """
 
+from .. import probes
+from .collective_methods import CollectiveMethods
 from .exchange.prepared import prepare, run_move
 from .groups import Channel, Group, as_group, group, world
-from .messaging.mailbox import ANY
+from .message_methods import MessageMethods
+from .messaging.channel import ChannelBase
+from .messaging.mailbox import ANY, Receiving, Sending
+from .messaging.rpc import Future
 from .runtime.agreement import check_collective, guard_collective, propagate_errors
 from .runtime.context import CommContext
 from .runtime.metadata import allgather_ints, allgather_json, allreduce_ints, broadcast_json
@@ -33,3 +38,5 @@ __all__ = [
     "run_move",
     "world",
 ]
+
+probes.mark(Group, Group.__init__, CollectiveMethods, MessageMethods, ChannelBase, Sending, Receiving, Future)

@@ -26,6 +26,7 @@ from .runtime.metadata import allreduce_ints, lease_tag
 from .runtime.mpi import MPI
 from .runtime.node import open_context
 from .runtime.progress import finish_collective_tasks
+from .runtime.recovery import recover
 
 _WORLD = "world"
 _named: dict[str, Group | None] = {}
@@ -83,6 +84,7 @@ class Group(CollectiveMethods, MessageMethods):
         self.is_guest = True
         self._is_end = False
         self._ends: dict[Sequence[int], Group | None] = {}
+        self.context.at_recovery.append(lambda _: self._ends.clear())  # the ranks may have different ones
         if is_first or comm == MPI.COMM_WORLD:
             blocks.set_place_on_node(self.node_rank)
 
@@ -198,6 +200,30 @@ class Group(CollectiveMethods, MessageMethods):
         if self._owns_comm:
             self.comm.Free()
         return max(lost, 0)
+
+    def recover(self) -> None:
+        """Bring the ranks back into step, after an error or an interrupt that only some of them had.
+
+        Collective. A rank that is still waiting for this one in another call raises `AbandonedError` there,
+        and must then call this too. Every open group whose ranks are all in this one recovers with it.
+
+        Tensors, halos and prepared moves stay usable. Messages that were unread and transfers that were in
+        flight are dropped, and channels end. A tensor that an interrupted call was writing may be partly
+        written.
+
+        Examples
+        --------
+        >>> t = hp.distribute(np.arange(4), hp.Layout(world.mesh("x"), "x"))
+        >>> try:
+        ...     total = 1 / world.rank * t.sum()  # rank 0 never gets to the sum
+        ... except (ZeroDivisionError, hp.AbandonedError):
+        ...     world.recover()
+        >>> t.gather()
+        array([0, 1, 2, 3])
+        """
+        if self.context not in open_contexts or children.is_forked:
+            self.context.require_usable()
+        recover(self.context, self.comm)
 
     def __enter__(self) -> Self:
         return self

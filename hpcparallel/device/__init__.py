@@ -8,8 +8,11 @@ recycling.py, and mapped by addresses.py. pivoting.py and _pivoting.c partition 
 cupy_namespace.py and cupy_linalg.py compute on a GPU as NumPy does.
 """
 
+from .. import probes
 from .devices import Stream, pool_of
 from .pools import Pool
 from .tensor import DeviceTensor
 
 __all__ = ["DeviceTensor", "Pool", "Stream", "pool_of"]
+
+probes.mark(DeviceTensor, Stream)

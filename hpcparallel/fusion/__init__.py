@@ -6,6 +6,10 @@ does that, by a plan (`passes`) of one move for each tensor and one of the `kern
 a call, and `decorator` the public side.
 """
 
+from .. import probes
 from .decorator import FusedFunction, fuse
 
 __all__ = ["FusedFunction", "fuse"]
+
+probes.mark(FusedFunction.__call__, name=lambda fused, *_: getattr(fused, "__name__", "fuse"))
+probes.mark(FusedFunction)

@@ -14,6 +14,7 @@ from .boxes import OpenBox, read_box, show_box, tile
 from .cuts import Axes, Blocks, Cut, Cyclic, Segments, axis_names, whole_dimension
 from .limits import check_shape
 from .mesh import Immutable, Mesh, distinct_ranks, line_of
+from .notebook import as_html
 from .owners import finders, owners_of
 from .placement import Grid, Placement
 from .runs import indices_of, slice_of
@@ -225,6 +226,9 @@ class Layout(Immutable):
 
     def __repr__(self) -> str:
         return self._text
+
+    def _repr_html_(self) -> str:
+        return as_html(repr(self), self)
 
     @functools.cached_property
     def _text(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from .. import random
+from .. import probes, random
 from . import creation, grids
 from . import fft as fft
 from .adapting import outside_callbacks, with_first_as_tensor
@@ -21,6 +21,8 @@ take transpose unique var
 """
 
 for _module in (creation, grids):
+    for _name in reversed(_module.__all__):  # so that asarray keeps its name, and not its alias's
+        probes.mark(getattr(_module, _name), name=_name)
     globals().update(
         {name: outside_callbacks(getattr(_module, name), getattr(numpy, name)) for name in _module.__all__}
     )

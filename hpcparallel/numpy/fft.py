@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy
 
+from .. import probes
 from ..comm import Group
 from ..layout.shapes import whole_number
 from ..tensor.primitives.operands import whole_value
@@ -24,6 +25,7 @@ def _rfftfreq(n: int, d: Any = 1.0, device: str | None = None, *, group: Group |
     return arange(whole_number(n, "n") // 2 + 1, group=group, device=device) * (1.0 / (n * whole_value(d)))
 
 
+probes.mark(_fftfreq, _rfftfreq)
 fftfreq = outside_callbacks(_fftfreq, numpy.fft.fftfreq)
 rfftfreq = outside_callbacks(_rfftfreq, numpy.fft.rfftfreq)
 

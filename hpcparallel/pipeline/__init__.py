@@ -6,7 +6,13 @@ turn it into datasets and a manifest (manifests.py), and back. parts.py and memo
 job needs to give the same bits.
 """
 
+from .. import probes
 from .pipelines import Pipeline
+from .runs import PipelineRun
 from .state import DROP, State
 
 __all__ = ["DROP", "Pipeline", "State"]
+
+probes.mark(Pipeline.run)
+probes.mark(PipelineRun.resume, PipelineRun._checkpoint, is_phase=True)
+probes.mark(PipelineRun.complete, name=lambda run, stage, report: f"stage {stage.name}", is_phase=True)

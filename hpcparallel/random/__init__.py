@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .. import probes
 from .generator import Generator, default_rng, missing
 from .legacy import (
     exponential,
@@ -50,3 +51,6 @@ if not TYPE_CHECKING:  # A type checker would conclude that the module has every
 
     def __getattr__(name: str) -> object:
         raise missing("hp.random", np.random, name)
+
+
+probes.mark(*(globals()[name] for name in __all__))

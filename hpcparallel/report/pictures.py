@@ -28,6 +28,15 @@ def new_figure(width: float, height: float) -> "Figure":
     return figure
 
 
+def check_picture_path(path: str) -> None:
+    """Internal: raise now what `save_figure` would, for a picture that is drawn after long work."""
+    formats = new_figure(1, 1).canvas.get_supported_filetypes()
+    if os.path.splitext(path)[1][1:].lower() not in formats:
+        raise ArgumentError(f"Can't draw {path}: its suffix names no format.\nUse .png, .svg or .pdf.")
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise StorageError(f"Can't write {path}.\nName a file in a folder that exists and can be written.")
+
+
 def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
     """Write a figure to a file.
 

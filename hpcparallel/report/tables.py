@@ -1,7 +1,8 @@
-"""Tables on standard output."""
+"""Tables of text."""
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -13,8 +14,10 @@ from .escaping import escaped, one_line, unguarded
 _UNLIMITED_WIDTH = 10_000
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "") -> None:
-    """Print a table to standard output.
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "", file: TextIO | None = None
+) -> None:
+    """Print a table.
 
     Needs no MPI. Control characters in the cells are escaped.
 
@@ -26,8 +29,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, tit
         The cells of each row. The first cell is the row's name, and its line breaks are escaped too.
     title : str, optional
         A line above the table.
+    file : file, optional
+        Where it goes. The default is standard output.
     """
-    console = Console(file=unguarded(sys.stdout), markup=False, emoji=False, highlight=False)
+    console = Console(file=unguarded(file or sys.stdout), markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _UNLIMITED_WIDTH
     headings = (Column(one_line(name), overflow="fold") for name in columns)

@@ -8,6 +8,7 @@ A "row" is an index along the dimension that is cut, and layout/intervals.py has
 a chain of operators between two exchanges. A "tile" is the part of a piece that a rank computes at once.
 """
 
+from .. import probes
 from ..errors import import_extra
 
 import_extra("onnx", "onnx", "SplitModel")
@@ -16,3 +17,5 @@ import_extra("onnxruntime", "onnx", "SplitModel")
 from .model import SplitModel  # noqa: E402
 
 __all__ = ["SplitModel"]
+
+probes.mark(SplitModel, SplitModel.__init__)

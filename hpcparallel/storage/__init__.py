@@ -8,6 +8,7 @@ atomic and safe on shared file systems. `resharding` converts a model's checkpoi
 
 import sys
 
+from .. import probes
 from .creating import TensorFile, create
 from .formats.reader import TensorInfo
 from .loading import info, load
@@ -18,3 +19,5 @@ from .series import Series
 sys.modules[f"{__name__}.stored"] = sys.modules[TensorInfo.__module__]
 
 __all__ = ["PendingSave", "Series", "TensorFile", "TensorInfo", "create", "info", "load", "save"]
+
+probes.mark(PendingSave, Series, Series.__init__, TensorFile, create, info, load, save)

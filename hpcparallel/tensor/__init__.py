@@ -5,6 +5,7 @@ built from a few `primitives`. `halo`, `map_blocks` and `apply` run stencils and
 `migration` moves rows where the data says.
 """
 
+from .. import probes
 from ..comm.messaging.channel import carriers
 
 # Importing these declares their operations.
@@ -34,3 +35,5 @@ __all__ = [
     "ones",
     "zeros",
 ]
+
+probes.mark(*(globals()[name] for name in __all__), Redistribution.__init__)

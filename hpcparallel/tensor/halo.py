@@ -114,9 +114,9 @@ class HaloTensor(ShardedTensor):
 
     def _ready(self, move: PreparedMove) -> PreparedMove:
         move.context.require_usable()
-        if self._update:
+        if self._update and self._update.is_current:
             self._update.wait()
-            self._update = None
+        self._update = None
         return move
 
     def _prepare(self, is_kept: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Self
 
 from ..comm import check_collective
@@ -71,11 +72,14 @@ class Redistribution:
             agreement.update(out="new" if out is None else "given")
         stop_watching(t)  # every run reads it
         given = None if out is None else out.local
-        move, target = prepare_persistent(context, plan, t.local, given, max_buffer, "a Redistribution")
+        self._preparation = functools.partial(
+            prepare_persistent, context, plan, t.local, max_buffer=max_buffer, what="a Redistribution"
+        )
+        move, target = self._preparation(given)
         self._out = ShardedTensor(target, t.shape, layout, t.group) if out is None else out
         self._move: PreparedMove | None = move
         self._task: Task | None = None
-        self._has_run = False
+        self._has_run, self._recoveries = False, context.recoveries
 
     @property
     def out(self) -> ShardedTensor:
@@ -146,9 +150,10 @@ class Redistribution:
 
         Not collective. Safe to repeat.
         """
-        if self._task:
+        if self._task and self._task.is_current:
             self.wait()
-        self._move = None
+        self._move = self._task = None
+        vars(self).pop("_preparation", None)  # it holds the source
 
     def __enter__(self) -> Self:
         return self
@@ -169,11 +174,21 @@ class Redistribution:
     def _ready(self) -> PreparedMove:
         if self._move is None:
             raise ArgumentError("This Redistribution has been closed. Make a new one.")
+        if self._recoveries != self._move.context.recoveries:
+            self._move = self._prepare_again(self._move)
         if self._task:
             raise ArgumentError("This Redistribution is in flight. Call wait() before you run it again.")
         self._move.context.require_usable()
         self._out._touch()
         return self._move
+
+    def _prepare_again(self, old: PreparedMove) -> PreparedMove:
+        """Replace a move whose counters and communicators a recovery has left behind. Collective."""
+        with check_collective(old.context, "preparing a Redistribution again") as agreement:
+            agreement.update(tag=old.lease and old.lease.tag)
+        move, _ = self._preparation(self._out.local)
+        self._task, self._recoveries = None, old.context.recoveries
+        return move
 
 
 def redistribute_often(t: ShardedTensor, layout: Layout) -> ShardedTensor:

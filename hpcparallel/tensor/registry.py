@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .. import probes
 from ..comm import check_collective, guard_collective
 from ..device import blocks
 from ..errors import ArgumentError, UnsupportedError
@@ -171,6 +172,11 @@ class Operation:
 
 OPERATIONS: list[Operation] = []
 _BY_NUMPY_FUNCTION: dict[Callable[..., Any], Operation] = {}
+# A trace shows NumPy's dispatch under the name that the user called.
+_DISPATCHED_NAMES: dict[str, probes.Name] = {
+    "__array_function__": lambda t, function, *_: function.__name__,
+    "__array_ufunc__": lambda t, ufunc, method, *_: f"{ufunc.__name__}.{method}".removesuffix(".__call__"),
+}
 
 
 def operation(
@@ -211,6 +217,8 @@ def operation(
         if method:
             made = _make_method(declared, method, shortcut)
             setattr(ArrayMethods, method, property(made) if is_property else made)
+            if not (collective is When.NEVER and method.startswith("_")):  # such as __repr__
+                probes.mark(made, name=_DISPATCHED_NAMES.get(method))
         return function
 
     return declare

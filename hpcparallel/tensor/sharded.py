@@ -65,10 +65,11 @@ class _SmallMove(NamedTuple):
     max_buffer: int | None
     fingerprint: Fingerprint
     run: Callable[[], None]
+    recoveries: int
 
     def is_for(self, layout: Layout, out: ShardedTensor, max_buffer: int | None) -> bool:
         is_same = layout is self.layout and out is self.out() and max_buffer is self.max_buffer
-        return is_same and out._block.flags.writeable
+        return is_same and out._block.flags.writeable and self.recoveries == out.group.context.recoveries
 
 
 class ShardedTensor(ArrayMethods):
@@ -268,7 +269,9 @@ class ShardedTensor(ArrayMethods):
             if kind and len(prepared.stages) == 1:
                 context.prepared.add(kind, (call, move := UnboundMove(prepared)), move.weight)
             elif out is given_out and source is self._block:
-                self._last_small_move = _SmallMove(layout, weakref.ref(out), given_limit, call, prepared.run)
+                self._last_small_move = _SmallMove(
+                    layout, weakref.ref(out), given_limit, call, prepared.run, context.recoveries
+                )
         note_write(out)
         return out
 

@@ -5,8 +5,11 @@
 PYTEST_DONT_REWRITE, or pytest warns if the package was imported before it.
 """
 
+from .. import probes
 from .assertions import assert_allclose
 
 __all__ = ["assert_allclose"]
 
 pytest_plugins = ["hpcparallel.testing.plugin"]
+
+probes.mark(assert_allclose)

@@ -6,12 +6,12 @@ import pytest
 from collective_calls import CALLS, columns, matrix, rows
 
 import hpcparallel as hp
-from hpcparallel.comm.runtime.observers import observers
+from hpcparallel.comm.runtime.observers import Observer, observers
 
 pytestmark = pytest.mark.mpi
 
 
-class Tally:
+class Tally(Observer):
     def __init__(self):
         self.sent, self.received, self.waits = Counter(), Counter(), []
 
@@ -19,7 +19,7 @@ class Tally:
         self.sent.update(traffic.sent)
         self.received.update(traffic.received)
 
-    def waiting(self, context, what):
+    def waiting(self, context, what, latecomer):
         self.waits.append(str(what))
         return contextlib.nullcontext()
 

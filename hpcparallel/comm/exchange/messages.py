@@ -253,9 +253,8 @@ class _MessagesRun:
         else:
             at += self.plan.slots * self.slot_out + slot * self.slot_in
             buffer = staged = self.route.staging[at : at + chunk.nbytes]
-        return _PendingChunk(
-            (self.comm.Irecv(buffer, chunk.peer, self.tag).Test, (chunk.peer,)), chunk, staged, place
-        )
+        request = self.route.context.receives.add(self.comm.Irecv(buffer, chunk.peer, self.tag))
+        return _PendingChunk((request.Test, (chunk.peer,)), chunk, staged, place)
 
     def _copy(self, copies: Copies) -> None:
         if self.plan.adds is None:

@@ -135,6 +135,7 @@ class Native(Transport):
                 )
 
         line = self.submeshes.members(rank)
+        self._senders = tuple(line[self.root : self.root + 1] if call is Call.Bcast else line)
         self._next_in_line = [line[(line.index(rank) + 1) % length]] if line else []
         self.rounds = RoundSchedule(make if line else lambda _: iter(()), context.size)
         self.weight = self.rounds.weight
@@ -166,7 +167,8 @@ class Native(Transport):
             )
         weight = len(out.parts) + len(into.parts) + len(copies) + (len(out.counts) + len(into.counts)) // 2
         staging = out.nbytes, gaps_out, into.nbytes, gaps_in, extra and extra + 4 * ALIGNMENT
-        return _NativeRound(out, into, copies, padding, data_traffic(sent, received), weight, staging)
+        traffic = data_traffic(sent, received, self._senders)
+        return _NativeRound(out, into, copies, padding, traffic, weight, staging)
 
     def uses_in_place(self, memory: Memory) -> bool:
         # MPI libraries differ in what they can add up on a GPU.
@@ -194,7 +196,7 @@ class Native(Transport):
 
     def steps(self, route: Route, source: Memory, target: Memory) -> Steps:
         if comm := route.comms[self.submeshes] if route.lease else subcomm(route.context, self.submeshes):
-            steps = self._steps(route, _NativeRun(self, comm, route.staging, source, target))
+            steps = self._steps(route, _NativeRun(self, comm, route, source, target))
             yield from self._with_exit_check(comm, steps) if route.lease else steps
 
     def _steps(self, route: Route, run: _NativeRun) -> Steps:
@@ -222,9 +224,10 @@ class _NativeRun:
     """The buffers of one run. Each method that `_CALLS` lists runs one round."""
 
     def __init__(
-        self, plan: Native, comm: MPI.Intracomm, staging: Array, source: Memory, target: Memory
+        self, plan: Native, comm: MPI.Intracomm, route: Route, source: Memory, target: Memory
     ) -> None:
         self.plan, self.comm, self.source, self.target = plan, comm, source, target
+        staging, self.posted = route.staging, route.context.collectives.add
         out, into, _ = plan.areas(source, target)
         self.outgoing, self.incoming, self.extra = (
             staging[:out],
@@ -252,6 +255,7 @@ class _NativeRun:
 
     def finish(self, request: MPI.Request, round_: _NativeRound) -> Steps:
         """Copy this rank's own elements while the call is under way, and then unpack what it received."""
+        self.posted(request)
         self.target.copy_from(self.source, round_.copies)
         yield request.Test, ()
         if not self.lands_in_place(round_.into):
@@ -288,7 +292,7 @@ class _NativeRun:
             piece = MPI.BYTE.Create_contiguous(into.widest)
             spaced = piece.Create_resized(0, into.spacing).Commit()
             request = comm.Iallgather(MPI.IN_PLACE, (self.target.exposed(into.span), 1, spaced))
-            yield request.Test, ()
+            yield self.posted(request).Test, ()
             spaced.Free()
             piece.Free()
             return
@@ -329,7 +333,7 @@ class _NativeRun:
         result = take(nbytes * (widening or 1)) if widening or out.padded > out.nbytes else landing
         with how.in_mpi() as (datatype, op):
             call = self.comm.Ireduce_scatter_block if scatters else self.comm.Iallreduce
-            yield call([operand, datatype], [result, datatype], op).Test, ()
+            yield self.posted(call([operand, datatype], [result, datatype], op)).Test, ()
         start = 0 if scatters or self.plan.call is Call.Allreduce else out.offsets[self.comm.rank]
         own = result.view(how.working)[start // how.dtype.itemsize :][: into.nbytes // how.dtype.itemsize]
         with np.errstate(all="ignore"):

@@ -196,4 +196,5 @@ class BoardAllreduce(Transport):
 
 
 def _traffic(sends: Iterable[Transfer], receives: Iterable[Transfer], itemsize: int) -> Traffic:
-    return data_traffic(*({each.peer: each.size * itemsize for each in way} for way in (sends, receives)))
+    sent, received = ({each.peer: each.size * itemsize for each in way} for way in (sends, receives))
+    return data_traffic(sent, received)

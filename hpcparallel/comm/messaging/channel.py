@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
-from ...errors import ArgumentError
+from ...errors import AbandonedError, ArgumentError
 from ...layout import Layout
 from ..exchange.prepared import PreparedMove
 from ..runtime.context import CommContext, open_contexts
@@ -55,7 +55,7 @@ class ChannelBase:
         self.layout, self._mailbox, self._context, self._lease = layout, mailbox, mailbox.context, lease
         self._tag, self._ack_tag = channel_tag(lease.number), ack_tag(lease.number)
         self._sending: list[Task] = []
-        self._closed = False
+        self._closed, self._recoveries = False, self._context.recoveries
         # For each value that was put, the consumers' acknowledgements.
         self._untaken: list[list[Receiving]] = []
         self._turns = deque(consumers)
@@ -101,7 +101,8 @@ class ChannelBase:
 
         Not collective. On a rank that is not a producer, this does nothing.
         """
-        if self._context.rank in self.producers and not self._closed:
+        is_current = self._recoveries == self._context.recoveries
+        if self._context.rank in self.producers and not self._closed and is_current:
             self._raise_failed_sends()
             self._closed = True
             for rank in self.consumers:
@@ -137,6 +138,8 @@ class ChannelBase:
         raise StopIteration
 
     def _require(self, ranks: Sequence[int], action: str) -> None:
+        if self._recoveries != self._context.recoveries:
+            raise AbandonedError("This channel ended when its group recovered.\nMake a new one.")
         if self._context.rank not in ranks:
             raise ArgumentError(
                 f"rank {self._context.rank} can't {action} this channel: only {show_ranks(ranks)} can."

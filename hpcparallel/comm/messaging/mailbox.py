@@ -132,9 +132,8 @@ class Receiving:
         bool
         """
         with lock:
-            if not self._is_matched() or not self._arrival:
-                return False
-            return self._arrival.task is None or self._arrival.task.advance()
+            task = self._is_matched() and self._arrival and self._arrival.task
+            return task.advance() if task else self._is_met
 
     def wait(self, *, timeout: float | None = None) -> Any:
         """Wait for the value, and return it.
@@ -201,16 +200,28 @@ class Receiving:
         self._is_met = True
         return self._error is None
 
+    def _fail(self, error: Exception) -> None:
+        self._error, self._is_met = error, True
+
     def _is_matched(self) -> bool:
-        if self._arrival is None:
+        if not self._is_met:
             self._mailbox.advance()
         return self._is_met
 
     def _wait(self, timeout: float | None, may_stall: bool) -> Any:
         if self._result is None:
             context, timeout = self._mailbox.context, timeout if timeout is None else seconds(timeout)
-            wait_until(context, self._is_matched, self.what, self.sources, idle=True, timeout=timeout)
-            assert self._arrival
+            wait_until(
+                context,
+                self._is_matched,
+                self.what,
+                self.sources,
+                idle=True,
+                timeout=timeout,
+                latecomer=lambda: self.source,
+            )
+            if self._arrival is None:
+                raise self._error or AssertionError
             if task := self._arrival.task:
                 task.wait(max(timeout, _SECONDS_OF_A_STALL) if may_stall and timeout is not None else None)
             self._result = (self._value(self._arrival),)
@@ -262,14 +273,26 @@ class Mailbox:
 
     def __init__(self, context: CommContext) -> None:
         self.context = context
+        self._status = MPI.Status()
+        self._copied = Sending(None, self)
+        self._empty()
+        context.at_close.append(self._discard_arrivals)
+        context.at_recovery.append(self._drop_all)
+
+    def _empty(self) -> None:
         self._posted, self._arrived = Posted[Receiving](), Arrived[_Arrival]()
         # The envelopes that are still arriving.
         self._incoming: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}
         self.unfinished: deque[MPI.Request] = deque()
         self._unheeded: MPI.Request | None = None  # a send that `push` has waited for in vain
-        self._status = MPI.Status()
-        self._copied = Sending(None, self)
-        context.at_close.append(self._discard_arrivals)
+
+    def _drop_all(self, error: Exception) -> None:
+        with lock:
+            background.pop(self, None)
+            for receiving in self._posted:
+                receiving._fail(error)
+            self.context.in_use += [*self._incoming.values(), *self.unfinished]
+            self._empty()
 
     def send(self, packet: Packet, dst: int, tag: int, ticket: int = 0, *, snapshot: bool = False) -> Sending:
         """Start sending. A small value is copied at once, as is a large one with `snapshot`."""

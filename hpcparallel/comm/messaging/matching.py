@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 
@@ -55,6 +55,9 @@ class Posted(_Queues[W]):
 
     def remove(self, receive: W) -> bool:
         return self._remove(_key(receive.tag, receive.sources), receive)
+
+    def __iter__(self) -> Iterator[W]:
+        return itertools.chain.from_iterable(self.queues.values())
 
     def take_first(self, tag: int, source: int) -> W | None:
         """Remove and return the earliest receive that a message fits."""

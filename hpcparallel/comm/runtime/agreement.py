@@ -171,7 +171,7 @@ def leave(context: CommContext) -> tuple[MPI.Request, array.array[int]]:
     """Join the next vote as a rank that has ended. Once all ranks have ended, the result starts with 0."""
     if board := context.node.board:
         board.vote.arrive(_DISSENT)
-    votes = array.array("q", (0, 0, 0, context.rank + 1, 0, 0))
+    votes = array.array("q", (0, 0, 0, context.rank + 1, 0, 0, 0))
     return context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX), votes
 
 
@@ -192,14 +192,17 @@ def _vote(
     if board := context.node.board:
         vote = board.vote
         if not vote.arrive(number ^ detail << 1) or observers:
-            wait_until(context, vote.test, what, idle=True, timeout=timeout)
+            wait_until(context, vote.test, what, idle=True, timeout=timeout, latecomer=vote.latecomer)
         if vote.is_unanimous and not error:
             return True
     failed = context.size - context.rank if error else 0
-    votes = array.array("q", (number, ~number, failed, 0, detail, ~detail))
+    # For a trace, the highest of these says which rank came last.
+    arrival = observers[0].now() // 1000 * context.size + context.rank if observers else 0
+    votes = array.array("q", (number, ~number, failed, 0, detail, ~detail, arrival))
     request = context.p2p_comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX)
-    complete(context, request, what, votes, idle=True, timeout=timeout)
-    highest, lowest, failed, left, most, least = votes
+    latecomer = functools.partial(_last_to_arrive, votes, context.size)
+    complete(context, request, what, votes, idle=True, timeout=timeout, latecomer=latecomer)
+    highest, lowest, failed, left, most, least, _ = votes
     if left:
         gone = RankLeftError(
             f"rank {left - 1} has finished and left the job, "
@@ -212,6 +215,10 @@ def _vote(
     if highest != ~lowest:
         _raise_mismatch(context, what.removeprefix(_WAITING_FOR))
     return most == ~least
+
+
+def _last_to_arrive(votes: array.array[int], size: int) -> int:
+    return votes[-1] % size
 
 
 def _raise_failure(context: CommContext, rank: int, own: BaseException | None) -> NoReturn:

@@ -13,6 +13,8 @@ from . import lifecycle, mpi, progress
 from .context import open_contexts
 from .launchers import TAKEN
 
+is_forked = False
+
 
 @functools.cache
 def install() -> None:
@@ -20,6 +22,8 @@ def install() -> None:
 
 
 def _leave_the_job() -> None:
+    global is_forked
+    is_forked = True
     for context in open_contexts:
         if context.size > 1:
             context.refusal = _refusal

@@ -20,6 +20,7 @@ from .progress import lock, poll_for, timed_out, wait_until
 from .settings import longest_wait
 from .tags import Lease
 
+_WHAT = "the other ranks to make a communicator"
 _MAX_SUBCOMMS = 16
 _SECONDS_TO_FINISH = 1.0
 _NEEDED_TO_OPEN_A_GROUP = 6  # a group keeps four at most, and MPI briefly makes more
@@ -104,6 +105,16 @@ def split(context: CommContext, ranks: Sequence[int]) -> MPI.Intracomm:
     return _blocking(context, functools.partial(context.comm.Split, colour, key))
 
 
+def among(context: CommContext, ranks: Sequence[int]) -> MPI.Intracomm:
+    """Return a communicator of `ranks` in that order. Only they make this call, having just met."""
+    with contextlib.ExitStack() as stack:
+        stack.callback((everyone := context.comm.Get_group()).Free)
+        stack.callback((members := everyone.Incl(ranks)).Free)
+        stack.enter_context(_within_the_time_limit(context))
+        with translate_no_room_errors():
+            return context.comm.Create_group(members)
+
+
 def split_by_node(context: CommContext) -> MPI.Intracomm:
     """Return a communicator of the ranks that share this one's memory. Collective, once agreed."""
     return _blocking(context, functools.partial(context.comm.Split_type, MPI.COMM_TYPE_SHARED))
@@ -111,11 +122,10 @@ def split_by_node(context: CommContext) -> MPI.Intracomm:
 
 def _blocking(context: CommContext, call: Callable[[], MPI.Comm]) -> MPI.Intracomm:
     """Make a blocking call once all ranks are here. If one freezes in it, the watchdog ends the job."""
-    what, limit = "the other ranks to make a communicator", longest_wait()
     arrival, has_called = context.comm.Ibarrier(), False
     try:
-        wait_until(context, arrival.Test, what)
-        with watchdog.ending_job_after(limit, f"hpcparallel: {timed_out(context, limit, what)}"):
+        wait_until(context, arrival.Test, _WHAT)
+        with _within_the_time_limit(context):
             has_called = True
             return cast("MPI.Intracomm", call())
     except MPI.Exception as error:  # there is no room for another, which all ranks find together
@@ -124,5 +134,10 @@ def _blocking(context: CommContext, call: Callable[[], MPI.Comm]) -> MPI.Intraco
         # The others may be in the call already, where no notice can reach them.
         if not has_called and not context.refusal and poll_for(arrival.Test, _SECONDS_TO_FINISH):
             call()
-        context.abandon(error, what, arrival)
+        context.abandon(error, _WHAT, arrival)
         raise
+
+
+def _within_the_time_limit(context: CommContext) -> contextlib.AbstractContextManager[None]:
+    limit = longest_wait()
+    return watchdog.ending_job_after(limit, f"hpcparallel: {timed_out(context, limit, _WHAT)}")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 from ...errors import AbandonedError, ArgumentError, LayoutError
 from ...layout import Layout
@@ -14,6 +15,7 @@ from ...layout.planner.move import SubMeshes
 from ...layout.shapes import whole_number
 from . import failures, threads
 from .cache import WeightedCache
+from .liveness import translate
 from .mpi import MPI
 from .progress import complete, poll_for
 from .shared_memory import NodeState
@@ -23,8 +25,35 @@ _SECONDS_TO_SEND_NOTICES = 0.2
 
 open_contexts: dict[CommContext, None] = {}
 
-abandoned: list[object] = []
-"""The buffers and requests of abandoned calls. They are never freed, because MPI may still use them."""
+abandoned: set[CommContext] = set()
+"""The contexts in which this rank gave up a call, and which have not recovered."""
+
+retired: list[object] = []
+"""What recovered contexts have left behind. It is never freed, because MPI may still refer to it."""
+
+_unfinished_duplicates: dict[int, tuple[MPI.Intracomm, MPI.Request]] = {}
+
+
+class Polled(Protocol):
+    def poll(self) -> None: ...
+
+
+class Requests:
+    """The requests that write into a rank's memory, so that a recovery can see them to their end."""
+
+    def __init__(self) -> None:
+        self._posted: list[MPI.Request] = []
+        self._limit = 64
+
+    def add(self, request: MPI.Request) -> MPI.Request:
+        self._posted.append(request)
+        if len(self._posted) > self._limit:
+            self._posted = self.unfinished()
+            self._limit = 64 + 2 * len(self._posted)
+        return request
+
+    def unfinished(self) -> list[MPI.Request]:
+        return list(filter(None, self._posted))
 
 
 class CommContext:
@@ -37,34 +66,51 @@ class CommContext:
     any, whose call makes this one.
     """
 
-    node: NodeState
-
-    def __init__(self, comm: MPI.Intracomm, parent: CommContext | None = None) -> None:
+    def __init__(self, comm: MPI.Intracomm, parent: Polled | None = None) -> None:
         self.rank, self.size = comm.rank, comm.size
+        self.identity = 0  # once the ranks have joined, a number that they share and no other context has
+        self.recoveries = 0
+        self.limits_threads = not threads.are_free()
+        self.bytes_received = 0
+        self.tags = Tags()
+        self.at_close: list[Callable[[], object]] = []
+        self.at_recovery: list[Callable[[Exception], object]] = []
+        self.connect(comm, parent)
+        open_contexts[self] = None
+
+    def connect(self, comm: MPI.Intracomm, parent: Polled | None) -> None:
+        """Start on duplicates of `comm`, with nothing prepared. Collective over it."""
         self.comm = self.p2p_comm = comm
         self.parent = parent
         self.checks = True
-        self.limits_threads = not threads.are_free()
-        self.bytes_received = 0
+        self.node = NodeState(self.rank)
         self.undelivered = 0  # the values that this rank put into channels, less those it took
         self.refusal: Callable[[], Exception] | None = None
-        self.tags = Tags()
+        self.in_use: list[object] = []  # the buffers and requests of abandoned calls
+        self.receives, self.collectives = Requests(), Requests()
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
         self.fused = WeightedCache((1 << 18) + 64 * self.size, 1024)
         self.kept_moves: dict[Hashable, Any] = {}  # unlike `prepared`, this has the same keys on all ranks
         self.subcomms: dict[SubMeshes, MPI.Intracomm] = {}
         self.leased_comms: list[tuple[weakref.ref[Lease], MPI.Intracomm]] = []
-        self.at_close: list[Callable[[], object]] = []
         self._hears_notices = False
-        self.comm, self.p2p_comm = self.duplicate(comm), self.duplicate(comm)
+        self.comm = self._duplicate(comm)
+        self.p2p_comm = self._duplicate(self.comm)
         self._hears_notices = True
-        open_contexts[self] = None
 
-    def duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
-        """Return a duplicate of `comm`. Collective over it."""
-        copy, request = comm.Idup()
-        complete(self, request, "the other ranks to make a communicator", copy, idle=True)
+    def _duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
+        # After an interrupt, the ranks that had not yet come will join the old request, and not a new one.
+        if comm.handle not in _unfinished_duplicates:
+            _unfinished_duplicates[comm.handle] = comm.Idup()
+        copy, request = _unfinished_duplicates[comm.handle]
+        complete(self, request, "the other ranks to make a communicator", idle=True)
+        del _unfinished_duplicates[comm.handle]
         return copy
+
+    @functools.cached_property
+    def world_ranks(self) -> list[int]:
+        """The number that each rank has in the job."""
+        return translate(range(self.size), self.comm, MPI.COMM_WORLD)
 
     def check_rank(self, rank: Any, role: str) -> int:
         """Return `rank` as an int, or raise if the group doesn't have it."""
@@ -95,11 +141,18 @@ class CommContext:
         """
         if self.size == 1 or failures.is_shared(error, self):
             return
-        abandoned.append(in_use)
+        abandoned.add(self)
+        self.in_use.append(in_use)
         if not self.refusal:
             cause = failures.describe(error) | {"traceback": ""}
             cause["text"] = f"rank {self.rank} gave up waiting for {what}, after {cause['text']}"[:1000]
             self._revoke(cause)
+
+    def revoke_for_recovery(self) -> None:
+        """Release the ranks that wait for this one, which has left its calls to recover."""
+        if self.size > 1 and not self.refusal:
+            text = f"rank {self.rank} has called recover()."
+            self._revoke(failures.describe(AbandonedError(text)))
 
     def poll(self) -> None:
         """Raise if any rank has abandoned the group. This also lets MPI advance the user's own requests."""
@@ -120,19 +173,19 @@ class CommContext:
     def _revoke(self, cause: dict[str, Any]) -> None:
         """Refuse further calls, and pass the notice on to a few ranks, so that none has to tell them all."""
         self.refusal = lambda: AbandonedError(_refusal(cause))
+        abandoned.add(self)
         if self._hears_notices:
             distances = [sign << power for power in range(self.size.bit_length()) for sign in (1, -1)]
             peers = {(self.rank + distance) % self.size for distance in distances} - {self.rank}
             notice = json.dumps(cause).encode()
-            abandoned.append(sends := [self.p2p_comm.Isend(notice, peer, NOTICE_TAG) for peer in peers])
+            self.in_use.append(sends := [self.p2p_comm.Isend(notice, peer, NOTICE_TAG) for peer in peers])
             poll_for(lambda: MPI.Request.Testall(sends), _SECONDS_TO_SEND_NOTICES)
 
     def close(self) -> None:
         """Free the communicators. All ranks must be in step."""
         for tidy in self.at_close:
             tidy()
-        del open_contexts[self]
-        self.refusal, self._hears_notices = lambda: ArgumentError("The group has been closed."), False
+        self.forget()
         self.node.close()
         leased = [comm for _, comm in self.leased_comms]
         for comm in (*self.subcomms.values(), *leased, self.p2p_comm, self.comm):
@@ -141,6 +194,16 @@ class CommContext:
             held.clear()
         self.prepared.clear()
         self.fused.clear()
+
+    def forget(self) -> None:
+        del open_contexts[self]
+        self.refusal, self._hears_notices = lambda: ArgumentError("The group has been closed."), False
+
+    def retire(self) -> None:
+        """Set aside all that MPI may still refer to, before `connect` replaces it."""
+        self.recoveries += 1
+        if self.in_use:  # a transfer may have been reading the ring
+            retired.append((self.in_use, self.node.rings))
 
 
 def describe_loss(count: int) -> str:
@@ -153,5 +216,5 @@ def describe_loss(count: int) -> str:
 def _refusal(cause: dict[str, Any]) -> str:
     return (
         f"The group's ranks are out of step, so it takes no more calls: {cause['text'].rstrip()}\n"
-        "Start the job again from its last checkpoint."
+        "Call hp.world().recover() on every rank, or start the job again from its last checkpoint."
     )

@@ -16,7 +16,7 @@ from ...errors import RemoteError, also_a
 from .context import CommContext
 from .failures import mark_shared
 from .mpi import MPI
-from .observers import EVERYONE, Traffic, observers, record
+from .observers import EVERYONE, bookkeeping, observers, record
 from .progress import complete
 
 _FIRST_BYTES = 512
@@ -108,4 +108,4 @@ def _finish(
 ) -> None:
     complete(context, request, what, *buffers)
     if observers:
-        record(context, what, Traffic({EVERYONE: sent}, {EVERYONE: received}, 0))
+        record(context, what, bookkeeping({EVERYONE: sent}, {EVERYONE: received}))

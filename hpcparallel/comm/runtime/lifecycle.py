@@ -87,16 +87,16 @@ def _leave() -> None:
         _end_out_of_step(everyone, status)
     votes = {context: leave(context) for context in open_contexts if context.checks}
 
+    farewell = f"hpcparallel: rank {rank} exited with status {exit_status}; ending the job."
+
     def all_have_left() -> bool:
         if failed and time.monotonic() - start > _SECONDS_OF_GRACE:
-            abort(f"hpcparallel: rank {rank} exited with status {exit_status}; ending the job.", status)
+            abort(farewell, status)
         detector.answer()
         for context, (request, result) in list(votes.items()):
             if request.Test() and votes.pop(context) and result[0]:
                 if failed:
-                    abort(
-                        f"hpcparallel: rank {rank} exited with status {exit_status}; ending the job.", status
-                    )
+                    abort(farewell, status)
                 votes[context] = leave(context)
         return everyone.Test() and not votes
 

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import LaunchError
@@ -16,6 +17,9 @@ _SECONDS_TO_FORWARD_OUTPUT = 0.2
 
 finalizes = False
 """Whether we must finalize MPI, and not mpi4py or the user."""
+
+before_abort: list[Callable[[], None]] = []
+"""What a rank does before it ends the job."""
 
 
 @functools.cache
@@ -73,6 +77,8 @@ def abort(message: str, status: int = 1, *, through_mpi: bool = True) -> NoRetur
         sys.stdout.flush()
         sys.stderr.write(message + "\n")
         sys.stderr.flush()
+        for save in list(before_abort):
+            save()
         time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
     finally:
         if through_mpi:

@@ -19,17 +19,22 @@ from .shared_memory import (
     BOARD_SLOT_BYTES,
     COUNTER_BYTES,
     Board,
-    NodeState,
     Segment,
     create_file,
     open_file,
 )
 
+_serials = itertools.count(1)
+
 
 def open_context(comm: MPI.Intracomm, parent: CommContext | None) -> CommContext:
     """Return a context on a duplicate of `comm`, once its ranks have agreed on their settings. Collective."""
-    context = CommContext(comm, parent)
-    context.node = NodeState(context.rank)
+    join_ranks(context := CommContext(comm, parent))
+    return context
+
+
+def join_ranks(context: CommContext) -> None:
+    """Have the ranks of a newly connected context agree on their settings, and share memory. Collective."""
     with check_collective(context, "Group") as settings:
         longest_wait()
         checks, shares = switch("HPCPARALLEL_CHECK"), switch("HPCPARALLEL_SHARED_MEMORY")
@@ -38,12 +43,12 @@ def open_context(comm: MPI.Intracomm, parent: CommContext | None) -> CommContext
         settings.update(HPCPARALLEL_CUDA_AWARE_MPI=is_aware)
         settings.then(lambda: _join_node(context, shares, is_aware))
     context.checks, context.parent = checks, None
-    return context
 
 
 def _join_node(context: CommContext, shares_memory: bool, is_cuda_aware: bool) -> None:
     """Find the group's other ranks on this node. Collective, once agreed."""
-    node = context.node
+    own = next(_serials) * MPI.COMM_WORLD.size + MPI.COMM_WORLD.rank
+    context.identity, node = control.broadcast_json(context, context.identity or own, 0), context.node
     node.comm = split_by_node(context)
     node.rank, node.ranks = node.comm.rank, translate(range(node.comm.size), node.comm, context.comm)
     node.shares_memory = shares_memory and len(node.ranks) > 1

@@ -1,8 +1,8 @@
 """The hook that sees every byte that moves, and every wait."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 
 class Traffic(NamedTuple):
@@ -15,6 +15,9 @@ class Traffic(NamedTuple):
     received: Mapping[int, int]
     data_received: int
     """The bytes received, less those of the runtime's own bookkeeping."""
+    is_data: bool = True
+    senders: tuple[int, ...] = ()
+    """The ranks that `EVERYONE` stands for in the data that is received. This rank may be among them."""
 
 
 EVERYONE = -1
@@ -24,19 +27,35 @@ class TrafficCounter(Protocol):
     bytes_received: int
 
 
-class Observer(Protocol):
-    def moved(self, context: TrafficCounter, what: object, traffic: Traffic) -> None:
+class Observer:
+    def moved(self, context: Any, what: object, traffic: Traffic) -> None:
         """Take note of bytes that have left or arrived."""
 
-    def waiting(self, context: TrafficCounter, what: object) -> AbstractContextManager[object]:
-        """Return a context manager that is entered for each wait, even one that ends at once."""
+    def waiting(
+        self, context: Any, what: object, latecomer: Callable[[], int | None]
+    ) -> AbstractContextManager[object]:
+        """Return a context manager that is entered for each wait, even one that ends at once.
+
+        Once the wait has succeeded, `latecomer` gives the rank that it was for, if that is known.
+        """
+        return nullcontext()
+
+    def now(self) -> int:
+        """Return the nanoseconds on a clock that the ranks share, or 0 if there is none."""
+        return 0
 
 
 observers: list[Observer] = []
 
 
-def data_traffic(sent: Mapping[int, int], received: Mapping[int, int]) -> Traffic:
-    return Traffic(sent, received, sum(received.values()))
+def data_traffic(
+    sent: Mapping[int, int], received: Mapping[int, int], senders: tuple[int, ...] = ()
+) -> Traffic:
+    return Traffic(sent, received, sum(received.values()), True, senders)
+
+
+def bookkeeping(sent: Mapping[int, int], received: Mapping[int, int]) -> Traffic:
+    return Traffic(sent, received, 0, False)
 
 
 def record(context: TrafficCounter, what: object, traffic: Traffic) -> None:

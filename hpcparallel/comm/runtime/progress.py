@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol, TypeAlias
@@ -21,6 +22,7 @@ from .observers import TrafficCounter, observers
 from .settings import longest_wait
 
 Test: TypeAlias = Callable[[], object]
+Latecomer: TypeAlias = Callable[[], int | None]
 Step: TypeAlias = tuple[Test, Iterable[int]]
 Steps: TypeAlias = Iterator[Step]
 """Work that can pause. It yields a test of what it waits for, and the ranks on which that depends."""
@@ -42,6 +44,7 @@ class WaitContext(TrafficCounter, Protocol):
 
     rank: int
     comm: MPI.Intracomm
+    recoveries: int
 
     def poll(self) -> None: ...
 
@@ -72,19 +75,22 @@ def wait_until(
     *,
     idle: bool = False,
     timeout: float | None = None,
+    latecomer: Latecomer | None = None,
 ) -> None:
     """Wait until `test` passes, which any one of `peers` could bring about.
 
     An `idle` wait is for another rank to reach some point, so it may sleep. A wait for data must keep
-    polling.
+    polling. For observers, `latecomer` says afterwards which rank came last.
     """
     if not observers:
         if not _spin(test):
             _Wait(context, what, peers, timeout).until(test, idle)
         return
+    awaited = list(itertools.islice(peers, 2))
+    latecomer = latecomer or (lambda: awaited[0] if len(awaited) == 1 else None)
     with contextlib.ExitStack() as watching:
         for observer in observers:
-            watching.enter_context(observer.waiting(context, what))
+            watching.enter_context(observer.waiting(context, what, latecomer))
         if not _spin(test):
             _Wait(context, what, peers, timeout).until(test, idle)
 
@@ -96,10 +102,11 @@ def complete(
     *buffers: object,
     idle: bool = False,
     timeout: float | None = None,
+    latecomer: Latecomer | None = None,
 ) -> None:
     """Wait for an MPI collective. Pass the `buffers` of a reduction: mpi4py doesn't keep those alive."""
     try:
-        wait_until(context, request.Test, what, idle=idle, timeout=timeout)
+        wait_until(context, request.Test, what, idle=idle, timeout=timeout, latecomer=latecomer)
     except BaseException as error:
         context.abandon(error, what, request, buffers)
         raise
@@ -111,8 +118,13 @@ def run_to_completion(context: WaitContext, steps: Steps, what: object) -> None:
             if observers or not test():
                 wait_until(context, test, what, peers)
     except BaseException as error:
-        context.abandon(error, what, steps)
+        context.abandon(error, what, steps, _locals_within(error))
         raise
+
+
+def _locals_within(error: BaseException) -> list[object]:
+    """Return the variables of the steps that an error has ended, as they hold requests and buffers."""
+    return [dict(frame.f_locals) for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def advance_background() -> None:
@@ -137,10 +149,15 @@ class Task:
         self.error: BaseException | None = None
         self.context, self.is_collective = context, is_collective
         self._steps, self._what = steps, what
-        self._step = _READY
+        self._step, self._recoveries = _READY, context.recoveries
         with lock:
             background[self] = None
             self.advance()
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the group has not recovered since this began."""
+        return self._recoveries == self.context.recoveries
 
     def advance(self) -> bool:
         """Take the steps that are ready, and return whether the task is done."""
@@ -182,11 +199,23 @@ class Task:
 
 def finish_collective_tasks(context: WaitContext) -> None:
     """Wait for the moves that a group's ranks have started together."""
-    with lock:
-        tasks = [work for work in background if isinstance(work, Task) and work.context is context]
-    for task in tasks:
+    for task in _tasks_of(context):
         if task.is_collective:
             task.wait()
+
+
+def drop_tasks(context: WaitContext, error: Exception) -> list[Task]:
+    """End a group's tasks where they stand, so that a wait for one raises `error`. Return them."""
+    with lock:
+        for task in (tasks := _tasks_of(context)):
+            task.done, task.error = True, error
+            del background[task]
+    return tasks
+
+
+def _tasks_of(context: WaitContext) -> list[Task]:
+    with lock:
+        return [work for work in background if isinstance(work, Task) and work.context is context]
 
 
 def _spin(test: Test) -> bool:

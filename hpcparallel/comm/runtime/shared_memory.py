@@ -72,7 +72,7 @@ class SharedBarrier:
     peer that is late.
     """
 
-    __slots__ = ("_meet", "_memory", "_offsets", "_outcome", "_own", "_peers", "_word", "count")
+    __slots__ = ("_late", "_meet", "_memory", "_offsets", "_outcome", "_own", "_peers", "_word", "count")
 
     def __init__(self, segment: Segment, offset: int, rank: int, peers: Sequence[int]) -> None:
         assert meet
@@ -80,6 +80,7 @@ class SharedBarrier:
         self._own = segment.starts[rank] + offset
         self._offsets = array.array("q", [segment.starts[peer] + offset for peer in peers]).tobytes()
         self.count, self._word, self._outcome = 0, 0, _ALIKE
+        self._late = 0, 0  # the last count at which this rank had to wait, and the peer's position
 
     def arrive(self, word: int = 0) -> bool:
         """Arrive at the barrier once more, and return whether the peers have arrived too."""
@@ -89,8 +90,14 @@ class SharedBarrier:
 
     def test(self) -> bool:
         if self._outcome >= 0:
+            self._late = self.count, self._outcome
             self._outcome = self._meet(self._memory, self._own, self._offsets, self.count, self._word)
         return self._outcome < 0
+
+    def latecomer(self) -> int | None:
+        """Return the last peer that this rank waited for at this pass, if it had to wait."""
+        count, position = self._late
+        return self._peers[position] if count == self.count else None
 
     @property
     def is_unanimous(self) -> bool:

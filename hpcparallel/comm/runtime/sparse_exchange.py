@@ -9,7 +9,7 @@ from . import control
 from .agreement import propagate_errors
 from .context import CommContext
 from .mpi import MPI
-from .observers import Traffic, record
+from .observers import bookkeeping, record
 from .progress import complete
 
 _MAX_BYTES = 2**31 - 1  # MPI 3.1 counts in 32 bits
@@ -45,5 +45,5 @@ def deliver(context: CommContext, messages: Mapping[int, bytes | bytearray]) -> 
         {rank: len(data) for rank, data in each.items() if rank != context.rank}
         for each in (messages, arrived)
     )
-    record(context, _WHAT, Traffic(out_sizes, in_sizes, 0))
+    record(context, _WHAT, bookkeeping(out_sizes, in_sizes))
     return arrived

@@ -14,7 +14,7 @@ MAX_TAGS = 1 << 21
 class Lease:
     """The right to use a tag, for as long as this object lives. Whatever has messages in flight holds it.
 
-    `number` is different for every lease that a group's ranks take together.
+    `number` is different for every lease that a group's ranks take together, until they recover.
     """
 
     __slots__ = ("__weakref__", "number", "tag")
@@ -60,6 +60,11 @@ class Tags:
         """Give out the shared tags again, except those that any rank holds."""
         is_held = np.unpackbits(held_anywhere).tobytes()
         self._free = (tag for tag, taken in zip(self.shared, is_held, strict=False) if not taken)
+
+    def start_again(self, held_anywhere: Array) -> None:
+        """Do what `start_over` does, for ranks that may have leased different numbers of tags."""
+        self._shared_count = 0
+        self.start_over(held_anywhere)
 
     def lease_single(self, peer: int) -> Lease | None:
         """Lease a tag that no unreceived message to `peer` has, or return None if there is none."""

@@ -5,6 +5,9 @@
 `output_plan` decide what is written. `copying` then moves the data through the `output_writer`.
 """
 
+from ... import probes
 from .converting import Summary, reshard
 
 __all__ = ["Summary", "reshard"]
+
+probes.mark(reshard)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...device import blocks
 from ...errors import UnsupportedError
+from ...layout.notebook import as_html
 from ...layout.propagation import cut_dims
 from ..methods import ArrayMethods
 from ..primitives.operands import is_small
@@ -28,6 +29,12 @@ def beside_labels(t: ShardedTensor) -> str:
     """Return the text that stands for the data of a DataArray."""
     text = f"ShardedTensor<shape={t.shape}, dtype={t.dtype}, {_placement(t)}>"
     return f"{text}\n{blocks.on_host(t.local)!r}" if _shows_values(t) else text
+
+
+@operation(method="_repr_html_", collective=When.NEVER)
+def _in_a_notebook(t: ShardedTensor) -> str:
+    text = beside_labels(t) if is_xarray(sys._getframe(1)) else repr(t)
+    return as_html(text, t.layout, t.shape)
 
 
 @operation(method="_repr_inline_", collective=When.NEVER)

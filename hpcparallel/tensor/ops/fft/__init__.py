@@ -5,6 +5,7 @@ picks its method: `pencils` transforms several dimensions in turn, `four_step` a
 cut, and `local` one block.
 """
 
+from .... import probes
 from . import dispatch  # noqa: F401
 from .functions import (
     dctn,
@@ -51,3 +52,5 @@ __all__ = [
     "rfft2",
     "rfftn",
 ]
+
+probes.mark(*(globals()[name] for name in __all__))
