@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 from ...dtypes import Array, DType
 from ...errors import CorruptionError
 from ...layout import Layout, Shape
-from ...layout.boxes import shape_of
+from ...layout.boxes import part_of, shape_of
 from ...layout.placement import Box
-from ..batching.tiles import tile_shape
+from ..batching.tiles import blocks_touching, tile_shape
 from ..filesystem.extents import Extent, PackedExtent, array_in
 from ..filesystem.paths import translate_os_errors
 
@@ -80,6 +82,18 @@ class TensorReader(ABC):
     @abstractmethod
     def read(self, box: Box, scratch: Array) -> Array:
         """Read the values in `box` into the byte array `scratch`, and return them."""
+
+    def read_checked(self, box: Box, scratch: Array) -> None:
+        """Read any box into `scratch`, in row-major order. Checksums cover whole blocks, so read those."""
+        around = box
+        if self.needs_whole_blocks:
+            rows = zip(blocks_touching(box, self.block), self.block, self.shape, strict=True)
+            around = tuple((first * size, min(last * size, extent)) for (first, last), size, extent in rows)
+        if around == box and self.order == "C":
+            self.read(box, scratch)
+            return
+        values = self.read(around, np.empty(math.prod(shape_of(around)) * self.dtype.itemsize, np.uint8))
+        array_in(scratch, shape_of(box), self.dtype)[...] = part_of(values, around, box)
 
     def require_sources(self, box: Box) -> None:  # noqa: B027
         """Raise if a part of `box` is stored in another file, and that file is missing or short."""

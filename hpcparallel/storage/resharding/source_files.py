@@ -4,12 +4,10 @@ import array
 import bisect
 import contextlib
 import glob
-import math
 import os
 import re
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from ...dtypes import Array, DType
@@ -17,7 +15,6 @@ from ...errors import ArgumentError, CorruptionError, StorageError, also_a
 from ...layout import Shape
 from ...layout.boxes import shape_of
 from ...layout.placement import Box
-from ..batching.tiles import blocks_touching
 from ..filesystem.extents import array_in, extent_at
 from ..filesystem.json_io import read_json
 from ..filesystem.paths import suffix_of, translate_os_errors
@@ -158,7 +155,7 @@ class SourceFiles:
         at = bisect.bisect_left(shards.positions, position)
         file, out = shards.files[at], array_in(scratch, shape_of(box), shards.dtype)
         if shards.offsets[at] == _NO_OFFSET:
-            _read_checked(self._open(file, name), box, scratch)
+            self._open(file, name).read_checked(box, scratch)
             return
         with translate_os_errors("read", path := self.paths[file]):
             if file not in self._fds:
@@ -223,16 +220,3 @@ def _version(path: str) -> tuple[int, int]:
     with translate_os_errors("read", path):
         status = os.stat(path)
     return status.st_size, status.st_mtime_ns
-
-
-def _read_checked(stored: TensorReader, box: Box, scratch: Array) -> None:
-    """Read a box, along with the rest of the blocks that it touches, since checksums cover whole blocks."""
-    around = box
-    if stored.needs_whole_blocks:
-        rows = zip(blocks_touching(box, stored.block), stored.block, stored.shape, strict=True)
-        around = tuple((first * size, min(last * size, extent)) for (first, last), size, extent in rows)
-    room = scratch if around == box else np.empty(math.prod(shape_of(around)) * stored.dtype.itemsize, "u1")
-    data = stored.read(around, room)
-    if room is not scratch or stored.order != "C":
-        within = tuple(slice(a - low, b - low) for (a, b), (low, _) in zip(box, around, strict=True))
-        array_in(scratch, shape_of(box), stored.dtype)[...] = data[within]

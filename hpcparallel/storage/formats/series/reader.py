@@ -5,13 +5,10 @@ import dataclasses
 import math
 import os
 
-import numpy as np
-
 from ....dtypes import Array
 from ....errors import CorruptionError, Error, StorageError, also_a
 from ....layout.boxes import shape_of
 from ....layout.placement import Box
-from ...batching.tiles import blocks_touching
 from ...checksums import block_shape
 from ...filesystem.extents import array_in
 from ..hdf5.reader import Hdf5Reader
@@ -37,7 +34,7 @@ class SeriesReader(TensorReader):
             if self.selected and row not in self.selected[0]:
                 room[...] = 0  # Nobody uses these values, but they may be converted.
             else:
-                _read_checked(self._frame(row), box[1:], room)
+                self._frame(row).read_checked(box[1:], room)
         return out
 
     def require_sources(self, box: Box) -> None:
@@ -77,15 +74,3 @@ class SeriesReader(TensorReader):
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
-
-
-def _read_checked(frame: Hdf5Reader, box: Box, room: Array) -> None:
-    """Read a box. Only whole blocks are checked, so read more if the frame was saved with other blocks."""
-    sizes = zip(blocks_touching(box, frame.block), frame.block, frame.shape, strict=True)
-    around = tuple((first * size, min(last * size, extent)) for (first, last), size, extent in sizes)
-    if around == box or not frame.needs_whole_blocks:
-        frame.read(box, room)
-        return
-    values = frame.read(around, np.empty(math.prod(shape_of(around)) * frame.dtype.itemsize, np.uint8))
-    inner = (slice(start - low, stop - low) for (start, stop), (low, _) in zip(box, around, strict=True))
-    array_in(room, shape_of(box), frame.dtype)[...] = values[tuple(inner)]
