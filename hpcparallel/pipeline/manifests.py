@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from ..dtypes import Array
-from ..errors import CorruptionError, PipelineError, StorageError, UnknownNameError, UnsupportedError
+from ..errors import CorruptionError, PipelineError, UnknownNameError, UnsupportedError
 from ..layout.mesh import line_of
 from ..storage.batching.batches import BATCH_BYTES
 from ..storage.batching.tiles import whole_box
 from ..storage.formats import open_tensor
 from ..storage.loading import batches_of
+from ..storage.messages import too_new
 from .state import Stage
 
 VERSION = 1
@@ -83,10 +84,7 @@ class Manifest:
                 return cls.from_json(fields)
         except (ValueError, RecursionError) as error:
             raise CorruptionError(f"The manifest of {path} is damaged: {error}.") from error
-        raise StorageError(
-            f"{path} is a checkpoint of format {fields['format']}, but this release reads up to "
-            f"{VERSION}.\nUpgrade hpcparallel."
-        )
+        raise too_new(f"The checkpoint {path}", fields["format"], VERSION)
 
     @property
     def position(self) -> int:

@@ -17,6 +17,12 @@ def unknown_name(path: str, problem: str, names: list[str]) -> UnknownNameError:
     return UnknownNameError(f"{path} {problem}.\nIt has {names[:_MOST_LISTED]}{_more(names, ' ')}.")
 
 
+def too_new(what: str, version: int, newest: int) -> StorageError:
+    return StorageError(
+        f"{what} has format {version}, but this release reads up to {newest}.\nUpgrade hpcparallel."
+    )
+
+
 def changed(path: str) -> StorageError:
     return StorageError(f"{path} changed while it was read. Wait for its writer, and run again.")
 

@@ -31,6 +31,11 @@ def as_path(path: PathLike) -> str:
     return os.path.expanduser(text)
 
 
+def plain_name(name: str) -> str:
+    """Return a tensor's path within its file, without "." and without leading or repeated slashes."""
+    return "/".join(part for part in name.split("/") if part not in ("", "."))
+
+
 def suffix_of(path: str) -> str:
     return os.path.splitext(path)[1].lower()
 

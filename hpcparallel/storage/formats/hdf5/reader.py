@@ -20,8 +20,8 @@ from ....layout.placement import Box
 from ...checksums import BlockGrid, ChecksumVerifier, digest_of
 from ...filesystem.extents import array_in
 from ...filesystem.locks import NO_LOCKS
-from ...filesystem.paths import translate_library_errors
-from ...messages import unknown_name
+from ...filesystem.paths import plain_name, translate_library_errors
+from ...messages import too_new, unknown_name
 from ..conventions import ATTRIBUTES, encoding_of
 from ..foreign import unknown_format
 from ..reader import TensorInfo, TensorReader
@@ -60,10 +60,7 @@ def _open(path: str) -> Any:
                 ) from error
             raise
         if (version := file.attrs.get(schema.FORMAT, 0)) > schema.VERSION:
-            raise StorageError(
-                f"{path} has format {version}, but this release reads up to {schema.VERSION}.\n"
-                "Upgrade hpcparallel."
-            )
+            raise too_new(path, version, schema.VERSION)
         on_failure.pop_all()
     return file
 
@@ -123,9 +120,7 @@ class Hdf5Reader(TensorReader):
     def _find(self) -> Any:
         file, name = self._file, self.name
         problem = f"has no dataset {name!r}"
-        raw = "/".join(part for part in name.split("/") if part not in ("", ".")).encode(
-            errors="surrogateescape"
-        )
+        raw = plain_name(name).encode(errors="surrogateescape")
         if _has_link(file, renamed := netcdf4.renamed(raw)):
             raw = renamed
         self.netcdf_name = netcdf4.variable_name(raw).decode(errors="surrogateescape")

@@ -7,6 +7,7 @@ import os
 
 from ....comm import CommContext
 from ....errors import UnsupportedError
+from ...filesystem.paths import plain_name
 from ...messages import unknown_name
 from ..base import FileFormat
 from ..conventions import ATTRIBUTES
@@ -30,7 +31,7 @@ class SeriesFormat(FileFormat):
             return list(listed.tensors)
 
     def open(self, path: str, name: str, verify: bool, context: CommContext | None) -> TensorReader:
-        folder, name = _folder_of(path), "/".join(part for part in name.split("/") if part not in ("", "."))
+        folder, name = _folder_of(path), plain_name(name)
         with catalog.opened(folder) as listed:
             if name in listed.tensors:
                 return SeriesReader(folder, name, listed, verify)

@@ -16,6 +16,7 @@ from ....dtypes import Array, DType
 from ....errors import StorageError
 from ....layout import Shape
 from ...filesystem.paths import translate_library_errors
+from ...messages import too_new
 from ..hdf5 import schema
 from ..hdf5.chunks import FileDriver
 from ..hdf5.reader import open_file
@@ -97,10 +98,7 @@ def opened(folder: str) -> Iterator[Catalog]:
         if _FORMAT not in file.attrs:
             raise StorageError(f"{folder} is not a series: its {NAME} is a file of another kind.")
         if (version := file.attrs[_FORMAT]) > VERSION:
-            raise StorageError(
-                f"The series {folder} has format {version}, but this release reads up to {VERSION}.\n"
-                "Upgrade hpcparallel."
-            )
+            raise too_new(f"The series {folder}", version, VERSION)
         yield Catalog(file)
 
 

@@ -14,11 +14,13 @@ import numpy as np
 
 from .... import dtypes
 from ....dtypes import DType
-from ....errors import StorageError, UnsupportedError
+from ....errors import UnsupportedError
 from ....layout import Layout, Shape
 from ....layout.layout import from_json, to_json
 from ...filesystem.json_io import parse_json, read_bytes
+from ...messages import too_new
 from ..hdf5.netcdf4 import internal_attributes
+from ..hdf5.schema import PREFIX
 
 VERSION = 1
 FILE_NAME = "hpcparallel.json"
@@ -40,10 +42,7 @@ def read_notes(folder: str) -> ArrayNotes | None:
         return None
     found = parse_json(read_bytes(path))
     if found["format"] > VERSION:
-        raise StorageError(
-            f"{folder} has format {found['format']}, but this release reads up to {VERSION}.\n"
-            "Upgrade hpcparallel."
-        )
+        raise too_new(folder, found["format"], VERSION)
     layout, written = found["layout"], found["written"]
     return ArrayNotes(
         dtypes.from_json(found["dtype"]),
@@ -68,7 +67,7 @@ def to_attributes(attrs: Mapping[str, Any], whose: str, dtype: DType | None = No
                 value = np.asarray(value).reshape(())
                 if dtype.kind == "f":
                     value = base64.b64encode(value.astype("<f8").tobytes())
-            if not name.startswith("hpcparallel_") and name not in internal:
+            if not name.startswith(PREFIX) and name not in internal:
                 converted[name] = json.loads(json.dumps(value, default=_plain))
         except (AttributeError, TypeError, ValueError) as error:
             raise UnsupportedError(

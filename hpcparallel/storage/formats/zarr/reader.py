@@ -12,6 +12,7 @@ from ....errors import UnsupportedError, import_extra
 from ....layout.boxes import shape_of
 from ....layout.placement import Box
 from ...filesystem.extents import array_in
+from ...filesystem.paths import plain_name
 from ...messages import unknown_name
 from ..conventions import ATTRIBUTES, encoding_of, store_decoded
 from ..reader import TensorInfo, TensorReader
@@ -56,11 +57,11 @@ class ZarrReader(TensorReader):
             self.dtype, self.layout = notes.dtype, notes.layout
 
     def _find(self) -> Any:
-        root, parts = self._opened.root, [part for part in self._name.split("/") if part not in ("", ".")]
+        root, key = self._opened.root, plain_name(self._name)
         if _is_array(root):
-            found = root if parts == _array_names(self._opened) or not parts else None
+            found = root if [key] == _array_names(self._opened) or not key else None
         else:
-            found = root.get("/".join(parts)) if parts and ".." not in parts else None
+            found = root.get(key) if key and ".." not in key.split("/") else None
         if not _is_array(found):
             raise unknown_name(self._opened.path, f"has no array {self._name!r}", _array_names(self._opened))
         return found

@@ -15,6 +15,7 @@ from ....layout.placement import Box
 from ....tensor.lost_writes import warn_user
 from ...batching.tiles import blocks_touching, tile_shape, whole_box
 from ...filesystem.folders import AtomicFolder
+from ...filesystem.paths import plain_name
 from ..hdf5.compression import compression_of
 from ..writer import Batch, BatchWriter, CompressedChunk, FileContents, TensorEntry
 from . import notes
@@ -60,7 +61,7 @@ class ZarrWriter(BatchWriter):
         self._store = DurableStore(broadcast_json(self.context, self._atomic and self._atomic.path))
         with self.collectively(), quietly():
             for name in self._entries:
-                found = self._zarr.open_array(self._store, path=_key(name), mode="r+", zarr_format=3)
+                found = self._zarr.open_array(self._store, path=plain_name(name), mode="r+", zarr_format=3)
                 # With every chunk there, a missing one is known to be damage.
                 self._arrays[name] = found.with_config({"write_empty_chunks": True})
 
@@ -73,7 +74,7 @@ class ZarrWriter(BatchWriter):
             attributes = notes.to_attributes(entry.attrs, repr(name), entry.dtype)
             try:
                 root.create_array(
-                    key := _key(name),
+                    key := plain_name(name),
                     shape=entry.shape,
                     dtype=(dtype := notes.stored_dtype(entry.dtype)),
                     chunks=chunk_shape(entry),
@@ -114,15 +115,11 @@ class ZarrWriter(BatchWriter):
             for name, entry in self._entries.items() if self._atomic else ():
                 grid = shape_of(blocks_touching(whole_box(entry.shape), self.block_of(entry)))
                 noted = notes.ArrayNotes(entry.dtype, entry.layout, grid if name in self._whole else None)
-                self._store.put(f"{_key(name)}/{notes.FILE_NAME}", noted.to_bytes())
+                self._store.put(f"{plain_name(name)}/{notes.FILE_NAME}", noted.to_bytes())
             self.flush()
         with self.collectively():
             if self._atomic:
                 self._atomic.commit()
-
-
-def _key(name: str) -> str:
-    return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
 def _require_replaceable(path: str) -> None:
