@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ..comm import CommContext, propagate_errors
 from ..errors import PipelineError
 from ..storage.filesystem import locks
-from ..storage.filesystem.atomic import remove_partial_files, sync_folder
+from ..storage.filesystem.atomic import make_folders, remove_partial_files
 from ..storage.filesystem.paths import translate_os_errors
 
 LOCK = "lock"
@@ -54,8 +54,7 @@ def claimed(folder: str, context: CommContext) -> Iterator[None]:
 
 def _lock(folder: str, stack: contextlib.ExitStack) -> bool | None:
     if not os.path.lexists(folder):
-        os.makedirs(folder, exist_ok=True)
-        sync_folder(os.path.dirname(os.path.abspath(folder)))
+        make_folders(folder)
     stack.callback(locks.close, fd := locks.open_to_lock(os.path.join(folder, LOCK), os.O_CREAT))
     tempfile.TemporaryFile(dir=folder).close()  # find out now if the folder is read-only
     if (is_ours := locks.lock_soon(fd)) is False:

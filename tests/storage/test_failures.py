@@ -131,3 +131,21 @@ def test_a_save_clears_what_a_killed_one_left_but_not_a_live_one(world, path):
         assert sorted(os.listdir(path.parent)) == [os.path.basename(live.path), "a.h5"]
         locks.close(live.fd)
     hp.save(path, {"u": OLD})
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "series"])
+def test_every_new_folder_is_named_durably_in_its_parent(world, shared_path, monkeypatch, kind):
+    synced, fsync, folder = [], os.fsync, shared_path / "runs" / "first" / kind
+
+    def record(fd):
+        synced.append(os.fstat(fd).st_ino)
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", record)
+    if kind == "series":
+        hp.Series(folder).write(0, {"u": OLD})
+    else:
+        pipe = hp.Pipeline(folder, quiet=True)
+        pipe.stage(lambda state: {"u": OLD}, name="start")
+        pipe.run()
+    assert {path.stat().st_ino for path in folder.parents[:3]} <= set(world.comm.allreduce(synced))

@@ -80,6 +80,16 @@ def remove_partial_files(folder: str) -> None:
     _clear(os.path.join(glob.escape(os.path.realpath(folder)), ".*" + _SUFFIX))
 
 
+def make_folders(folder: str) -> None:
+    """Make a folder and any that are missing above it, each durably."""
+    if folder and not os.path.isdir(folder):
+        if os.path.isfile(folder):
+            raise NotADirectoryError(f"{folder} is a file, not a folder")
+        make_folders(parent := os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        sync_folder(parent or os.curdir)
+
+
 def sync_folder(folder: str) -> None:
     fd = os.open(folder, os.O_RDONLY)
     try:

@@ -9,7 +9,7 @@ from ...dtypes import Array
 from ...errors import UnsupportedError
 from ...layout.placement import Box
 from ..filesystem import pages
-from ..filesystem.atomic import AtomicFile, sync_folder
+from ..filesystem.atomic import AtomicFile, make_folders, sync_folder
 from ..filesystem.extents import write_at
 from ..filesystem.paths import translate_os_errors
 from ..formats import format_by_name
@@ -57,7 +57,7 @@ class OutputWriter:
             for number, writer in enumerate(self._writers):
                 with translate_os_errors("write", writer.path):
                     if writer.header_rank == context.rank:
-                        _make_folders(os.path.dirname(writer.path))
+                        make_folders(os.path.dirname(writer.path))
                         own.append((number, writer.create(reserve=True)))
                     writer.expect_all()
         # Rank 0 may have far more to tell than the others, and an allgather pads every value to the longest.
@@ -123,15 +123,6 @@ class OutputWriter:
                 closing.callback(document.discard)
             for writer in self._writers:
                 closing.callback(writer.discard)
-
-
-def _make_folders(folder: str) -> None:
-    if folder and not os.path.isdir(folder):
-        if os.path.isfile(folder):
-            raise NotADirectoryError(f"{folder} is a file, not a folder")
-        _make_folders(parent := os.path.dirname(folder))
-        os.makedirs(folder, exist_ok=True)
-        sync_folder(parent or os.curdir)
 
 
 def _remove(paths: list[str]) -> None:

@@ -16,7 +16,7 @@ import h5py
 from ... import dtypes
 from ...errors import ArgumentError, StorageError, also_a
 from ..filesystem import locks
-from ..filesystem.atomic import sync_folder
+from ..filesystem.atomic import make_folders, sync_folder
 from ..filesystem.paths import translate_os_errors
 from ..filesystem.twins import TwinnedFile, durably
 from ..formats.hdf5 import schema
@@ -63,8 +63,8 @@ def locked(folder: str) -> Iterator[None]:
                 with catalog.opened(folder):  # Refuse a foreign one before anything is written.
                     pass
             else:
-                os.makedirs(folder, exist_ok=True)
-                sync_folder(os.path.dirname(folder))
+                make_folders(folder)
+                sync_folder(os.path.dirname(folder))  # The user may have just made it.
             os.makedirs(scratch := os.path.join(folder, _SCRATCH), exist_ok=True)
             stack.callback(locks.close, fd := locks.open_to_lock(os.path.join(scratch, "lock"), os.O_CREAT))
             if locks.lock_soon(fd) is False:
@@ -92,9 +92,7 @@ def add_draft(folder: str, index: int, time: float, geometry: Geometry) -> None:
         frames = [frame] if old else [frame, *listed.frames(row)]
     form = xdmf.XdmfForm(tensors, geometry)
     _add_aliases(draft, form.aliases)
-    if not os.path.isdir(home := os.path.join(folder, _FRAMES)):
-        os.mkdir(home)
-        sync_folder(folder)
+    make_folders(home := os.path.join(folder, _FRAMES))
     os.replace(draft, os.path.join(folder, frame.file))
     sync_folder(home)
     _publish(folder, CatalogEdit(row, frames, length + (old is None), geometry, _token()), form)
