@@ -97,6 +97,22 @@ class Placement(ABC):
         return shape
 
 
+class OneCellEach(Placement):
+    """A placement without replicas, in which a rank's cell is its position in the mesh."""
+
+    def __init__(self, shape: Shape, mesh: Mesh) -> None:
+        self.shape, self.mesh, self.cell_count = shape, mesh, mesh.size
+
+    def copies(self, cell: Cell) -> int:
+        return 1
+
+    def holder(self, cell: Cell, copy: int) -> int:
+        return self.mesh.ranks[cell[0]]
+
+    def copy_of(self, rank: int) -> int:
+        return 0
+
+
 class Grid(Placement):
     """A placement in which each dimension is cut on its own, over the mesh axes in `dim_axes`."""
 

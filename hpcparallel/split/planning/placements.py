@@ -8,34 +8,19 @@ from ...layout import Shape
 from ...layout.boxes import contains, intersection, shape_of, with_interval
 from ...layout.intervals import without
 from ...layout.mesh import line_of
-from ...layout.placement import Box, Cell, Placement
+from ...layout.placement import Box, Cell, OneCellEach, Placement
+from ...layout.planner.stencil import bounds_of
 from ...layout.runs import Region, interval
 from ..areas import Area, with_rows
 from ..value_info import ValueInfo
 from .settings import Settings
 
 
-class _OneCellEach(Placement):
-    """A placement without replicas, in which a rank's cell is its number."""
-
-    def __init__(self, shape: Shape, ranks: range) -> None:
-        self.shape, self.mesh, self.cell_count = shape, line_of(ranks), len(ranks)
-
-    def copies(self, cell: Cell) -> int:
-        return 1
-
-    def holder(self, cell: Cell, copy: int) -> int:
-        return cell[0]
-
-    def copy_of(self, rank: int) -> int:
-        return 0
-
-
-class Shares(_OneCellEach):
+class Shares(OneCellEach):
     """A `box` of a tensor, shared out along `dim`. Only what lies within `clip` counts."""
 
     def __init__(self, shape: Shape, box: Box, dim: int, settings: Settings, clip: Box | None = None) -> None:
-        super().__init__(shape, settings.ranks)
+        super().__init__(shape, line_of(settings.ranks))
         self.box, self.dim, self._settings, self.clip = box, dim, settings, clip or box
 
     def clipped(self, clip: Box) -> "Shares":
@@ -52,7 +37,7 @@ class Shares(_OneCellEach):
         return tuple(interval(*span) for span in self.box_of(cell[0]) or ())
 
     def cells_touching(self, region: Region) -> Iterable[Cell]:
-        if not all(region) or not (shared := intersection(_hull(region), self.clip)):
+        if not all(region) or not (shared := intersection(bounds_of(region), self.clip)):
             return []
         ranks = self._settings.owners(self.box[self.dim], shared[self.dim])
         return filter(None, map(self.cell, ranks))
@@ -63,7 +48,7 @@ class Shares(_OneCellEach):
         return math.prod(shape) // shape[self.dim] * rows
 
 
-class Lacking(_OneCellEach):
+class Lacking(OneCellEach):
     """What each rank reads of a tensor, less the rows along `dim` that it holds in `sources`.
 
     `needs` gives what a range of ranks reads. That covers what each of them reads, so a search by halves
@@ -78,7 +63,7 @@ class Lacking(_OneCellEach):
         ranks: range,
         needs: Callable[[range], Area | None],
     ) -> None:
-        super().__init__(value.shape, ranks)
+        super().__init__(value.shape, line_of(ranks))
         self._value, self._dim, self._sources, self._ranks, self._needs = value, dim, sources, ranks, needs
         self.area = functools.cache(self._area)
 
@@ -91,7 +76,7 @@ class Lacking(_OneCellEach):
         return tuple(tuple(run for span in spans for run in interval(*span)) for spans in rows)
 
     def cells_touching(self, region: Region) -> Iterable[Cell]:
-        return list(self._touching(_hull(region), self._ranks)) if all(region) else []
+        return list(self._touching(bounds_of(region), self._ranks)) if all(region) else []
 
     def largest(self) -> int:
         return 0  # This only tunes the transport, which the sources' shards then decide.
@@ -118,7 +103,3 @@ class Lacking(_OneCellEach):
             if dim in area and dim is not None and contains(with_interval(held, dim, hull[dim]), hull):
                 area = with_rows(area, dim, without(area[dim], held[dim]))
         return area
-
-
-def _hull(region: Region) -> Box:
-    return tuple((runs[0].start, runs[-1].stop) for runs in region)

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from ...layout import Shape
 from ...layout.boxes import shape_of
 from ...layout.mesh import Mesh
-from ...layout.placement import Box, Cell, Placement
+from ...layout.placement import Box, Cell, OneCellEach
 from ...layout.runs import Region, interval
 from ...layout.shapes import digits_of, flat_index
 from .tiles import blocks_touching, tile_shape
@@ -128,11 +128,11 @@ class Batches(BatchShares):
         return sum(math.prod(shape_of(self.box(number))) for number in numbers)
 
 
-class RoundPlacement(Placement):
+class RoundPlacement(OneCellEach):
     """The batches of one round: at most one for each rank."""
 
     def __init__(self, batches: BatchShares, number: int) -> None:
-        self.shape, self.mesh, self.cell_count = batches.shape, batches.mesh, batches.mesh.size
+        super().__init__(batches.shape, batches.mesh)
         self._batches, self._number = batches, number
 
     def box_of(self, rank: int) -> Box | None:
@@ -154,15 +154,6 @@ class RoundPlacement(Placement):
 
     def cells_touching(self, region: Region) -> Iterable[Cell]:
         return self._busy(self._batches.positions_touching(region))
-
-    def copies(self, cell: Cell) -> int:
-        return 1
-
-    def holder(self, cell: Cell, copy: int) -> int:
-        return self.mesh.ranks[cell[0]]
-
-    def copy_of(self, rank: int) -> int:
-        return 0
 
     def largest(self) -> int:
         return self._batches.largest()
