@@ -12,6 +12,7 @@ from ..layout.intervals import length
 from ..layout.placement import Box, Placement
 from ..layout.planner.costs import show_bytes
 from ..report import Progress
+from ..storage.batching.tiles import whole_box
 from ..storage.filesystem.paths import PathLike, as_path
 from ..tensor import ShardedTensor
 from .areas import boxes_of
@@ -179,15 +180,13 @@ class FileInference:
 
 def _box(placement: Placement) -> Box:
     """Return the box that a placement's shards make up."""
-    return (
-        placement.box if isinstance(placement, Shares) else tuple((0, extent) for extent in placement.shape)
-    )
+    return placement.box if isinstance(placement, Shares) else whole_box(placement.shape)
 
 
 def _why_too_large(stream: StreamPlan) -> str:
     areas = max(stream.passes, key=lambda bands: bands.memory).typical.domain.rules
     rule = max(areas, key=lambda rule: rule.domain.nbytes * rule.fraction(areas[rule]))
-    shape = tuple(length(areas[rule].get(dim, ((0, size),))) for dim, size in enumerate(rule.domain.shape))
+    shape = tuple(length(rule.rows_in(areas[rule], dim)) for dim in range(len(rule.domain.shape)))
     return f"Even the smallest band is too large: in it, {rule.node} works on a tensor of shape {shape}."
 
 

@@ -9,6 +9,7 @@ import xxhash
 from ..comm import allgather_ints, propagate_errors
 from ..dtypes import Array
 from ..layout import Layout, Mesh
+from ..layout.propagation import axes_of
 from ..tensor import ShardedTensor, from_local
 
 _CHUNK = 1 << 13
@@ -54,7 +55,7 @@ def _held_by(tensor: ShardedTensor, ranks: Sequence[int]) -> ShardedTensor:
 
 
 def _axes_in_use(layout: Layout, partial: tuple[str, ...]) -> dict[str, int]:
-    used = {*partial, *(axis for cut in layout.cuts if cut for axis in cut.axes)}
+    used = {*partial, *axes_of(*layout.cuts)}
     return {name: size for name, size in layout.mesh.axes.items() if name in used}
 
 

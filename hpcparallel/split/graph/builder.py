@@ -105,7 +105,7 @@ class TileBuilder:
         return parts[0] if len(parts) == 1 else self.add("Concat", *parts, axis=dim)
 
     def reduce(self, op: str, local: str, axes: Sequence[int]) -> str:
-        if self.opset < (13 if op == "ReduceSum" else 18):
+        if self.values.graph.has_axes_attribute(op):
             return self.add(op, local, axes=axes)
         return self.add(op, local, self.literal(axes))
 

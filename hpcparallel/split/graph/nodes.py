@@ -146,6 +146,10 @@ class Graph:
         """Return whether the name of any node's operator ends in `op`."""
         return any(node.op.endswith(op) for node in self.nodes)
 
+    def has_axes_attribute(self, reduction: str) -> bool:
+        """Return whether a reduction's axes are an attribute. In later operator sets they are an input."""
+        return self.opset < (13 if reduction == "ReduceSum" else 18)
+
     def follows(self, name: str, op: str) -> bool:
         """Return whether a tensor is computed from the result of an operator."""
         wanted = {name}

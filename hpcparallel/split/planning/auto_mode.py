@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from ...layout.intervals import length
 from .costs import IN_MEMORY
 from .cut_dims import CutDims
 from .domain import Domain
@@ -82,6 +83,6 @@ def _busiest(schedules: Iterable[Schedule]) -> float:
     for schedule in schedules:
         for rule, area in schedule.domain.rules.items():
             dim, work = schedule.cuts.dims[rule], rule.work * rule.fraction(area)
-            rows = 1 if dim is None else sum(stop - start for start, stop in area[dim])
+            rows = 1 if dim is None else length(area[dim])
             waited, total = waited + work * schedule.settings.slowest(rows) / rows, total + work
     return waited / max(total, 1)

@@ -112,7 +112,7 @@ class CostEstimate:
         crossings = self._cuts.crossings
         columns, widths = self.columns or (1,) * len(crossings), []
         for dims, count in zip(crossings, columns, strict=True):
-            rows = (_rows(rule, area, dims[rule]) for rule, area in self._steps if area and rule in dims)
+            rows = (rule.rows_in(area, dims[rule]) for rule, area in self._steps if area and rule in dims)
             widths.append(math.ceil(max(map(length, rows), default=1) / count))
         order = sorted(range(len(widths)), key=lambda at: (at > 0, -widths[at]))
         return [doubled(columns, at) for at in order if widths[at] > 1]
@@ -126,7 +126,7 @@ class CostEstimate:
     def _narrowed(self, rule: Rule, target: Area | None, columns: Sequence[int]) -> Area | None:
         for dims, count in zip(self._cuts.crossings, columns, strict=True):
             if target is not None and count > 1 and rule in dims:
-                rows = _rows(rule, target, dims[rule])
+                rows = rule.rows_in(target, dims[rule])
                 target = {**target, dims[rule]: _middle(rows, math.ceil(length(rows) / count))}
         return target
 
@@ -137,10 +137,6 @@ class CostEstimate:
 
 def doubled(counts: Sequence[int], at: int) -> tuple[int, ...]:
     return (*counts[:at], 2 * counts[at], *counts[at + 1 :])
-
-
-def _rows(rule: Rule, area: Area, dim: int) -> Intervals:
-    return area.get(dim) or ((0, rule.extent(dim)),)
 
 
 def _middle(rows: Intervals, size: int) -> Intervals:

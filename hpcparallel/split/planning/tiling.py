@@ -93,7 +93,7 @@ class _Ruler:
         self._stretches: dict[Rule, _Stretch] = {}
         for rule in filter(dims.__contains__, targets):
             dim = dims[rule]
-            rows = targets[rule].get(dim) or ((0, rule.extent(dim)),)
+            rows = rule.rows_in(targets[rule], dim)
             own = shares[rule][dim] if shares and rule in shares else rows
             skipped = sum(max(min(stop, own[0][0]) - start, 0) for start, stop in rows)
             self._stretches[rule] = _Stretch(dim, rows, skipped, length(own))

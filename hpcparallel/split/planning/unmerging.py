@@ -62,7 +62,7 @@ class Unmerging:
             axes = [axis for axis, dim in enumerate(owners) if dim in rule.axes]
             if isinstance(rule, AlongAxes):
                 attributes["axis"] = axes[0]
-            elif values.graph.opset < (13 if node.op == "ReduceSum" else 18):
+            elif values.graph.has_axes_attribute(node.op):
                 attributes["axes"] = axes
             else:
                 values.fix(listed := f"{result} (its axes)", np.array(axes, np.int64))

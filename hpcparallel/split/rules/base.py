@@ -114,6 +114,10 @@ class Rule:
     def whole(self, dim: int | None) -> Area:
         return WHOLE if dim is None else {dim: ((0, self.extent(dim)),)}
 
+    def rows_in(self, area: Area, dim: int) -> Intervals:
+        """Return an area's rows along `dim`, which are all rows if it isn't cut there."""
+        return area.get(dim) or ((0, self.extent(dim)),)
+
     def fraction(self, area: Area) -> float:
         return math.prod(length(rows) / self.extent(dim) for dim, rows in area.items())
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...comm import CommContext, allgather_ints, allgather_json
+from ...comm.runtime.launch import usable_cores
 
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -29,7 +30,7 @@ class NodeShare(NamedTuple):
 
 def share_of_node(context: CommContext) -> NodeShare:
     """Return the threads and the memory that this rank may use. Collective."""
-    host, cores = socket.gethostname(), sorted(os.sched_getaffinity(0))
+    host, cores = socket.gethostname(), sorted(usable_cores())
     everyone = allgather_json(context, [host, cores])
     neighbours = [theirs for name, theirs in everyone if name == host]
     # A subgroup doesn't see the job's other ranks, but the launcher tells how many there are.

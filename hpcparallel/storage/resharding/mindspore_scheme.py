@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import ArgumentError, LayoutError, UnsupportedError
 from ...layout import Blocks, Layout, Mesh, Shape, mindspore
+from ...layout.propagation import axes_of
 from ...layout.shapes import whole_number
 from ..filesystem.json_io import read_json
 from ..messages import listing
@@ -106,7 +107,7 @@ def _read_item(item: Any) -> Layout:
 
 def _optimizer_sharded(layout: Layout, size: int, step: int) -> Layout:
     """Cut each piece of dimension 0 further, among groups of `size` replicas that are nearest in rank."""
-    mesh, used = layout.mesh, {axis for cut in layout.cuts if cut for axis in cut.axes}
+    mesh, used = layout.mesh, axes_of(*layout.cuts)
     spare = [axis for axis, extent in mesh.axes.items() if axis not in used and extent > 1]
     replicas = math.prod(mesh.axes[axis] for axis in spare)
     stride = math.prod(mesh.shape[mesh.names.index(spare[0]) + 1 :]) if len(spare) == 1 else step
@@ -128,5 +129,5 @@ def _optimizer_sharded(layout: Layout, size: int, step: int) -> Layout:
             sharing.insert(0, f"{name} optimizer")
             neighbours, wanted = [(sharing[0], taken), (name, extent // taken)], wanted // taken
         axes += neighbours
-    rows = [*(cut.axes if (cut := layout.cut(0)) else ()), *sharing]
+    rows = [*axes_of(layout.cut(0)), *sharing]
     return Layout(Mesh(dict(reversed(axes))), rows or None, *layout.cuts[1:])

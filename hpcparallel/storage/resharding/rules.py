@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...errors import ArgumentError, LayoutError
 from ...layout.cuts import Cut
+from ...layout.propagation import axes_of
 from ...layout.text import parse_entries
 from ..filesystem.json_io import read_bytes
 
@@ -84,7 +85,7 @@ class ShardingRules:
         names, heads, fused = _texts(table, "names"), _texts(table, "heads"), table.get("fused", 1)
         stage, tied_to = _text(table, "stage"), _text(table, "tied_to")
         cuts = parse_entries(_text(table, "layout") or "")
-        axes = [axis for cut in cuts if cut for axis in cut.axes]
+        axes = axes_of(*cuts)
         if not names:
             raise ArgumentError('It has no names. Give some, as in names = ["norm.weight"].')
         if stage not in (None, *_STAGES):

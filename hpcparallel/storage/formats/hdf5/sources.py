@@ -11,6 +11,7 @@ import numpy as np
 from ....errors import StorageError
 from ....layout.boxes import shape_of
 from ....layout.placement import Box
+from ...batching.tiles import whole_box
 from ...filesystem.extents import Extent
 
 _DEEPEST = 16
@@ -57,7 +58,7 @@ class SourceCheck:
             if not isinstance(source := file.get(name), h5py.Dataset):
                 raise self._error(file.filename, f"has no dataset {name!r}")
             shape, selected = source.shape or (), settings.get_virtual_srcspace(number)
-            box = tuple((0, extent) for extent in shape)
+            box = whole_box(shape)
             if selected.get_select_type() == h5py.h5s.SEL_ALL:
                 # A source that has gained rows is fine: it still starts with the same values.
                 mapped = settings.get_virtual_vspace(number)
