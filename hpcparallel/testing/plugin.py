@@ -49,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
         )
     if size > 1 or (not config.option.ranks and (config.option.with_mpi or config.option.only_mpi)):
         config.option.with_mpi = not config.option.only_mpi  # or pytest-mpi would skip the marked tests
-        config.pluginmanager.register(UnderMpiexec(config, size), _ROLE)
+        config.pluginmanager.register(UnderMpiexec(size), _ROLE)
     else:
         config.pluginmanager.register(Controller(config), _ROLE)
 

@@ -31,8 +31,8 @@ _SECONDS_TO_FOLLOW = 30.0
 class UnderMpiexec:
     """pytest catches a failed assertion, so its rank would go on while the others wait in a collective."""
 
-    def __init__(self, config: pytest.Config, size: int) -> None:
-        self._config, self._size = config, size
+    def __init__(self, size: int) -> None:
+        self._size = size
         self._is_echo = False
         self._comm: MPI.Intracomm | None = None
         self._limit: float | None = None  # of the running test, if it is marked

@@ -114,7 +114,7 @@ class Streams:
         if (lane := self._other_lane(pair)) is not None:
             self._wait(lane)
 
-    def wait_for_copies(self, stream: int | None = None) -> None:
+    def wait_for_copies(self, stream: int | None) -> None:
         for each in list(self._busy) if stream is None else [stream]:
             self._wait(Lane(each, self._context))
             self._busy.discard(each)

@@ -26,7 +26,7 @@ class TileBuilder:
     Local names hold no positions, so tiles that differ only in where they lie have equal graphs.
     """
 
-    def __init__(self, values: ValueTable, needs_even_pads: bool = False) -> None:
+    def __init__(self, values: ValueTable, needs_even_pads: bool) -> None:
         self.values, self.opset, self.needs_even_pads = values, values.graph.opset, needs_even_pads
         self._inputs: dict[str, ValueInfo] = {}
         self.tables: dict[str, Array] = {}

@@ -29,8 +29,8 @@ _ONLY_FATAL = 4  # failures are raised, so a log would only repeat them on every
 class SessionConfig:
     """A device, and the threads that a rank may use."""
 
-    def __init__(self, device: str = "cpu", threads: int = 1) -> None:
-        self.threads, self.provider = threads, _CPU
+    def __init__(self, device: str = "cpu") -> None:
+        self.threads, self.provider = 1, _CPU
         self.settings: dict[str, Any] = {}
         if isinstance(device, str) and (kind := device.partition(":")[0]) in _PROVIDERS:
             self.provider, package, self.settings = _PROVIDERS[kind]

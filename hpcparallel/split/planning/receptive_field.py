@@ -31,7 +31,7 @@ class ReceptiveField:
         """An estimate of the most bytes that a session holds to run all these rules at once."""
         return int(_SLACK * self._peak) + max(self.read, self.written)
 
-    def step(self, rule: Rule, target: Area | None = None) -> None:
+    def step(self, rule: Rule, target: Area | None) -> None:
         """Add the next earlier rule.
 
         `target` is what it must compute, beside what later rules need.

@@ -43,7 +43,7 @@ class PagedFile:
     """
 
     def __init__(
-        self, path: str, hidden_path: str, context: CommContext, page_bytes: int, header_rank: int = 0
+        self, path: str, hidden_path: str, context: CommContext, page_bytes: int, header_rank: int
     ) -> None:
         self.path, self.hidden_path = path, hidden_path
         self._ranks, self._page_bytes, self._header_rank = context.size, page_bytes, header_rank
