@@ -109,7 +109,7 @@ class Graph:
                 del proto.graph.initializer[:]
                 proto = onnx.inliner.inline_local_functions(proto)
             self._opsets = {entry.domain: entry.version for entry in proto.opset_import}
-            self.opset = self._opsets.get("", self._opsets.get("ai.onnx", 0))
+            self.opset: int = self._opsets.get("", self._opsets.get("ai.onnx", 0))
             self._ir_version = max(proto.ir_version, 4)  # before version 4, a weight had to be an input too
             self.inputs = [
                 _input_spec(info) for info in proto.graph.input if info.name not in self.weights.values
