@@ -1,7 +1,7 @@
 """The registry of file formats. A file's suffix names its format, unless one recognizes its contents.
 
-Each format is one module, with a `FileFormat` (`base`) that opens a `TensorReader` (`reader`) and names a
-`TensorWriter` (`writer`). The code outside this folder knows only those three classes.
+Each format is a module or a folder, with a `FileFormat` (`base`) that opens a `TensorReader` (`reader`) and
+names a `TensorWriter` (`writer`).
 """
 
 import os
