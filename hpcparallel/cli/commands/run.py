@@ -77,6 +77,6 @@ def _finish_trace(path: str) -> None:
     from ...tracing.merging import finish
     from ...tracing.parts import Settings, folder_of
 
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):  # the job has finished the trace, or never began it
         if locks.is_free(str(folder_of(path) / "owner")) is not False:  # or else it is another job's
             finish(Settings.read(path), is_over=True)
