@@ -174,11 +174,12 @@ class Redistribution:
     def _ready(self) -> PreparedMove:
         if self._move is None:
             raise ArgumentError("This Redistribution has been closed. Make a new one.")
-        if self._recoveries != self._move.context.recoveries:
+        if self._recoveries != (context := self._move.context).recoveries:
             self._move = self._prepare_again(self._move)
         if self._task:
             raise ArgumentError("This Redistribution is in flight. Call wait() before you run it again.")
-        self._move.context.require_usable()
+        if context.refusal or context.limits_threads:
+            context.require_usable()
         self._out._touch()
         return self._move
 

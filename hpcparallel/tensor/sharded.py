@@ -69,7 +69,7 @@ class _SmallMove(NamedTuple):
 
     def is_for(self, layout: Layout, out: ShardedTensor, max_buffer: int | None) -> bool:
         is_same = layout is self.layout and out is self.out() and max_buffer is self.max_buffer
-        return is_same and out._block.flags.writeable and self.recoveries == out.group.context.recoveries
+        return is_same and out._block.flags.writeable
 
 
 class ShardedTensor(ArrayMethods):
@@ -242,7 +242,13 @@ class ShardedTensor(ArrayMethods):
         ((2, 6), (4, 3))
         """
         context, source = self.group.context, self._block
-        if out is not None and (last := self._last_small_move) and last.is_for(layout, out, max_buffer):
+        last = self._last_small_move
+        if (
+            last
+            and out is not None
+            and last.recoveries == context.recoveries
+            and last.is_for(layout, out, max_buffer)
+        ):
             agree(context, last.fingerprint, last.run, context.checks)
             note_write(out)
             return out

@@ -1,6 +1,7 @@
 """Prepared moves between the GPUs of a node, which CUDA IPC carries."""
 
 import gc
+import json
 import weakref
 
 import numpy as np
@@ -65,6 +66,22 @@ def test_only_what_leaves_the_node_is_staged(world, staged):
         move.run()
         assert bool(world.allreduce(len(staged))) == leaves
         assert_holds(move.out, WHOLE)
+
+
+def test_a_move_is_direct_again_after_a_recovery_and_shows_in_a_trace(world, staged, shared_path):
+    t, columns = rows_and_columns(world)
+    move = hp.Redistribution(t, columns)
+    move.run()
+    world.recover()
+    t += 1
+    staged.clear()
+    with hp.trace(shared_path / "trace.json", quiet=True):
+        move.run()
+    assert not staged or world.node_size < world.size
+    assert_holds(move.out, WHOLE + 1)
+    events = json.loads((shared_path / "trace.json").read_text())["traceEvents"]
+    (run,) = (each for each in events if each["name"] == "run" and each["pid"] == world.rank)
+    assert run["args"]["bytes_received"] == np.delete(WHOLE[move.out.index], t.coords(0), 0).nbytes
 
 
 def test_a_target_may_have_gaps_or_be_the_source(world, staged):
