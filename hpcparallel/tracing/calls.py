@@ -14,8 +14,8 @@ from .moves import DESCRIBERS, is_worth_telling
 from .recorder import Recorder, Site
 
 # A call that these make for the user belongs to the user's line.
-_LIBRARIES = frozenset(
-    ("hpcparallel", "numpy", "scipy", "xarray", "flox", "sklearn", "torch", "array_api_compat", "contextlib")
+_LIBRARIES = sys.stdlib_module_names.union(
+    ("hpcparallel", "numpy", "scipy", "xarray", "pandas", "flox", "sklearn", "torch", "array_api_compat")
 )
 
 _recorders: tuple[Recorder, ...] = ()

@@ -11,15 +11,15 @@ from typing import TextIO
 from ..comm.runtime.settings import longest_wait
 from ..errors import Error
 from ..storage.filesystem import locks
-from .parts import Settings, has_ended, warn
+from .parts import TraceSettings, has_ended, warn
 from .picture import draw_trace
-from .summary import Summary
+from .summary import TraceSummary
 from .timeline import write_timeline
 
 
-def merge(settings: Settings, report: TextIO | None) -> None:
+def merge(settings: TraceSettings, report: TextIO | None) -> None:
     """Write the timeline and the picture from the parts as they stand. The summary goes to `report`."""
-    summary = Summary(settings)
+    summary = TraceSummary(settings)
     write_timeline(settings, summary.end)
     if report:
         summary.show(report)
@@ -27,7 +27,7 @@ def merge(settings: Settings, report: TextIO | None) -> None:
         draw_trace(summary, settings.plot)
 
 
-def finish(settings: Settings, is_over: bool = False) -> None:
+def finish(settings: TraceSettings, is_over: bool = False) -> None:
     """Merge the parts, unless another process has and there may still be more to come.
 
     Once the trace `is_over`, or all ranks have ended their parts, this also removes them. It never raises, as
@@ -50,7 +50,7 @@ def finish(settings: Settings, is_over: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def _merging_alone(settings: Settings) -> Iterator[bool]:
+def _merging_alone(settings: TraceSettings) -> Iterator[bool]:
     """Wait for any other process that is merging, and yield whether none has done so before."""
     fd, deadline = locks.open_to_lock(str(settings.folder / "job.json")), time.monotonic() + longest_wait()
     try:

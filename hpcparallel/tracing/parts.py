@@ -58,7 +58,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TraceSettings:
     path: str
     plot: str | None
     quiet: bool
@@ -102,7 +102,7 @@ def folder_of(path: str) -> Path:
 class PartWriter:
     """Writes one rank's part. After a failure it says so and writes no more, so that the job goes on."""
 
-    def __init__(self, settings: Settings, rank: int) -> None:
+    def __init__(self, settings: TraceSettings, rank: int) -> None:
         self._settings, self._keys_end = settings, 0
         self._totals_at, self._events_at = settings.totals_at, settings.events_at
         self._files = {
@@ -165,7 +165,7 @@ def warn(message: str) -> None:
 class Part:
     """One rank's part, as it stands now. It may still be growing."""
 
-    def __init__(self, settings: Settings, rank: int) -> None:
+    def __init__(self, settings: TraceSettings, rank: int) -> None:
         self.rank, self._path, self._events_at = rank, settings.folder / f"{rank}.bin", settings.events_at
         self.keys: list[Key] = []
         with contextlib.suppress(ValueError, TypeError):  # a node that crashed may have left half a line
@@ -191,10 +191,10 @@ class Part:
                 ]
 
 
-def has_ended(settings: Settings, rank: int) -> bool:
+def has_ended(settings: TraceSettings, rank: int) -> bool:
     with (settings.folder / f"{rank}.bin").open("rb") as file:
         return any(file.read(_HEADER.size))
 
 
-def parts_of(settings: Settings) -> Iterator[Part]:
+def parts_of(settings: TraceSettings) -> Iterator[Part]:
     return (Part(settings, rank) for rank in range(settings.ranks))

@@ -9,7 +9,7 @@ from ..dtypes import Array
 from ..report import new_figure, one_line, save_figure
 from ..report.plan_picture import draw_traffic
 from .parts import NOBODY, RUNNING, Part, parts_of
-from .summary import Summary
+from .summary import TraceSummary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +19,7 @@ _COLOURS = ("#4477aa", "#66ccee", "#228833", "#ccbb44", "#aa3377", "#ee7733", "#
 _OTHER, _WAITING = len(_COLOURS), len(_COLOURS) + 1
 
 
-def draw_trace(summary: Summary, path: str) -> None:
+def draw_trace(summary: TraceSummary, path: str) -> None:
     settings, times = summary.settings, Counter[str]()
     for key, totals in summary.of_kind("call"):
         times[key.name] += totals.time - totals.waited
@@ -65,7 +65,7 @@ def _add_steps(steps: Array, rows: Array, places: Array, height: int) -> None:
     np.add.at(steps, (rows, columns.astype(int) + 1), height * within)
 
 
-def _draw_lanes(axes: "Axes", shares: Array, names: list[str], summary: Summary) -> None:
+def _draw_lanes(axes: "Axes", shares: Array, names: list[str], summary: TraceSummary) -> None:
     """Fill each column of each lane from below, with each colour's share of its time."""
     from matplotlib.colors import ListedColormap
     from matplotlib.patches import Patch

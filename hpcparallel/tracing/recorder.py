@@ -17,7 +17,7 @@ import numpy as np
 from ..comm import CommContext
 from ..comm.runtime.observers import EVERYONE, Observer, Traffic
 from ..dtypes import Array
-from .parts import MAX_KEYS, NOBODY, RUNNING, Key, PartWriter, Settings, Totals
+from .parts import MAX_KEYS, NOBODY, RUNNING, Key, PartWriter, Totals, TraceSettings
 
 # Shorter waits count towards their call, but get no event, and are blamed on no rank.
 _SHORTEST_WAIT = 100_000
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
 
 @dataclass(slots=True)
-class Span:
+class OpenCall:
     """A call that is running. Its times and bytes leave out those of the calls within it."""
 
     site: Site
@@ -48,13 +48,13 @@ class Span:
 class _Thread(threading.local):
     def __init__(self, numbers: Iterator[int]) -> None:
         self.number = next(numbers)
-        self.spans: list[Span] = []
+        self.spans: list[OpenCall] = []
 
 
 class Recorder(Observer):
     """One rank's side of a trace. Ranks are numbered as in `context`, and times are in nanoseconds."""
 
-    def __init__(self, settings: Settings, context: CommContext, origin: int) -> None:
+    def __init__(self, settings: TraceSettings, context: CommContext, origin: int) -> None:
         self._settings, self._origin, self._rank = settings, origin, context.rank
         self._lanes = {rank: lane for lane, rank in enumerate(context.world_ranks)}
         self._writer = PartWriter(settings, context.rank)
@@ -72,19 +72,19 @@ class Recorder(Observer):
         self._writer.close(self.now())
 
     @property
-    def current(self) -> Span | None:
+    def current(self) -> OpenCall | None:
         return spans[-1] if (spans := self._thread.spans) else None
 
-    def begin(self, site: Site) -> Span:
+    def begin(self, site: Site) -> OpenCall:
         """Open a call. Its event is written at once, so that a call in which the rank dies is seen too."""
         with self._lock:
-            span = Span(site, self._key("call", site), outer.key if (outer := self.current) else NOBODY)
+            span = OpenCall(site, self._key("call", site), outer.key if (outer := self.current) else NOBODY)
             span.number, span.start = self._next_number(), self.now()
             self._write(span, RUNNING)
         self._thread.spans.append(span)
         return span
 
-    def end(self, span: Span, has_failed: bool) -> None:
+    def end(self, span: OpenCall, has_failed: bool) -> None:
         duration, spans = self.now() - span.start, self._thread.spans
         while spans and spans.pop() is not span:  # an interrupt may have left others open
             pass
@@ -106,7 +106,7 @@ class Recorder(Observer):
         yield
         if (sent, received) != (call.sent, call.received):
             with self._lock:
-                span = Span(
+                span = OpenCall(
                     call.site, self._key("move", call.site, describe()), call.key, self._next_number()
                 )
                 span.start, span.waited = start, call.waited - waited
@@ -152,9 +152,9 @@ class Recorder(Observer):
         bands = np.array([lane // self._settings.band for lane in lanes if lane is not None], np.int64)
         return np.bincount(bands, minlength=len(self._received)) / max(len(lanes), 1)
 
-    def _note_wait(self, call: Span, start: int, duration: int, lane: int) -> None:
+    def _note_wait(self, call: OpenCall, start: int, duration: int, lane: int) -> None:
         with self._lock:
-            span = Span(call.site, self._key("wait", call.site), call.key, self._next_number(), start)
+            span = OpenCall(call.site, self._key("wait", call.site), call.key, self._next_number(), start)
             self._write(span, duration, peer=lane)
             if lane != NOBODY:
                 self._count(self._key("late", call.site, lane), duration, duration, 0)
@@ -173,7 +173,7 @@ class Recorder(Observer):
         self._events += 1
         return self._events - 1
 
-    def _write(self, span: Span, duration: int, has_failed: bool = False, peer: int = NOBODY) -> None:
+    def _write(self, span: OpenCall, duration: int, has_failed: bool = False, peer: int = NOBODY) -> None:
         measures = span.start, duration, span.waited, span.sent, span.received
         self._writer.set_event(
             span.number, *measures, span.key, span.parent, self._thread.number, has_failed, peer

@@ -9,17 +9,17 @@ import numpy as np
 from ..comm.runtime.progress import show_ranks
 from ..layout.planner.costs import show_bytes
 from ..report import one_line, print_table
-from .parts import RUNNING, Key, Part, Settings, Totals, parts_of
+from .parts import RUNNING, Key, Part, Totals, TraceSettings, parts_of
 
 _MOST_CALLS, _MOST_RANKS, _MOST_MOVES = 10, 3, 5
 _MAX_CODE = 50
 _LEAST_SHARE_OF_A_LATE_RANK = 0.01
 
 
-class Summary:
+class TraceSummary:
     """The sums over all ranks, except that a count is the highest of any rank. Times are in nanoseconds."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TraceSettings) -> None:
         self.settings, self.end, self.dropped = settings, 1, 0
         self.totals: defaultdict[Key, Totals] = defaultdict(Totals)
         self.unfinished: defaultdict[Key, list[int]] = defaultdict(list)

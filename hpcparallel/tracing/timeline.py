@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..storage.filesystem.atomic import AtomicFile
-from .parts import NOBODY, RUNNING, Key, Part, Settings, parts_of
+from .parts import NOBODY, RUNNING, Key, Part, TraceSettings, parts_of
 
 _NAMES = {"wait": "waiting", "move": "implicit move"}
 
 
-def write_timeline(settings: Settings, end: int) -> None:
+def write_timeline(settings: TraceSettings, end: int) -> None:
     """Write all parts. A call that is still running is drawn up to the time `end`."""
     _write(settings.path, (line for part in parts_of(settings) for line in _lines(part, settings.ranks, end)))
 

@@ -18,7 +18,7 @@ from ..storage.filesystem.paths import PathLike, as_path, translate_os_errors
 from . import calls
 from .clock import shared_origin
 from .merging import finish
-from .parts import Settings
+from .parts import TraceSettings
 from .recorder import Recorder
 from .timeline import write_placeholder
 
@@ -97,7 +97,7 @@ class RunningTrace:
                 agreement.update(path=path, plot=plot, max_events=whole_number(max_events, "max_events", 2))
             folder = broadcast_json(group.context, os.getcwd())  # the script may leave it
             places = os.path.join(folder, path), plot and os.path.join(folder, plot)
-            self.settings = Settings(*places, bool(quiet), group.size, agreement["max_events"])
+            self.settings = TraceSettings(*places, bool(quiet), group.size, agreement["max_events"])
             with propagate_errors(group.context, "trace"), translate_os_errors("write", path):
                 if group.rank == 0:
                     self._claim()

@@ -45,8 +45,8 @@ def path(shared_path):
 @pytest.fixture
 def summaries(monkeypatch):
     """Rank 0 gets the summary of each trace that ends."""
-    made, usual = [], merging.Summary
-    monkeypatch.setattr(merging, "Summary", lambda settings: made.append(usual(settings)) or made[-1])
+    made, usual = [], merging.TraceSummary
+    monkeypatch.setattr(merging, "TraceSummary", lambda settings: made.append(usual(settings)) or made[-1])
     return made
 
 

@@ -75,8 +75,8 @@ def _finish_trace(path: str) -> None:
     """Merge what a job that was killed has left."""
     from ...storage.filesystem import locks
     from ...tracing.merging import finish
-    from ...tracing.parts import Settings, folder_of
+    from ...tracing.parts import TraceSettings, folder_of
 
     with contextlib.suppress(OSError, ValueError):  # the job has finished the trace, or never began it
         if locks.is_free(str(folder_of(path) / "owner")) is not False:  # or else it is another job's
-            finish(Settings.read(path), is_over=True)
+            finish(TraceSettings.read(path), is_over=True)

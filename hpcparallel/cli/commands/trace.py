@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ...report.pictures import check_picture_path
     from ...storage.filesystem.paths import as_path, translate_os_errors
     from ...tracing.merging import merge
-    from ...tracing.parts import Settings, folder_of
+    from ...tracing.parts import TraceSettings, folder_of
 
     path = as_path(arguments.path).rstrip("/").removesuffix(".parts")
     if not folder_of(path).is_dir():
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     with translate_os_errors("merge", folder_of(path)):
         try:
-            settings = Settings.read(path)
+            settings = TraceSettings.read(path)
         except (ValueError, TypeError) as error:
             raise CorruptionError(f"{folder_of(path)} doesn't hold the parts of a trace: {error}") from error
         # The stored path of a plot may be another machine's.

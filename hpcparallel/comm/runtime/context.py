@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from ...errors import AbandonedError, ArgumentError, LayoutError
+from ...errors import AbandonedError, ArgumentError, LayoutError, WaitTimeoutError
 from ...layout import Layout
 from ...layout.layout import as_layout
 from ...layout.planner.move import SubMeshes
@@ -31,7 +31,7 @@ abandoned: set[CommContext] = set()
 retired: list[object] = []
 """What recovered contexts have left behind. It is never freed, because MPI may still refer to it."""
 
-_unfinished_duplicates: dict[int, tuple[MPI.Intracomm, MPI.Request]] = {}
+_unfinished_duplicates: dict[int, tuple[MPI.Intracomm, MPI.Intracomm, MPI.Request]] = {}
 
 
 class Polled(Protocol):
@@ -100,11 +100,12 @@ class CommContext:
 
     def _duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
         # After an interrupt, the ranks that had not yet come will join the old request, and not a new one.
-        if comm.handle not in _unfinished_duplicates:
-            _unfinished_duplicates[comm.handle] = comm.Idup()
-        copy, request = _unfinished_duplicates[comm.handle]
-        complete(self, request, "the other ranks to make a communicator", idle=True)
-        del _unfinished_duplicates[comm.handle]
+        _, copy, request = _unfinished_duplicates.pop(id(comm), None) or (comm, *comm.Idup())
+        try:
+            complete(self, request, "the other ranks to make a communicator", copy, idle=True)
+        except (KeyboardInterrupt, WaitTimeoutError):
+            _unfinished_duplicates[id(comm)] = comm, copy, request
+            raise
         return copy
 
     @functools.cached_property
