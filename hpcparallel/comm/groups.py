@@ -72,6 +72,7 @@ class Group(CollectiveMethods, MessageMethods):
             )
         with translate_no_room_errors():
             self._open(comm, None)
+        self.context.is_wanted = True
 
     def _open(self, comm: MPI.Intracomm, parent: CommContext | None) -> None:
         is_first = not open_contexts
@@ -158,6 +159,8 @@ class Group(CollectiveMethods, MessageMethods):
                 raise made
         if name is not None:
             _named[name] = made
+        if made:
+            made.context.is_wanted = True
         return made
 
     def _split(self, members: Sequence[int]) -> Group | MPI.Exception | None:
@@ -192,6 +195,7 @@ class Group(CollectiveMethods, MessageMethods):
         barrier(self.context, "close")
         if self._is_end:  # other channels share this end, and outside ranks can't know of this call
             return 0
+        self.context.is_wanted = False
         lost = int(allreduce_ints(self.context, np.array([self.context.undelivered]))[0])
         for end in filter(None, self._ends.values()):
             end._is_end = False
@@ -216,7 +220,7 @@ class Group(CollectiveMethods, MessageMethods):
         >>> t = hp.distribute(np.arange(4), hp.Layout(world.mesh("x"), "x"))
         >>> try:
         ...     total = 1 / world.rank * t.sum()  # rank 0 never gets to the sum
-        ... except (ZeroDivisionError, hp.AbandonedError):
+        ... except (ZeroDivisionError, hp.Error):
         ...     world.recover()
         >>> t.gather()
         array([0, 1, 2, 3])
@@ -229,6 +233,7 @@ class Group(CollectiveMethods, MessageMethods):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.context.is_wanted = self._is_end
         if error is None:
             self.close()
         elif is_shared(error, self.context):  # otherwise the other ranks won't call close

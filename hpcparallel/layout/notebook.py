@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from ..errors import LayoutError
-from .planes import LayoutLike, Plane, colour_of, example_shape
+from .planes import LayoutLike, Plane, colour_of, drawn_dims, example_shape
 from .shapes import Shape
 
 # These are light, so that black labels can be read on them in any theme.
@@ -20,6 +20,9 @@ def as_html(text: str, layout: LayoutLike, shape: Shape | None = None) -> str:
     try:
         drawn = example_shape(layout) if shape is None else shape
         picture = "" if 0 in drawn else _svg(Plane(layout, drawn), shape is not None)
+        if picture and (hidden := list(dict.fromkeys(drawn_dims(layout)))[2:]):
+            dims = " and ".join(map(str, hidden))
+            picture += f"<div>At index 0 of dimension {dims}. Other ranks hold the rest.</div>"
     except LayoutError:  # no shape fits these boxes, or it is past a limit
         picture = ""
     shown = text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]} ..."

@@ -80,6 +80,7 @@ class Redistribution:
         self._move: PreparedMove | None = move
         self._task: Task | None = None
         self._has_run, self._recoveries = False, context.recoveries
+        self._identity = context.recoveries, move.lease and move.lease.number
 
     @property
     def out(self) -> ShardedTensor:
@@ -186,7 +187,7 @@ class Redistribution:
     def _prepare_again(self, old: PreparedMove) -> PreparedMove:
         """Replace a move whose counters and communicators a recovery has left behind. Collective."""
         with check_collective(old.context, "preparing a Redistribution again") as agreement:
-            agreement.update(tag=old.lease and old.lease.tag)
+            agreement.update(which=self._identity)
         move, _ = self._preparation(self._out.local)
         self._task, self._recoveries = None, old.context.recoveries
         return move

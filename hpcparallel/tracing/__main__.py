@@ -8,6 +8,8 @@ import contextlib
 import os
 import runpy
 import sys
+import types
+from pathlib import Path
 
 from ..comm import world
 from ..comm.runtime.failures import is_echo
@@ -27,12 +29,15 @@ def main(path: str, plot: str, kind: str, program: str, *arguments: str) -> None
     atexit.register(running.stop)
     after_all_ranks.callback(running.finish_on_first_rank)
     sys.argv = [program, *arguments]
+    # The public functions of runpy put this module back when the program ends, before its exit handlers run.
+    sys.modules["__main__"] = module = types.ModuleType("__main__")
     if kind == "-m":
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
         return
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(program))
-    runpy.run_path(os.path.abspath(program), run_name="__main__")
+    module.__file__ = os.path.abspath(program)
+    exec(compile(Path(program).read_bytes(), module.__file__, "exec"), vars(module))
 
 
 if __name__ == "__main__":

@@ -17,9 +17,12 @@ from .summary import TraceSummary
 from .timeline import write_timeline
 
 
-def merge(settings: TraceSettings, report: TextIO | None) -> None:
-    """Write the timeline and the picture from the parts as they stand. The summary goes to `report`."""
-    summary = TraceSummary(settings)
+def merge(settings: TraceSettings, report: TextIO | None, until: int = 1) -> None:
+    """Write the timeline and the picture from the parts as they stand. The summary goes to `report`.
+
+    The trace ends with its last event, but no sooner than `until`.
+    """
+    summary = TraceSummary(settings, until)
     write_timeline(settings, summary.end)
     if report:
         summary.show(report)

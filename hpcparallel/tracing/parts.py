@@ -24,12 +24,14 @@ MAX_KEYS = 10_000
 MAX_BANDS = 64
 """The traffic and the picture have at most this many rows. In a larger job, a row is a band of ranks."""
 
-RUNNING = NOBODY = -1
+NOBODY = -1
 EVENT = np.dtype(
-    [(name, "<i8") for name in ("number", "start", "duration", "waited", "sent", "received")]
+    [(name, "<i8") for name in ("number", "start", "duration", "waited", "brief", "sent", "received")]
     + [(name, "<i4") for name in ("key", "parent", "thread", "failed", "peer")]
 )
-_EVENT = struct.Struct("<6q5i")
+"""`brief` is the waiting that has no event of its own. A running call has a negative `duration`: `~time`,
+of the time that the calls within it have taken."""
+_EVENT = struct.Struct("<7q5i")
 _HEADER = struct.Struct("<q")  # the time at which the rank ended its part, or 0
 _TOTALS = struct.Struct("<4q")
 _TRAFFIC_AT = _HEADER.size
@@ -64,6 +66,8 @@ class TraceSettings:
     quiet: bool
     ranks: int
     max_events: int
+    started: int
+    """The time of day, in nanoseconds."""
 
     @property
     def folder(self) -> Path:

@@ -8,7 +8,7 @@ import numpy as np
 from ..dtypes import Array
 from ..report import new_figure, one_line, save_figure
 from ..report.plan_picture import draw_traffic
-from .parts import NOBODY, RUNNING, Part, parts_of
+from .parts import NOBODY, Part, parts_of
 from .summary import TraceSummary
 
 if TYPE_CHECKING:
@@ -49,16 +49,18 @@ def _shares(part: Part, names: list[str], end: int) -> Array:
     steps = np.zeros((_WAITING + 1, _COLUMNS + 2))
     for events in part.events():
         events = events[~is_move[events["key"]] & (events["thread"] == 0)]
-        stop = np.where(events["duration"] == RUNNING, end, events["start"] + events["duration"])
+        stop = np.where(events["duration"] < 0, end, events["start"] + events["duration"])
         is_nested = events["parent"] != NOBODY
+        waiting = events["brief"] / np.maximum(stop - events["start"], 1)  # spread over its call
         for times, sign in ((events["start"], 1), (stop, -1)):
             place = np.minimum(times / end, 1) * _COLUMNS
-            _add_steps(steps, colours[events["key"]], place, sign)
+            _add_steps(steps, colours[events["key"]], place, sign * (1 - waiting))
+            _add_steps(steps, np.full(len(place), _WAITING), place, sign * waiting)
             _add_steps(steps, colours[events["parent"][is_nested]], place[is_nested], -sign)
     return steps.cumsum(axis=1)[:, :_COLUMNS].clip(0, 1)
 
 
-def _add_steps(steps: Array, rows: Array, places: Array, height: int) -> None:
+def _add_steps(steps: Array, rows: Array, places: Array, height: Array | int) -> None:
     """Add to the differences of each row a step at a place that may lie within a column."""
     columns, within = np.divmod(places, 1)
     np.add.at(steps, (rows, columns.astype(int)), height * (1 - within))

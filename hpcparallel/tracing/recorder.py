@@ -17,7 +17,7 @@ import numpy as np
 from ..comm import CommContext
 from ..comm.runtime.observers import EVERYONE, Observer, Traffic
 from ..dtypes import Array
-from .parts import MAX_KEYS, NOBODY, RUNNING, Key, PartWriter, Totals, TraceSettings
+from .parts import MAX_KEYS, NOBODY, Key, PartWriter, Totals, TraceSettings
 
 # Shorter waits count towards their call, but get no event, and are blamed on no rank.
 _SHORTEST_WAIT = 100_000
@@ -41,6 +41,7 @@ class OpenCall:
     start: int = 0
     nested: int = 0
     waited: int = 0
+    brief: int = 0
     sent: int = 0
     received: int = 0
 
@@ -80,7 +81,7 @@ class Recorder(Observer):
         with self._lock:
             span = OpenCall(site, self._key("call", site), outer.key if (outer := self.current) else NOBODY)
             span.number, span.start = self._next_number(), self.now()
-            self._write(span, RUNNING)
+            self._write(span, ~0)
         self._thread.spans.append(span)
         return span
 
@@ -88,12 +89,11 @@ class Recorder(Observer):
         duration, spans = self.now() - span.start, self._thread.spans
         while spans and spans.pop() is not span:  # an interrupt may have left others open
             pass
-        if spans:
-            spans[-1].nested += duration
         with self._lock:
-            if not self._writer.is_kept(span.number, self._events):
-                span.number = self._next_number()
             self._write(span, duration, has_failed)
+            if spans:
+                spans[-1].nested += duration
+                self._write(spans[-1], ~spans[-1].nested)
             self._count(span.key, duration - span.nested, span.waited, span.received)
 
     @contextlib.contextmanager
@@ -125,7 +125,9 @@ class Recorder(Observer):
         finally:
             if call := self.current:
                 call.waited += (duration := self.now() - start)
-                if duration >= _SHORTEST_WAIT:
+                if duration < _SHORTEST_WAIT:
+                    call.brief += duration
+                else:
                     lane = NOBODY if late is None else self._lanes.get(context.world_ranks[late], NOBODY)
                     self._note_wait(call, start, duration, NOBODY if lane == self._rank else lane)
 
@@ -174,7 +176,9 @@ class Recorder(Observer):
         return self._events - 1
 
     def _write(self, span: OpenCall, duration: int, has_failed: bool = False, peer: int = NOBODY) -> None:
-        measures = span.start, duration, span.waited, span.sent, span.received
+        if not self._writer.is_kept(span.number, self._events):  # a long call has lost its place
+            span.number = self._next_number()
+        measures = span.start, duration, span.waited, span.brief, span.sent, span.received
         self._writer.set_event(
             span.number, *measures, span.key, span.parent, self._thread.number, has_failed, peer
         )

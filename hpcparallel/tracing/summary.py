@@ -2,14 +2,14 @@
 
 import os
 from collections import Counter, defaultdict
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
 from ..comm.runtime.progress import show_ranks
 from ..layout.planner.costs import show_bytes
 from ..report import one_line, print_table
-from .parts import RUNNING, Key, Part, Totals, TraceSettings, parts_of
+from .parts import Key, Part, Totals, TraceSettings, parts_of
 
 _MOST_CALLS, _MOST_RANKS, _MOST_MOVES = 10, 3, 5
 _MAX_CODE = 50
@@ -19,15 +19,17 @@ _LEAST_SHARE_OF_A_LATE_RANK = 0.01
 class TraceSummary:
     """The sums over all ranks, except that a count is the highest of any rank. Times are in nanoseconds."""
 
-    def __init__(self, settings: TraceSettings) -> None:
-        self.settings, self.end, self.dropped = settings, 1, 0
+    def __init__(self, settings: TraceSettings, until: int = 1) -> None:
+        self.settings, self.end, self.dropped = settings, max(until, 1), 0
         self.totals: defaultdict[Key, Totals] = defaultdict(Totals)
         self.unfinished: defaultdict[Key, list[int]] = defaultdict(list)
         self.traffic = np.zeros((settings.bands, settings.bands), np.int64)  # from each row to each column
-        for part in parts_of(settings):
-            self._add(part)
+        running = [self._add(part) for part in parts_of(settings)]
+        for calls in running:
+            self._add_running(calls)
 
-    def _add(self, part: Part) -> None:
+    def _add(self, part: Part) -> list[tuple[Key, Any]]:
+        """Add a rank's finished calls, and return the events of the others, from the outermost on."""
         # In a notebook, each engine has a cell's code in a folder of its own.
         keys = [key._replace(path=os.path.basename(key.path)) for key in part.keys]
         for key, own in zip(keys, part.totals, strict=True):
@@ -41,10 +43,23 @@ class TraceSummary:
         for events in filter(len, part.events()):
             self.end = max(self.end, int((events["start"] + events["duration"]).max()))
             kept, made = kept + len(events), max(made, int(events["number"].max()) + 1)
-            running += events[events["duration"] == RUNNING][["start", "key"]].tolist()
+            running += list(events[events["duration"] < 0])
         self.dropped += made - kept
-        if running:
-            self.unfinished[keys[max(running)[1]]].append(part.rank)
+        calls = [(keys[event["key"]], event) for event in sorted(running, key=lambda event: event["start"])]
+        if calls:
+            self.unfinished[calls[-1][0]].append(part.rank)
+        return calls
+
+    def _add_running(self, calls: list[tuple[Key, Any]]) -> None:
+        """Count each of a rank's unfinished calls up to the start of the next within it, or to the end."""
+        ends: dict[int, int] = {}
+        for key, event in reversed(calls):
+            totals, start = self.totals[key], int(event["start"])
+            totals.count = max(totals.count, 1)
+            totals.time += ends.get(event["thread"], self.end) - start - ~int(event["duration"])
+            totals.waited += int(event["waited"])
+            totals.received += int(event["received"])
+            ends[event["thread"]] = start
 
     def of_kind(self, kind: str) -> list[tuple[Key, Totals]]:
         """Return the rows of a kind, with the slowest first."""
@@ -79,7 +94,9 @@ class TraceSummary:
         return _show_time(nanoseconds / self.settings.ranks)
 
     def _calls(self) -> list[tuple[object, ...]]:
-        calls, whole = self.of_kind("call"), self.end * self.settings.ranks
+        calls = self.of_kind("call")
+        within = sum(totals.time for _, totals in calls)
+        whole = max(self.end * self.settings.ranks, within)  # the times of threads add up
 
         def row(name: str, line: str, totals: Totals, code: str) -> tuple[object, ...]:
             times = f"{totals.count:,}", self._mean(totals.time), f"{totals.time / whole:.0%}"
@@ -88,9 +105,8 @@ class TraceSummary:
         rows = [row(key.name, _place(key), totals, _code(key)) for key, totals in calls[:_MOST_CALLS]]
         if rest := [(each.count, each.time, each.waited, each.received) for _, each in calls[_MOST_CALLS:]]:
             rows.append(row(f"({len(rest):,} more)", "", Totals(*map(sum, zip(*rest, strict=True))), ""))
-        outside = max(whole - sum(totals.time for _, totals in calls), 0)
-        name = "(all else)" if self.unfinished else "(your own code)"
-        return [*rows, (name, "", "", self._mean(outside), f"{outside / whole:.0%}", "", "", "")]
+        outside = whole - within
+        return [*rows, ("(your own code)", "", "", self._mean(outside), f"{outside / whole:.0%}", "", "", "")]
 
     def _late_ranks(self) -> list[tuple[object, ...]]:
         times, worst, others = Counter[str | int](), {}, max(self.settings.ranks - 1, 1)

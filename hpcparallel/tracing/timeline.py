@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..storage.filesystem.atomic import AtomicFile
-from .parts import NOBODY, RUNNING, Key, Part, TraceSettings, parts_of
+from .parts import NOBODY, Key, Part, TraceSettings, parts_of
 
 _NAMES = {"wait": "waiting", "move": "implicit move"}
 
@@ -39,7 +39,7 @@ def _lines(part: Part, ranks: int, end: int) -> Iterator[str]:
     yield _metadata("process_sort_index", rank, rank, sort_index=rank)
     texts = [_opening(key, rank) for key in part.keys]
     for events in part.events():
-        for _, start, duration, waited, sent, received, key, _, thread, failed, peer in events.tolist():
+        for _, start, duration, waited, _, sent, received, key, _, thread, failed, peer in events.tolist():
             tid = rank + thread * ranks  # Perfetto takes a thread's id to be unique in the whole trace
             if thread not in threads:
                 threads.add(thread)
@@ -50,7 +50,7 @@ def _lines(part: Part, ranks: int, end: int) -> Iterator[str]:
                 more = "" if peer == NOBODY else f', "for_rank": {peer}'
             else:
                 more = f', "bytes_sent": {sent}, "bytes_received": {received}, "waited_us": {waited / 1e3}'
-            if duration == RUNNING:
+            if duration < 0:
                 duration, more = max(end - start, 0), f'{more}, "unfinished": true'
             elif failed:
                 more += ', "failed": true'

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -97,7 +98,9 @@ class RunningTrace:
                 agreement.update(path=path, plot=plot, max_events=whole_number(max_events, "max_events", 2))
             folder = broadcast_json(group.context, os.getcwd())  # the script may leave it
             places = os.path.join(folder, path), plot and os.path.join(folder, plot)
-            self.settings = TraceSettings(*places, bool(quiet), group.size, agreement["max_events"])
+            self.settings = TraceSettings(
+                *places, bool(quiet), group.size, agreement["max_events"], time.time_ns()
+            )
             with propagate_errors(group.context, "trace"), translate_os_errors("write", path):
                 if group.rank == 0:
                     self._claim()

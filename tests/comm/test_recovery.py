@@ -111,6 +111,50 @@ def test_nothing_from_before_arrives_afterwards():
     job_of(source, HPCPARALLEL_SHARED_MEMORY=0)
 
 
+@pytest.mark.parametrize("shares", [0, only_exhaustive(1)])
+def test_an_interrupt_as_any_mpi_call_returns_loses_no_buffer(exhaustive, shares):
+    """Python raises an interrupt when a C function returns, before its result is stored anywhere."""
+    source = f"""
+        import itertools, weakref
+        from hpcparallel.comm.runtime import agreement, recovery, requests
+        recovery._SECONDS_BEFORE_RELEASING = 0.01
+        recovery._SECONDS_FOR_A_ROUND = agreement.SECONDS_TO_SHARE_A_FAILURE = 0.1
+        calls = {{
+            "alltoall": lambda: world.alltoall(whole[:4], 1).sum(),
+            "redistribute": lambda: t.redistribute(hp.Layout(mesh, hp.Cyclic("x"))).local.sum(),
+            "subgroup": lambda: world.subgroup([1, 0]).__exit__(None, None, None),
+        }}
+
+        def interrupt(frame, event, _):
+            global countdown
+            is_post = frame.f_code is requests.post.__code__
+            if "comm" in frame.f_code.co_filename and (event == "line" or (is_post and event == "return")):
+                given = "".join(frame.f_code.co_names)
+                if is_post or "Iall" in given or "Ibarrier" in given:
+                    if (countdown := countdown - 1) == -1:
+                        names = {{"votes", "received"}} & frame.f_locals.keys()
+                        buffers.extend(weakref.ref(frame.f_locals[each]) for each in names)
+                        raise KeyboardInterrupt
+            return interrupt
+
+        for name, call in calls.items():
+            expected = call()
+            for number in itertools.count(0, {1 if exhaustive else 7}):
+                countdown, buffers = number, []
+                with contextlib.suppress(KeyboardInterrupt, hp.Error):
+                    sys.settrace(interrupt if world.rank == 0 else None)
+                    call()
+                sys.settrace(None)
+                is_abandoned = bool(world.context.refusal)
+                world.recover()
+                assert not is_abandoned or all(each() is not None for each in buffers), (name, number)
+                assert call() == expected, (name, number)
+                if world.broadcast(countdown >= 0):
+                    break
+    """
+    job_of(source, HPCPARALLEL_SHARED_MEMORY=shares)
+
+
 @pytest.mark.parametrize("call", ["world.recover()", "hp.Group(world.comm)"])
 def test_an_interrupted_meeting_can_be_repeated(call):
     source = f"""
@@ -126,14 +170,38 @@ def test_an_interrupted_meeting_can_be_repeated(call):
     job_of(source)
 
 
+def test_a_move_that_only_one_rank_has_prepared_again_still_runs():
+    source = """
+        move, other = hp.Redistribution(t, columns), hp.Redistribution(t, rows)
+        world.recover()
+        with raising(hp.MismatchError):
+            (move if world.rank else other).run()
+        usual = move._preparation
+        move._preparation = lambda out: (usual(out), 1 / world.rank)[0]
+        with contextlib.suppress(ZeroDivisionError, hp.Error):
+            move.run()
+        move._preparation = usual
+        world.recover()
+        assert (move.run().gather() == whole).all()
+    """
+    job_of(source)
+
+
 def test_a_closed_group_does_not_recover():
     source = """
         pair = world.subgroup([0, 1])
         pair.close()
         with raising(hp.ArgumentError):
             pair.recover()
+        with contextlib.suppress(ZeroDivisionError, hp.Error), world.subgroup([0, 1]) as left:
+            1 / world.rank
+        world.recover()
+        try:
+            left.barrier()
+        except hp.ArgumentError as error:
+            print(error)
     """
-    job_of(source)
+    assert job_of(source).stdout.count("has been closed") == 2
 
 
 def test_the_notebook_page_works_under_ipyparallel(tmp_path, monkeypatch):

@@ -43,6 +43,11 @@ def test_a_layout_shows_who_holds_what(layout, expected):
     assert patches_of(parse_layout(layout)._repr_html_()) == expected
 
 
+def test_a_plane_of_more_cuts_says_so():
+    assert "At index 0 of dimension 2" in parse_layout("x=2,y=2,z=2:x,y,z")._repr_html_()
+    assert "At index" not in parse_layout("x=2,y=2:-,x,y")._repr_html_()
+
+
 def test_the_picture_of_a_million_ranks_is_small():
     html = parse_layout("x=1024,y=1024:x,y")._repr_html_()
     assert len(patches_of(html)) == 32 * 32

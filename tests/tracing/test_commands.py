@@ -32,19 +32,21 @@ def test_a_traced_script_runs_as_it_would_without(tmp_path, ranks):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/neighbour.py").write_text("")
     source = """
-        import neighbour
+        import atexit, neighbour
+        atexit.register(lambda: sys.modules["__main__"].total)
         os.chdir("src")
         if not os.fork():
-            t.copy()
+            total = t.copy()
             sys.exit()
         os.wait()
         if (total := t.sum()) and world.rank == 0:
-            print(total, __name__, sys.argv[1:])
+            print(total, __name__, sys.argv)
     """
     write_job(tmp_path / "src", source)
     arguments = "--trace", "t.json", "--plot", "t.png", "src/job.py", "-n", "--trace"
     job = succeeded(cli("run", "-n", ranks, *arguments, cwd=tmp_path))
-    assert job.stdout == "36.0 __main__ ['-n', '--trace']\n"
+    assert job.stdout == "36.0 __main__ ['src/job.py', '-n', '--trace']\n"
+    assert job.stderr.startswith("Traced")
     assert job.stderr.count("Traced") == 1
     assert calls_in(tmp_path / "t.json") == {rank: ["mesh", "ones", "sum"] for rank in range(ranks)}
     assert sorted(each.name for each in tmp_path.iterdir()) == ["src", "t.json", "t.png"]
@@ -64,7 +66,7 @@ def test_a_failing_job_keeps_all_ranks_calls(tmp_path, failure):
     """
     write_job(tmp_path, source)
     job = cli("run", "-n", 2, "--trace", "t.json", "job.py", cwd=tmp_path)
-    assert job.returncode
+    assert job.returncode == 3 if "exit(3)" in failure else job.returncode
     assert job.stderr.count("Traced") == 1
     lanes = calls_in(tmp_path / "t.json")
     assert lanes[1] == lanes[0][:3] == ["mesh", "ones", "sum"]

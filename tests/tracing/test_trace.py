@@ -46,7 +46,7 @@ def path(shared_path):
 def summaries(monkeypatch):
     """Rank 0 gets the summary of each trace that ends."""
     made, usual = [], merging.TraceSummary
-    monkeypatch.setattr(merging, "TraceSummary", lambda settings: made.append(usual(settings)) or made[-1])
+    monkeypatch.setattr(merging, "TraceSummary", lambda *given: made.append(usual(*given)) or made[-1])
     return made
 
 
@@ -199,6 +199,31 @@ def test_a_pipeline_shows_its_stages_and_checkpoints(world, path, shared_path, s
         assert sum(each.time for _, each in summary.of_kind("call")) == pytest.approx(1000 * runs)
 
 
+def test_a_running_call_counts_without_the_calls_within_it(world, path):
+    seen, t = [], hp.zeros(8, rows(world))
+
+    @hp.fuse
+    def outer():
+        for _ in range(30):
+            hp.fuse(time.sleep)(0.001)
+        world.comm.Barrier()
+        seen.append(merging.TraceSummary(merging.TraceSettings.read(str(path)), 10**12))
+        world.comm.Barrier()
+
+    with hp.trace(path, max_events=20, quiet=True):
+        for _ in range(20):
+            t + t
+        outer()
+    times = {key.name: each.time for key, each in seen[0].of_kind("call")}
+    since_start = sum(
+        10**12 - 1000 * each["ts"]
+        for rank in range(world.size)
+        for each in events_in(path, rank)
+        if each["name"] == "outer"
+    )
+    assert times["outer"] + times["sleep"] == pytest.approx(since_start, abs=100)
+
+
 def test_lines_past_the_limit_share_a_row(world, path, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_KEYS", 3)
     code = compile("t + t\n" * 10, "made.py", "exec")
@@ -246,7 +271,9 @@ def test_traces_nest_and_leave_no_mark(world, path, shared_path):
     assert not hasattr(hp.save, "__wrapped__")
 
 
-def test_the_picture_shows_the_waiting_where_it_was(world, path, shared_path):
+@pytest.mark.parametrize("shortest_event", [10**5, 10**10])
+def test_the_picture_shows_the_waiting_where_it_was(world, path, shared_path, monkeypatch, shortest_event):
+    monkeypatch.setattr(recorder, "_SHORTEST_WAIT", shortest_event)
     with hp.trace(path, plot=shared_path / "trace.png", quiet=True):
         time.sleep(0.4 * (world.rank == world.size - 1))
         world.barrier()

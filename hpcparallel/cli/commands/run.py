@@ -2,7 +2,7 @@
 
   hpcparallel run -n 4 job.py ARGS
   hpcparallel run -n 4 --trace trace.json --plot trace.png job.py ARGS
-  hpcparallel run -n 4 -m pytest --with-mpi
+  hpcparallel run -n 4 -m cProfile job.py ARGS
 
 It exits with the script's status. USR1 and TERM both reach the ranks as USR1, at which a Pipeline
 checkpoints and exits with status 75.

@@ -6,6 +6,7 @@ Until a trace ends, each rank has its part in the folder FILE.parts. This merges
 import argparse
 import dataclasses
 import sys
+import time
 
 from ...errors import CorruptionError, StorageError
 
@@ -17,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ...report.pictures import check_picture_path
+    from ...storage.filesystem import locks
     from ...storage.filesystem.paths import as_path, translate_os_errors
     from ...tracing.merging import merge
     from ...tracing.parts import TraceSettings, folder_of
@@ -36,4 +38,6 @@ def run(arguments: argparse.Namespace) -> None:
         plot = None if arguments.plot is None else as_path(arguments.plot)
         if plot:
             check_picture_path(plot)
-        merge(dataclasses.replace(settings, plot=plot), sys.stdout)
+        is_running = locks.is_free(str(settings.folder / "owner")) is False
+        until = time.time_ns() - settings.started if is_running else 1
+        merge(dataclasses.replace(settings, plot=plot), sys.stdout, until)

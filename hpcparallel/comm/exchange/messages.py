@@ -253,7 +253,7 @@ class _MessagesRun:
         else:
             at += self.plan.slots * self.slot_out + slot * self.slot_in
             buffer = staged = self.route.staging[at : at + chunk.nbytes]
-        request = self.route.context.receives.add(self.comm.Irecv(buffer, chunk.peer, self.tag))
+        request = self.route.context.receives.post(self.comm.Irecv, buffer, chunk.peer, self.tag)
         return _PendingChunk((request.Test, (chunk.peer,)), chunk, staged, place)
 
     def _copy(self, copies: Copies) -> None:

@@ -227,7 +227,7 @@ class _NativeRun:
         self, plan: Native, comm: MPI.Intracomm, route: Route, source: Memory, target: Memory
     ) -> None:
         self.plan, self.comm, self.source, self.target = plan, comm, source, target
-        staging, self.posted = route.staging, route.context.collectives.add
+        staging, self.post = route.staging, route.context.collectives.post
         out, into, _ = plan.areas(source, target)
         self.outgoing, self.incoming, self.extra = (
             staging[:out],
@@ -255,7 +255,6 @@ class _NativeRun:
 
     def finish(self, request: MPI.Request, round_: _NativeRound) -> Steps:
         """Copy this rank's own elements while the call is under way, and then unpack what it received."""
-        self.posted(request)
         self.target.copy_from(self.source, round_.copies)
         yield request.Test, ()
         if not self.lands_in_place(round_.into):
@@ -263,7 +262,7 @@ class _NativeRun:
 
     def bcast(self, round_: _NativeRound) -> Steps:
         buffer = self.packed(round_.out) if round_.out.nbytes else self.landing(round_.into)
-        return self.finish(self.comm.Ibcast(buffer, self.plan.root), round_)
+        return self.finish(self.post(self.comm.Ibcast, buffer, self.plan.root), round_)
 
     def pairwise(self, round_: _NativeRound) -> Steps:
         out, into, call = round_.out, round_.into, self.plan.call
@@ -275,13 +274,14 @@ class _NativeRun:
             (received, into.counts, into.offsets, MPI.BYTE),
         )
         if call is Call.Alltoall:
-            return self.finish(self.comm.Ialltoallv(all_sent, all_received), round_)
+            return self.finish(self.post(self.comm.Ialltoallv, all_sent, all_received), round_)
         if call is Call.Gather:
             return self.finish(
-                self.comm.Igatherv(sent, all_received if into.counts else None, self.plan.root), round_
+                self.post(self.comm.Igatherv, sent, all_received if into.counts else None, self.plan.root),
+                round_,
             )
         return self.finish(
-            self.comm.Iscatterv(all_sent if out.counts else None, received, self.plan.root), round_
+            self.post(self.comm.Iscatterv, all_sent if out.counts else None, received, self.plan.root), round_
         )
 
     def allgather(self, round_: _NativeRound) -> Steps:
@@ -291,8 +291,8 @@ class _NativeRun:
             self.target.synchronize()
             piece = MPI.BYTE.Create_contiguous(into.widest)
             spaced = piece.Create_resized(0, into.spacing).Commit()
-            request = comm.Iallgather(MPI.IN_PLACE, (self.target.exposed(into.span), 1, spaced))
-            yield self.posted(request).Test, ()
+            request = self.post(comm.Iallgather, MPI.IN_PLACE, (self.target.exposed(into.span), 1, spaced))
+            yield request.Test, ()
             spaced.Free()
             piece.Free()
             return
@@ -303,7 +303,7 @@ class _NativeRun:
         self.source.synchronize()
         if into.is_skewed:
             ends = (own, None) if comm.rank else (MPI.IN_PLACE, (joined, into.counts, into.offsets, MPI.BYTE))
-            yield comm.Igatherv(*ends).Test, ()
+            yield self.post(comm.Igatherv, *ends).Test, ()
             yield comm.Ibcast(joined).Test, ()
         else:
             yield comm.Iallgather(MPI.IN_PLACE, gathered).Test, ()
@@ -333,7 +333,7 @@ class _NativeRun:
         result = take(nbytes * (widening or 1)) if widening or out.padded > out.nbytes else landing
         with how.in_mpi() as (datatype, op):
             call = self.comm.Ireduce_scatter_block if scatters else self.comm.Iallreduce
-            yield self.posted(call([operand, datatype], [result, datatype], op)).Test, ()
+            yield self.post(call, [operand, datatype], [result, datatype], op).Test, ()
         start = 0 if scatters or self.plan.call is Call.Allreduce else out.offsets[self.comm.rank]
         own = result.view(how.working)[start // how.dtype.itemsize :][: into.nbytes // how.dtype.itemsize]
         with np.errstate(all="ignore"):

@@ -21,6 +21,7 @@ from ..runtime.context import CommContext
 from ..runtime.mpi import MPI
 from ..runtime.observers import record_message
 from ..runtime.progress import Task, background, lock, poll_for, wait_until
+from ..runtime.requests import post
 from ..runtime.tags import ENVELOPE_TAG, Lease
 from . import destinations, wire
 from .matching import Arrived, Posted
@@ -422,7 +423,7 @@ class Mailbox:
 
     def _post(self, envelope: bytes, dst: int) -> None:
         unfinished = self.unfinished
-        unfinished.append(self.context.p2p_comm.Isend(envelope, dst, ENVELOPE_TAG))
+        post(unfinished, self.context.p2p_comm.Isend, envelope, dst, ENVELOPE_TAG)
         while unfinished and unfinished[0].Test():
             unfinished.popleft()
         record_message(self.context, dst, len(envelope), 0)

@@ -117,6 +117,7 @@ def agree(context: CommContext, call: Fingerprint, action: Callable[[], Any] | N
             _vote(context, call)
         return action() if action else None
     except BaseException as error:
+        action = None  # or the group would keep its tensors for good, even if it never began
         context.abandon(error, call[1])
         raise
 
@@ -136,6 +137,7 @@ def agree_on_detail(
             action()
         return is_alike
     except BaseException as error:
+        action = None
         context.abandon(error, call[1])
         raise
 

@@ -7,7 +7,6 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from . import control, failures, watchdog
 from .context import CommContext, open_contexts
 from .mpi import MPI, exception_with_message
 from .progress import lock, poll_for, timed_out, wait_until
+from .requests import post
 from .settings import longest_wait
 from .tags import Lease
 
@@ -111,8 +111,7 @@ def among(context: CommContext, ranks: Sequence[int]) -> MPI.Intracomm:
         stack.callback((everyone := context.comm.Get_group()).Free)
         stack.callback((members := everyone.Incl(ranks)).Free)
         stack.enter_context(_within_the_time_limit(context))
-        with translate_no_room_errors():
-            return context.comm.Create_group(members)
+        return context.comm.Create_group(members)
 
 
 def split_by_node(context: CommContext) -> MPI.Intracomm:
@@ -122,17 +121,18 @@ def split_by_node(context: CommContext) -> MPI.Intracomm:
 
 def _blocking(context: CommContext, call: Callable[[], MPI.Comm]) -> MPI.Intracomm:
     """Make a blocking call once all ranks are here. If one freezes in it, the watchdog ends the job."""
-    arrival, has_called = context.comm.Ibarrier(), False
+    arrival, made = list[MPI.Request](), list[MPI.Intracomm]()
     try:
-        wait_until(context, arrival.Test, _WHAT)
+        post(arrival, context.comm.Ibarrier)
+        wait_until(context, arrival[0].Test, _WHAT)
         with _within_the_time_limit(context):
-            has_called = True
-            return cast("MPI.Intracomm", call())
+            post(made, call)
+        return made[0]
     except MPI.Exception as error:  # there is no room for another, which all ranks find together
         raise failures.mark_shared(_no_room(error), context) from None
     except BaseException as error:
         # The others may be in the call already, where no notice can reach them.
-        if not has_called and not context.refusal and poll_for(arrival.Test, _SECONDS_TO_FINISH):
+        if arrival and not made and not context.refusal and poll_for(arrival[0].Test, _SECONDS_TO_FINISH):
             call()
         context.abandon(error, _WHAT, arrival)
         raise

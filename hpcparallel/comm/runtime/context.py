@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from ...errors import AbandonedError, ArgumentError, LayoutError, WaitTimeoutError
+from ...errors import AbandonedError, ArgumentError, LayoutError
 from ...layout import Layout
 from ...layout.layout import as_layout
 from ...layout.planner.move import SubMeshes
@@ -18,6 +18,7 @@ from .cache import WeightedCache
 from .liveness import translate
 from .mpi import MPI
 from .progress import complete, poll_for
+from .requests import Requests, buffers_within, post
 from .shared_memory import NodeState
 from .tags import NOTICE_TAG, Lease, Tags
 
@@ -31,29 +32,12 @@ abandoned: set[CommContext] = set()
 retired: list[object] = []
 """What recovered contexts have left behind. It is never freed, because MPI may still refer to it."""
 
-_unfinished_duplicates: dict[int, tuple[MPI.Intracomm, MPI.Intracomm, MPI.Request]] = {}
+_unfinished_duplicates: dict[int, list[Any]] = {}
+"""By a communicator's id: that communicator, and then the result of its Idup."""
 
 
 class Polled(Protocol):
     def poll(self) -> None: ...
-
-
-class Requests:
-    """The requests that write into a rank's memory, so that a recovery can see them to their end."""
-
-    def __init__(self) -> None:
-        self._posted: list[MPI.Request] = []
-        self._limit = 64
-
-    def add(self, request: MPI.Request) -> MPI.Request:
-        self._posted.append(request)
-        if len(self._posted) > self._limit:
-            self._posted = self.unfinished()
-            self._limit = 64 + 2 * len(self._posted)
-        return request
-
-    def unfinished(self) -> list[MPI.Request]:
-        return list(filter(None, self._posted))
 
 
 class CommContext:
@@ -69,6 +53,7 @@ class CommContext:
     def __init__(self, comm: MPI.Intracomm, parent: Polled | None = None) -> None:
         self.rank, self.size = comm.rank, comm.size
         self.identity = 0  # once the ranks have joined, a number that they share and no other context has
+        self.is_wanted = False  # whether the user has its group; if any rank hasn't, a recovery closes it
         self.recoveries = 0
         self.limits_threads = not threads.are_free()
         self.bytes_received = 0
@@ -100,12 +85,15 @@ class CommContext:
 
     def _duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
         # After an interrupt, the ranks that had not yet come will join the old request, and not a new one.
-        _, copy, request = _unfinished_duplicates.pop(id(comm), None) or (comm, *comm.Idup())
+        if len(started := _unfinished_duplicates.setdefault(id(comm), [comm])) == 1:
+            post(started, comm.Idup)
+        copy: MPI.Intracomm = started[1][0]
         try:
-            complete(self, request, "the other ranks to make a communicator", copy, idle=True)
-        except (KeyboardInterrupt, WaitTimeoutError):
-            _unfinished_duplicates[id(comm)] = comm, copy, request
+            complete(self, started[1][1], "the other ranks to make a communicator", copy, idle=True)
+        except MPI.Exception:
+            del _unfinished_duplicates[id(comm)]
             raise
+        del _unfinished_duplicates[id(comm)]
         return copy
 
     @functools.cached_property
@@ -142,8 +130,8 @@ class CommContext:
         """
         if self.size == 1 or failures.is_shared(error, self):
             return
+        self.in_use.append((in_use, buffers_within(error)))
         abandoned.add(self)
-        self.in_use.append(in_use)
         if not self.refusal:
             cause = failures.describe(error) | {"traceback": ""}
             cause["text"] = f"rank {self.rank} gave up waiting for {what}, after {cause['text']}"[:1000]

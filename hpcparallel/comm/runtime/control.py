@@ -73,8 +73,8 @@ def allgather_json(context: CommContext, value: Any) -> list[Any]:
     """Return the JSON value of every rank. All are padded to the longest on the way."""
     own = json.dumps(value).encode() + b","
     (longest,) = allreduce_ints(context, np.array([len(own)]), MPI.MAX).tolist()
-    joined = _buffer(context, longest * context.size)
-    request = context.comm.Iallgather(own.rjust(longest), joined)
+    own, joined = own.rjust(longest), _buffer(context, longest * context.size)
+    request = context.comm.Iallgather(own, joined)
     _finish(context, request, "an allgather", longest, len(joined) - longest)
     return list(json.loads(b"[" + joined[:-1] + b"]"))
 

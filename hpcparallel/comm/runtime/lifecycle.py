@@ -12,14 +12,14 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ...errors import Stopped
+from ...errors import RankLeftError, Stopped
 from . import progress
 from .agreement import leave
 from .context import abandoned, describe_loss, open_contexts
 from .failures import is_echo
 from .launchers import is_task_of_srun
 from .liveness import ExitDetector
-from .mpi import MPI, abort
+from .mpi import MPI, abort, before_abort
 from .settings import longest_wait
 
 # How long a rank that exits with a failure waits for the others to end by themselves.
@@ -42,8 +42,8 @@ def install() -> None:
         if MPI.Is_finalized() or os.getpid() != process:
             previous(kind, error, trace)
             return
-        if is_echo(error):
-            time.sleep(1)  # by then the rank with the original error will have ended the job
+        if is_echo(error) or (before_abort and isinstance(error, RankLeftError)):
+            time.sleep(1)  # by then the rank with the original error will be ending the job
         if previous is not sys.__excepthook__:
             previous(kind, error, trace)
         story = "".join(traceback.format_exception(kind, error, trace))

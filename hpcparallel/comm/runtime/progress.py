@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol, TypeAlias
@@ -118,13 +117,8 @@ def run_to_completion(context: WaitContext, steps: Steps, what: object) -> None:
             if observers or not test():
                 wait_until(context, test, what, peers)
     except BaseException as error:
-        context.abandon(error, what, steps, _locals_within(error))
+        context.abandon(error, what, steps)
         raise
-
-
-def _locals_within(error: BaseException) -> list[object]:
-    """Return the variables of the steps that an error has ended, as they hold requests and buffers."""
-    return [dict(frame.f_locals) for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def advance_background() -> None:
@@ -190,7 +184,7 @@ class Task:
         except BaseException as error:
             self.error, self.done = error, True
             del background[self]
-            self.context.abandon(error, self._what, self._steps, error)
+            self.context.abandon(error, self._what, self._steps)
             if not isinstance(error, Exception):
                 raise
         self.done, self._step = True, _READY  # the last step may hold a buffer or a tag

@@ -9,7 +9,9 @@ from __future__ import annotations
 import time
 from collections import Counter
 
-from ...errors import AbandonedError
+import numpy as np
+
+from ...errors import AbandonedError, LaunchError
 from . import control
 from .communicators import among
 from .context import CommContext, abandoned, open_contexts
@@ -37,6 +39,17 @@ class _Releaser:
 
 def recover(context: CommContext, comm: MPI.Intracomm) -> None:
     """Renew a context, and every other whose ranks are all among its own. Collective over `comm`."""
+    try:
+        _recover(context, comm)
+    except MPI.Exception as error:
+        raise LaunchError(
+            f"MPI failed to make new communicators, after {context.recoveries:,} recoveries and with "
+            f"{len(open_contexts):,} groups open.\n"
+            "Each recovery uses up two or more for each group. Start the job again."
+        ) from error
+
+
+def _recover(context: CommContext, comm: MPI.Intracomm) -> None:
     members = set(context.world_ranks)
     contexts = [each for each in open_contexts if members.issuperset(each.world_ranks)]
     meeting = CommContext(comm, _Releaser(list(contexts)))
@@ -58,19 +71,21 @@ def _renew(meeting: CommContext, contexts: list[CommContext]) -> None:
         for forget in each.at_recovery:
             forget(dropped)
     # This is also a barrier, after which no rank posts anything more on the old communicators.
-    listed = control.allgather_json(meeting, [each.identity for each in contexts])
+    listed = control.allgather_json(meeting, [each.identity for each in contexts if each.is_wanted])
     holders = Counter(identity for identities in listed for identity in identities)
     _settle(meeting, contexts)
     places = {rank: place for place, rank in enumerate(meeting.world_ranks)}
     for each in sorted(contexts, key=lambda each: each.identity):
         each.retire()
-        if each.identity and holders[each.identity] == each.size:
+        if holders[each.identity] == each.size:
             comm = among(meeting, [places[rank] for rank in each.world_ranks])
             each.connect(comm, meeting)
             comm.Free()
             join_ranks(each)
+            # After an interrupted recovery, the ranks' counts may differ.
+            each.recoveries = int(control.allreduce_ints(each, np.array([each.recoveries]), MPI.MAX)[0])
             each.tags.start_again(control.allreduce_ints(each, each.tags.held(), MPI.BOR))
-        else:  # some ranks never finished making it, or have closed it
+        else:  # some ranks never finished making it, or are done with it
             each.forget()
 
 

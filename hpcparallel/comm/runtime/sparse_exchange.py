@@ -1,5 +1,6 @@
 """Sends bytes to a few ranks, which don't know in advance who is sending to them."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -36,7 +37,8 @@ def deliver(context: CommContext, messages: Mapping[int, bytes | bytearray]) -> 
         incoming = bytearray(ends[-1] + 1)
         out = outgoing, sent, np.cumsum(sent) - sent, MPI.BYTE
         into = incoming, received, ends - received, MPI.BYTE
-        agreement.then(lambda: complete(context, context.comm.Ialltoallv(out, into), _WHAT, out, into))
+        start = functools.partial(context.collectives.post, context.comm.Ialltoallv, out, into)
+        agreement.then(lambda: complete(context, start(), _WHAT, out, into))
     arrived = {
         rank: memoryview(incoming)[ends[rank] - received[rank] : ends[rank]]
         for rank in np.flatnonzero(received).tolist()

@@ -31,7 +31,8 @@ class Compression:
         except (TypeError, ValueError) as error:
             raise ArgumentError(
                 f"compression={compression!r} doesn't work: {error}.\n"
-                'Give "gzip", "lzf" or a filter of hdf5plugin.'
+                'For HDF5, give "gzip", "lzf" or a filter of hdf5plugin. '
+                "Zarr's codecs need the zarr extra, and a path that ends in .zarr."
             ) from error
 
     def applies_to(self, entry: TensorEntry) -> bool:
