@@ -6,21 +6,15 @@ A way returns this rank's result as a NumPy array.
 
 import os
 import socket
-import sys
-from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed
+from bare_heat import heat
 from mpi4py_fft import DistArray
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
 import hpcparallel as hp
-
-# Heat imports torchvision for its data sets alone.
-for name in ("", ".datasets", ".transforms", ".transforms.functional"):
-    sys.modules[f"torchvision{name}"] = mock.MagicMock()
-import heat  # noqa: E402
 
 REUSED, NEW = "reused", "new"
 OURS, PREPARED, FLOOR, UNPREPARED = "hpcparallel", "Redistribution", "floor", "DistArray"
