@@ -1,11 +1,12 @@
 """Finds the files of a dataset, and opens each lazily with xarray."""
 
 import contextlib
+import functools
 import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import h5py
@@ -20,6 +21,7 @@ from ..storage.formats.netcdf import is_netcdf3, open_netcdf, require_whole
 from ..storage.formats.zarr import ZarrFormat
 from ..storage.formats.zarr.stores import OpenStore, quietly, refuse_pickles
 from ..storage.messages import changed, unknown_name
+from .packed import Unpacker, is_worth_a_table
 
 MOST_OPEN = 32
 
@@ -79,6 +81,8 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 class _OpenFile(NamedTuple):
     dataset: Any
+    stored: Callable[[], Mapping[str, Any]]
+    """Returns the lazy variables as they are stored."""
     version: int | None
     """When it was written."""
     zarr: OpenStore | None
@@ -93,6 +97,7 @@ class DatasetFiles:
     ) -> None:
         self._variables, self._subgroup, self._verify, self._options = variables, subgroup, verify, options
         self._xarray = import_xarray("open_dataset")
+        self._unpacker = Unpacker(self._xarray)
         self._open: dict[str, _OpenFile] = {}
 
     @contextlib.contextmanager
@@ -108,23 +113,25 @@ class DatasetFiles:
         """Return when an open file was written."""
         return self._open[path].version
 
-    def read(self, path: str, version: int | None, name: str, box: Box) -> Array:
-        """Return decoded values. A file lacks the first dimension of `box` if that is a new one."""
+    def read(self, path: str, version: int | None, name: str, box: Box, out: Array) -> None:
+        """Decode values into `out`. A file lacks the first dimension of `box` if that is a new one."""
         with self.open(path, f"variable {name!r} of {path}") as dataset:
             if self.version(path) != version:
                 raise changed(path)
             variable = dataset.variables[name]
-            values: Array = variable[
-                tuple(itertools.starmap(slice, box[len(box) - variable.ndim :]))
-            ].to_numpy()
-        return values
+            index = tuple(itertools.starmap(slice, box[len(box) - variable.ndim :]))
+            if is_worth_a_table(part := variable[index]):
+                self._unpacker.read(self._open[path].stored()[name], index, out)
+            else:
+                out[...] = part.to_numpy()
 
     def _opened(self, path: str) -> _OpenFile:
         with contextlib.ExitStack() as closing:
             store, version, zarr = (
                 self._open_zarr(path) if ZarrFormat().recognizes(path) else self._open_netcdf(path, closing)
             )
-            return _OpenFile(self._decoded(path, store), version, zarr, closing.pop_all())
+            stored = functools.cache(store.get_variables)
+            return _OpenFile(self._decoded(path, store), stored, version, zarr, closing.pop_all())
 
     def _open_netcdf(self, path: str, closing: contextlib.ExitStack) -> tuple[Any, int, None]:
         with translate_os_errors("read", path), open(path, "rb") as file:

@@ -15,7 +15,7 @@ from files import flip_byte, on_first
 from jobs import only_exhaustive
 
 import hpcparallel as hp
-from hpcparallel.datasets import files, reading
+from hpcparallel.datasets import files, packed, reading
 from hpcparallel.storage.filesystem import folders, locks
 
 pytestmark = pytest.mark.mpi
@@ -100,17 +100,54 @@ def test_each_file_is_unpacked_by_its_own_scale(world, shared_path):
     assert hp.open_dataset(write(world, shared_path, months)).sst.attrs == {"units": "K"}
 
 
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC", 3])
+def test_a_table_unpacks_as_xarray_does(world, shared_path, monkeypatch, kind):
+    monkeypatch.setattr(packed, "_LEAST_USES", 0)
+    codes, small = np.random.default_rng(0).integers(-128, 128, (2, 5, 12, 7)), np.float32(0.3)
+    codes[..., ::3] = -1
+    packings = {
+        "sst": ("i2", {"scale_factor": 0.01, "add_offset": 15.0, "_FillValue": np.int16(-1)}),
+        "single": ("i2", {"scale_factor": small, "missing_value": np.int16(-1)}),
+        "unsigned": ("i1", {"scale_factor": 2.0, "_Unsigned": "true", "_FillValue": np.int8(-1)}),
+        "filled": ("i2", {"_FillValue": np.int16(-1)}),
+        "plain": ("i2", {}),
+        "date": ("i2", {"units": "days since 2000-01-01"}),
+    }
+    paths = [shared_path / f"{at}.{'zarr' if kind == 3 else 'nc'}" for at in range(2)]
+
+    def action():
+        for at, path in enumerate(paths):
+            packings["sst"][1]["add_offset"] += 1
+            variables = {
+                name: (("time", "lat", "lon"), codes[at].astype(dtype), attrs)
+                for name, (dtype, attrs) in packings.items()
+            }
+            dataset = xr.Dataset(variables, {"time": 5 * at + np.arange(5.0)})
+            if kind == 3:
+                dataset.to_zarr(path, consolidated=False)
+            else:
+                storage = {"chunksizes": (1, 2, 7)} if kind == "NETCDF4" else {}
+                dataset.to_netcdf(path, format=kind, encoding=dict.fromkeys(packings, storage))
+
+    on_first(world, action)
+    for split, options in (("time", {}), ("lat", {}), ("lon", {"mask_and_scale": {"single": False}})):
+        found = hp.gather_dataset(hp.open_dataset(paths, split, max_buffer=3000, **options))
+        expected = by_xarray(paths, **options)
+        for name in packings:
+            np.testing.assert_array_equal(found[name].values, expected[name].values, strict=True)
+
+
 @pytest.mark.parametrize(("split", "chunks"), [("time", (2, 3, 5)), ("lat", (1, 7, 5)), ("lat", (3, 2, 2))])
 def test_a_chunk_is_read_once_by_a_rank_that_needs_it(world, shared_path, monkeypatch, split, chunks):
     months = [month(number)[["sst"]] for number in range(3)]
     paths, reads, values = write(world, shared_path, months, chunks=chunks), [], files.DatasetFiles.read
 
-    def counting(self, path, version, name, box):
+    def counting(self, path, version, name, box, out):
         spans = [
             range(start - start % size, stop, size) for (start, stop), size in zip(box, chunks, strict=True)
         ]
         reads.extend((paths.index(shared_path / path), *at) for at in itertools.product(*spans))
-        return values(self, path, version, name, box)
+        return values(self, path, version, name, box, out)
 
     monkeypatch.setattr(files.DatasetFiles, "read", counting)
     sst = hp.open_dataset(paths, split, max_buffer=5000).sst
