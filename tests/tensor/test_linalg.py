@@ -94,6 +94,33 @@ def test_ill_conditioned_and_rank_deficient_input(world, monkeypatch):
         assert not np.tril(r, -1).any()
 
 
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("flaw", [None, "condition", "scale", "outliers", "zeros", "repeat"])
+def test_r_alone_is_as_accurate_as_lapacks(world, monkeypatch, dtype, flaw):
+    monkeypatch.setattr(tsqr, "_LEAST_ASPECT", 16)
+    monkeypatch.setattr(tsqr, "_MOST_IN_A_SLAB", 20)
+    draw, found, by_cholesky = np.random.default_rng(0), [], tsqr.r_by_cholesky
+    monkeypatch.setattr(tsqr, "r_by_cholesky", lambda *given: found.append(by_cholesky(*given)) or found[-1])
+    whole = draw.normal(size=(3001 * world.size, 6 * np.dtype(dtype).itemsize // 8)).view(dtype)
+    if flaw == "condition":
+        whole = whole * np.logspace(0, -13, 6) @ np.linalg.qr(whole[:6]).Q
+    elif flaw == "scale":
+        whole *= np.logspace(200, -200, 6)
+    elif flaw == "outliers":  # Samples miss them.
+        whole[103::701] *= 1e7
+    elif flaw:
+        whole[:, 3] = whole[:, 1] * (flaw == "repeat")
+    t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
+    r, expected = np.linalg.qr(t, "r").gather(), np.linalg.qr(whole, "r")
+    if flaw != "repeat":
+        assert any(each is None for each in found) == (flaw in ("outliers", "zeros"))
+    if flaw in (None, "scale"):
+        assert (abs(r - expected) <= 1e-14 * abs(expected).max(0)).all()
+    values, reference = np.linalg.svdvals(r), np.linalg.svdvals(whole)
+    assert abs(values - reference).max() < 3e-15 * reference[0]
+    assert not np.tril(r, -1).any()
+
+
 def test_small_factors_are_replicated_bit_for_bit(world):
     whole = np.random.default_rng(0).normal(size=(900, 12))
     t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))

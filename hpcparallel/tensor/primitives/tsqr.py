@@ -2,6 +2,7 @@
 
 Each rank factors its rows in blocks that fit the cache, and then the stacked R factors, until one is left.
 Pairs of ranks do the same. To form Q, the tree multiplies a small matrix on the way back down.
+Without Q, `cholesky_qr` does the first level faster where it can.
 
 The first n rows join only in the last step. Householder's signs depend only on those rows and the inner
 products of the others, so R and Q get the signs that LAPACK gives for the whole matrix.
@@ -20,6 +21,7 @@ from ...dtypes import Array, DType
 from ...layout import Layout
 from ..lost_writes import unwatched
 from ..sharded import ShardedTensor, in_layout
+from .cholesky_qr import r_by_cholesky
 from .operands import signatures_of
 from .rows import as_rows, own_rows, row_borders, row_layout
 from .stacks import float_dtype, on_one_rank
@@ -27,6 +29,7 @@ from .stacks import float_dtype, on_one_rank
 _BLOCK_ELEMENTS = 1 << 16
 _BLOCK_ELEMENTS_ON_GPU = 1 << 26  # cuSOLVER counts in 32 bits
 _LEAST_ASPECT = 16  # Each level then has at most a sixteenth of the rows of the one below.
+_FEWEST_IN_A_SLAB, _MOST_IN_A_SLAB = 8, 128  # blocks
 
 _Product = Callable[[Block, Block], None]
 """Writes Q times its first argument into its second."""
@@ -55,10 +58,27 @@ def _factor_block(block: Block, dtype: DType, room: Array | None = None) -> tupl
     return r, multiply
 
 
+def _block_height(rows: Block) -> int:
+    n, is_on_host = int(rows.shape[1]), isinstance(rows, np.ndarray)
+    return max(_LEAST_ASPECT * n, (_BLOCK_ELEMENTS if is_on_host else _BLOCK_ELEMENTS_ON_GPU) // n)
+
+
+def _condensed(rows: Block, dtype: DType) -> Block:
+    """Return rows with the same R, but for its signs. On the host, many rows become the Rs of their slabs."""
+    height = _block_height(rows)
+    if not isinstance(rows, np.ndarray) or len(rows) < _FEWEST_IN_A_SLAB * height:
+        return rows
+    factors = []
+    for slab in np.array_split(rows, -(-len(rows) // (_MOST_IN_A_SLAB * height))):
+        sample = slab[:: len(slab) // height | 1]  # An odd step is less likely to meet a period of the data.
+        r = r_by_cholesky(slab, _factor_block(sample, dtype)[0], height)
+        factors.append(_factor(slab, dtype, keeps_q=False)[0] if r is None else r)
+    return np.concatenate(factors)
+
+
 def _factor(rows: Block, dtype: DType, keeps_q: bool) -> tuple[Block, _Product]:
     """Factor one rank's rows."""
-    n, xp = rows.shape[1], blocks.namespace(blocks.device_of(rows))
-    height = max(_LEAST_ASPECT * n, (_BLOCK_ELEMENTS if xp is np else _BLOCK_ELEMENTS_ON_GPU) // n)
+    n, xp, height = rows.shape[1], blocks.namespace(blocks.device_of(rows)), _block_height(rows)
     if not len(rows):
         return xp.empty((0, n), dtype), lambda c, out: None
     if len(rows) <= height:
@@ -108,7 +128,8 @@ class TallQR:
         self._in_head = max(0, n - int(borders[a.group.rank]))
         head = in_layout(rows[:n], on_one_rank(rows.layout.mesh)).local
         with propagate_errors(a.group.context, call):
-            r, self._multiply = _factor(own_rows(rows)[self._in_head :], dtype, keeps_q)
+            own = own_rows(rows)[self._in_head :]
+            r, self._multiply = _factor(own if keeps_q else _condensed(own, dtype), dtype, keeps_q)
         sent, width = np.minimum(np.diff(np.maximum(borders, n))[ranks], n), 1
         while not self._levels or width < len(ranks):
             width, received = 2 * width, np.zeros_like(sent)
