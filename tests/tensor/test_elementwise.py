@@ -1,4 +1,5 @@
 import copy
+import itertools
 import operator
 
 import ml_dtypes
@@ -18,6 +19,7 @@ from random_tensors import (
 )
 
 import hpcparallel as hp
+from hpcparallel.tensor.primitives import tiles
 
 pytestmark = pytest.mark.mpi
 
@@ -269,3 +271,19 @@ def test_methods_refuse_numpys_other_options_with_advice(world):
     for name, options in (("max", {"initial": 1}), ("var", {"where": False}), ("copy", {"order": "F"})):
         with pytest.raises(hp.UnsupportedError, match=r"t\.apply\(fn, axes\)"):
             getattr(t, name)(**options)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", ">i4", "f2", "f4", "f8", "g", "c8"])
+def test_where_in_tiles_has_numpys_bits(world, monkeypatch, dtype):
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 5)
+    draw, layout = np.random.default_rng(0), hp.Layout(world.mesh("x"), "x")
+    special = [-0.0, np.nan, -np.inf, 2.5] if np.dtype(dtype).kind in "fc" else [0, 1, 77]
+    whole = draw.choice(special, (13 * world.size, 11)).astype(dtype)
+    others = [0, 3, 0.0, -0.0, 0.1, np.nan, True, np.float32(0.1), np.arange(11, dtype="i2"), whole[::-1]]
+    for condition in (draw.random(whole.shape) < 0.5, draw.choice([0, 0.5, np.nan], (len(whole), 1))):
+        mask, t = hp.distribute(condition, layout), hp.distribute(whole, layout)
+        for other, order in itertools.product(others, (1, -1)):
+            found = np.where(mask, *(t, other)[::order]).gather()
+            expected = np.where(condition, *(whole, other)[::order])
+            np.testing.assert_array_equal(found, expected, strict=True)
+            assert (np.signbit(found.real) == np.signbit(expected.real)).all()

@@ -24,7 +24,7 @@ from ..primitives.operands import (
 )
 from ..primitives.rows import writing_rows
 from ..primitives.slices import flat_or_along, index_along, lined_up
-from ..primitives.tiles import map_tiles
+from ..primitives.tiles import where_in_tiles
 from ..ranges import positions
 from ..registry import When, call_numpy_function, operation
 from ..sharded import MAKE_IT_A_TENSOR, ShardedTensor
@@ -39,7 +39,7 @@ def where(condition: Any, *choices: Any) -> Any:
         raise ArgumentError("np.where takes a condition and two values, or the condition alone.")
 
     def choose(xp: Any, parts: list[Any], _: tuple[Any, ...]) -> Any:
-        return map_tiles(np.where, parts) if xp is np else xp.where(*parts)
+        return where_in_tiles(*parts) if xp is np else xp.where(*parts)
 
     return elementwise("where", choose, [as_array_operand(condition), *choices])
 

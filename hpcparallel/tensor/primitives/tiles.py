@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...dtypes import Array, DType
 
 TILE_ELEMENTS = 1 << 16
 # NumPy's inner loops are fast at this length, and a tile then has room for several rows to reduce.
-_LONG_ROW = 1 << 11
+_LONG_ROW = 1 << 12
 
 
 def reduce_tiles(
@@ -43,23 +43,43 @@ def reduce_tiles(
     return result
 
 
-def map_tiles(function: Callable[..., Any], parts: Sequence[Any]) -> Block:
-    """Return the result of an elementwise function that takes no `out`, in the memory of a freed shard.
+def where_in_tiles(condition: Any, chosen: Any, otherwise: Any) -> Block:
+    """Return what `np.where` does, in the memory of a freed shard.
 
     A large array of NumPy's would lie beside that memory, which stays with the process.
     """
+    parts = condition, chosen, otherwise
     shape = np.broadcast_shapes(*map(np.shape, parts))
     if math.prod(shape) <= 16 * TILE_ELEMENTS:
-        return function(*parts)
-    parts = [np.broadcast_to(part, shape) if np.ndim(part) else part for part in parts]
+        return np.where(*parts)
+    whole = [np.broadcast_to(part, shape) if np.ndim(part) else part for part in parts]
 
-    def compute(tile: tuple[slice, ...]) -> Any:
-        return function(*(part[tile] if np.ndim(part) else part for part in parts))
+    def parts_of(tile: tuple[slice, ...]) -> list[Any]:
+        return [part[tile] if np.ndim(part) else part for part in whole]
 
-    result = blocks.empty_shard(shape, compute((slice(0),)).dtype, "cpu")
+    result = blocks.empty_shard(shape, np.where(*parts_of((slice(0),))).dtype, "cpu")
     for tile in _tiles(result, _tile_shape(result, ())):
-        result[tile] = compute(tile)
+        _choose_into(result[tile], *parts_of(tile))
     return result
+
+
+def _choose_into(out: Array, condition: Any, *choices: Any) -> None:
+    """Choose by arithmetic on the bits. NumPy branches, which is several times slower on a scattered mask."""
+    if out.dtype.kind not in "iuf" or out.itemsize > 8:
+        out[...] = np.where(condition, *choices)
+        return
+    bits, like = out.view(f"u{out.itemsize}"), np.zeros((), out.dtype)
+    chosen, otherwise = (
+        (each.astype(out.dtype, copy=False) if np.ndim(each) else np.where(True, each, like)).view(bits.dtype)
+        for each in choices
+    )
+    is_chosen = np.asarray(condition, bool)
+    if otherwise.ndim or otherwise:
+        np.bitwise_xor(chosen, otherwise, out=bits)
+        bits *= is_chosen
+        bits ^= otherwise
+    else:
+        np.multiply(chosen, is_chosen, out=bits)
 
 
 def _tile_shape(block: Array, dims: tuple[int, ...]) -> list[int]:
