@@ -190,3 +190,13 @@ def test_bad_input_on_one_rank_raises_on_all(world, call, good, bad, words):
     with pytest.raises(hp.Error, match=words):
         call(t, bad if world.rank == world.size - 1 else good)
     call(t, good)
+
+
+@pytest.mark.parametrize("length", [255, 256, 65536])
+def test_counts_do_not_overflow(world, length):
+    whole = np.ones((length, 2 * world.size), bool)
+    whole[0, 0] = False
+    t = hp.distribute(whole, hp.Layout(world.mesh("x"), None, "x"))
+    for dtype in (None, "?", "i1", "f4"):
+        assert_matches(t.sum(0, dtype), whole.sum(0, dtype))
+    assert_matches(np.nanmean(np.where(t, 2.0, np.nan), 0), np.nanmean(np.where(whole, 2.0, np.nan), 0))

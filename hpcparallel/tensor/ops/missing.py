@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...device.blocks import Block
 from ...dtypes import accumulation_dtype
 from ...errors import ArgumentError
 from ..primitives.operands import Axis, TensorOrScalar
-from ..primitives.reduction import Reducer, degrees_lost, identity_of, squared_magnitude
+from ..primitives.reduction import Reducer, count_true, degrees_lost, identity_of, squared_magnitude
 from ..registry import operation
 from ..sharded import ShardedTensor
 
@@ -40,29 +40,37 @@ def nansum(
     if not can_be_nan(a):
         return a.sum(axis, dtype, keepdims=keepdims)
     job = Reducer("sum", a, axis, keepdims, dtype)
-    return job.result(_total(job, accumulation_dtype(job.dtype)))
+    working = accumulation_dtype(job.dtype)
+    return job.result(
+        job.reduce_in_tiles("sum", working, lambda tile: _sum(job, tile, tile == tile, working))
+    )
 
 
-def _where_present(values: Block, source: Block) -> Block:
-    """Return a copy of `values`, with 0 where `source` is NaN."""
-    present = source == source
+def _zeroed(values: Block, present: Block) -> Block:
+    """Return a copy of `values`, with 0 where they are not `present`."""
     if values.ndim and values.dtype in (np.float32, np.float64):  # Clearing the bits needs no branch.
         return (values.view(f"i{values.itemsize}") * present).view(values.dtype)
     return np.where(present, values, values.dtype.type(0))
 
 
-def _total(job: Reducer, dtype: Any) -> Block:
-    return job.reduce_in_tiles(
-        "sum", dtype, lambda tile: _where_present(tile, tile).sum(job.dims, dtype, keepdims=True)
+def _sum(job: Reducer, tile: Block, present: Block, dtype: Any) -> Block:
+    return _zeroed(tile, present).sum(job.dims, dtype, keepdims=True)
+
+
+def _reduce_and_count(job: Reducer, op: str, dtype: Any, reduce: Callable[[Block, Block], Block]) -> Any:
+    """Return a reduction, and the count of values that are not NaN, from one pass through memory.
+
+    `reduce` gets a tile, and where it has such values.
+    """
+    counts = job.xp.zeros(job.outline.own_shape, np.intp)
+
+    def of_tile(tile: Block, count: Block) -> Block:
+        count += count_true(present := tile == tile, job.dims)
+        return reduce(tile, present)
+
+    return job.reduce_in_tiles(op, dtype, of_tile, counts), job.over_ranks(
+        "sum", counts.dtype, lambda: counts
     )
-
-
-def _count(job: Reducer) -> Block:
-    def count(tile: Block) -> Block:
-        narrow = np.min_scalar_type(math.prod(tile.shape[dim] for dim in job.dims))
-        return (tile == tile).sum(job.dims, narrow, keepdims=True)
-
-    return job.reduce_in_tiles("sum", np.dtype(np.intp), count)
 
 
 @operation(np.nanprod)
@@ -94,10 +102,13 @@ def _extreme(op: str, t: Any, axis: Axis, keepdims: bool) -> Any:
         np.array(each, dtype)[()]
         for each in (identity_of(op, dtype), "NaT" if dtype.kind in "mM" else np.nan)
     )
-    found = job.reduce_in_tiles(
-        op, dtype, lambda tile: getattr(np.where(tile == tile, tile, end), op)(job.dims, keepdims=True)
+    found, count = _reduce_and_count(
+        job,
+        op,
+        dtype,
+        lambda tile, present: getattr(np.where(present, tile, end), op)(job.dims, keepdims=True),
     )
-    is_empty = _count(job) == 0
+    is_empty = count == 0
     _warn_if(job.result(is_empty, np.dtype(bool)), "All-NaN slice encountered")
     return job.result(np.where(is_empty, missing, found))
 
@@ -134,7 +145,7 @@ def nanmean(
 
 
 def _mean_and_count(job: Reducer, dtype: Any) -> tuple[Any, Any]:
-    count, total = _count(job), _total(job, dtype)
+    total, count = _reduce_and_count(job, "sum", dtype, lambda tile, present: _sum(job, tile, present, dtype))
     with np.errstate(invalid="ignore"):
         return total / count, count
 
@@ -157,7 +168,7 @@ def nanvar(
     mean, count = _mean_and_count(job, precise)
 
     def squares(tile: Block, centre: Block) -> Block:
-        return squared_magnitude(_where_present(tile - centre, tile)).sum(job.dims, keepdims=True)
+        return squared_magnitude(_zeroed(tile - centre, tile == tile)).sum(job.dims, keepdims=True)
 
     total = job.reduce_in_tiles("sum", np.finfo(precise).dtype, squares, job.xp.asarray(mean))
     freedom = count - degrees_lost(ddof, correction)

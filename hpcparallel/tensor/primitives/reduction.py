@@ -85,8 +85,11 @@ class Reducer:
         """Return the "sum", "prod", "min" or "max" of the elements, or of `values`, computed in `dtype`."""
 
         def compute() -> Block:
+            block = values() if values else self.block
+            if op == "sum" and block.dtype == bool and self.xp is np:
+                return count_true(block, self.dims)
             options = {"dtype": dtype} if op in ("sum", "prod") and dtype.kind != "m" else {}
-            return getattr(values() if values else self.block, op)(self.dims, keepdims=True, **options)
+            return getattr(block, op)(self.dims, keepdims=True, **options)
 
         return self.over_ranks(op, dtype, compute)
 
@@ -146,6 +149,12 @@ def reduce_all(call: str, t: ShardedTensor) -> Any:
             ready.own[()] = ready.reduce(block, None, ready.working)
         agree(context, ready.fingerprint, ready.run, context.checks)
     return ready.total[()] if ready.total.dtype is ready.dtype else ready.total.astype(ready.dtype)[()]
+
+
+def count_true(mask: Block, dims: tuple[int, ...]) -> Block:
+    """Count along `dims`, which stay with extent 1. The narrowest integers that suffice are the fastest."""
+    narrow = np.min_scalar_type(math.prod(mask.shape[dim] for dim in dims))
+    return mask.sum(dims, narrow, keepdims=True).astype(np.intp)
 
 
 def squared_magnitude(values: Block) -> Block:
