@@ -18,6 +18,7 @@ MAX_SPARES = 4
 MAX_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (os.cpu_count() or 1) // 4
 
 _ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
 
 _spares: collections.deque[Array] = collections.deque(maxlen=MAX_SPARES)  # the oldest comes first
 _lock = threading.Lock()
@@ -64,8 +65,11 @@ def _take(nbytes: int) -> Array:
 def _keep(memory: Array) -> None:
     # Under a limit on address space, a spare could make another allocation fail.
     limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    # The small pages at its ends would take longer to offer and to take back than all the huge ones.
+    start = -address_of(memory) % _HUGE_PAGE
+    middle = memory[start : start + (len(memory) - start) // _HUGE_PAGE * _HUGE_PAGE]
     # The collector may call this while `_take` holds the lock. The memory is then simply freed.
-    if limits == {resource.RLIM_INFINITY} and offer_to_kernel(memory) and _lock.acquire(blocking=False):
+    if limits == {resource.RLIM_INFINITY} and offer_to_kernel(middle) and _lock.acquire(blocking=False):
         try:
             _spares.append(memory)
             while cached_bytes() > MAX_BYTES + _ALIGNMENT:
