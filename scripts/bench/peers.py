@@ -1,4 +1,4 @@
-"""Redistribution beside mpi4py-fft, Heat and PyTorch DTensor. Run it through scripts/bench/peers.
+"""Redistribution beside mpi4py-fft, Heat and PyTorch DTensor. Run it through `scripts/bench/peers moves`.
 
 A reused output is compared with a reused one, which only mpi4py-fft offers, and a new one with a new one.
 """

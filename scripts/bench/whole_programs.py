@@ -19,7 +19,8 @@ from timing import Targets, show_time
 from hpcparallel.report import new_figure, print_table, save_figure
 
 BEST = Path(__file__).parent / "programs" / "best.json"
-PATIENCE = 60  # seconds for a trial of the search
+# In seconds: the search stops a trial at the first, and repeats one under the second, as those are noisy.
+PATIENCE, SHORT = 90, 3
 
 
 def choices_of(program, library):
@@ -45,9 +46,9 @@ def prepared(program):
         yield folder
 
 
-def checked(program, library, settings, folder, **options):
-    found, tolerance = trial.run(program, library, settings, folder, **options), PROGRAMS[program].TOLERANCE
-    if found and not found.error <= tolerance:
+def checked(program, library, settings, folder, limit=900):
+    found, tolerance = trial.run(program, library, settings, folder, limit), PROGRAMS[program].TOLERANCE
+    if not found.error <= tolerance:
         raise SystemExit(
             f"{program} on {library} ({describe(settings)}) differs from NumPy by {found.error:.1e}, "
             f"where {tolerance:g} is allowed."
@@ -59,11 +60,17 @@ def search(program, library, folder):
     """Try every value of one setting at a time, until no single change is faster. Store the best."""
     times = {}
 
+    def once(settings):
+        try:
+            return checked(program, library, settings, folder, PATIENCE).seconds
+        except TimeoutError:
+            return np.inf
+
     def seconds(settings):
         if (text := describe(settings)) not in times:
-            found = checked(program, library, settings, folder, limit=PATIENCE)
-            times[text] = found.seconds if found else np.inf
-            outcome = show_time(found.seconds) if found else f"stopped after {PATIENCE} s"
+            first = once(settings)
+            times[text] = min(first, once(settings)) if first < SHORT else first
+            outcome = show_time(times[text]) if first < np.inf else f"stopped after {PATIENCE} s"
             print(f"{program}, {library}, {text}: {outcome}", flush=True)
         return times[text]
 
@@ -102,13 +109,14 @@ def show(results):
             library,
             show_time(each.seconds),
             show_time(each.warm_up),
+            f"{each.peak_mib:,.0f} MiB",
             f"{each.error:.0e}",
             describe(best_settings(program, library)),
         )
         for program, figures in results.items()
         for library, each in figures.items()
     ]
-    print_table(("Program", "Library", "Time", "Warm-up", "Error", "Settings"), rows)
+    print_table(("Program", "Library", "Time", "Warm-up", "Peak of a process", "Error", "Settings"), rows)
 
 
 def judge(results):

@@ -16,7 +16,10 @@ ROWS, COLUMNS, KEPT = 2_000_000, 64, 8
 
 CHOICES = {
     NUMPY: {"way": ["SciPy's qr", "qr", "svd"]},
-    DASK: {"way": ["svd", "qr"], "rows": [8000, 1000, 2000, 4000, 16_000, 64_000, 250_000]},
+    DASK: {
+        "way": ["qr of each chunk", "qr", "svd"],
+        "rows": [8000, 1000, 2000, 4000, 16_000, 64_000, 250_000],
+    },
     HEAT: {"way": ["qr", "svd"]},
     OURS: {"way": ["qr", "svd"]},
 }
@@ -76,9 +79,12 @@ def with_dask(folder, way, rows):
         results = analyse(x, ways[way], keep=in_numpy)  # or the mean would be computed twice
         return results | {"scores": persisted(results["scores"])[0]}
 
+    triangles = {"chunks": (COLUMNS, COLUMNS), "meta": np.empty((0, 0))}
     ways = {
         "svd": lambda a: da.compute(*da.linalg.svd(a, coerce_signs=False)[1:]),
         "qr": lambda a: of_triangle(da.linalg.qr(a)[1]),
+        # Dask's `qr` can't leave out each chunk's Q.
+        "qr of each chunk": lambda a: WAYS["qr"](in_numpy(a.map_blocks(np.linalg.qr, "r", **triangles))),
     }
     x = in_dask(np.load(folder / "x.npy"), (rows, -1))
     return run

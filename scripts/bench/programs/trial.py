@@ -39,10 +39,7 @@ def write_inputs(program, folder):
 
 
 def run(program, library, settings, folder, limit=900):
-    """Return the figures of a trial, or None if it is stopped after `limit` seconds.
-
-    The first in a folder leaves its results for the others to match.
-    """
+    """Return the figures of a trial. The first in a folder leaves its results for the others to match."""
     processes, threads = processes_and_threads(settings["cores"])
     launcher = [find_mpiexec(), "-n", str(processes)] if library in (HEAT, OURS) else []
     task = json.dumps([program, library, settings, str(folder.resolve())])
@@ -56,7 +53,7 @@ def run(program, library, settings, folder, limit=900):
         stdout=subprocess.PIPE,
     )
     if job.returncode == _TIMED_OUT:
-        return None
+        raise TimeoutError(f"{program} on {library} was stopped after {limit} s.")
     job.check_returncode()
     return Trial(*json.loads(job.stdout.splitlines()[-1]))
 
@@ -76,7 +73,7 @@ def _largest_error(results, path):
         np.savez(path, **results)
         return 0.0
     with np.load(path) as expected:
-        return max(error_of(results[name], expected[name]) for name in expected)
+        return float(np.max([error_of(results[name], expected[name]) for name in expected]))
 
 
 def _timed(action, comm, touched=0):
