@@ -146,7 +146,7 @@ def draw(results, path):
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.yaxis.set_inverted(True)
     note = "Seconds on two cores, after a warm-up, at the best settings. Speed-ups are over the best peer."
-    figure.supxlabel(note, fontsize=10)
+    figure.supxlabel(note, fontsize=10, wrap=True)
     save_figure(figure, path)
 
 

@@ -3,6 +3,7 @@
 A program's module has:
 
 - `TITLE`, and `TOLERANCE`: the most that a result may differ from NumPy's, over its largest magnitude.
+- `MEMORY_GIB`, which is well above what any library holds at its best settings.
 - `write_inputs(folder, is_small)`. The small inputs are for warming up.
 - `with_numpy`, `with_dask`, `with_heat` and `with_hpcparallel`. Each takes that folder and its settings,
   loads the inputs, and returns the function to time. That returns the computed results by name.

@@ -14,7 +14,7 @@ import hpcparallel as hp
 
 from .libraries import DASK, HEAT, NUMPY, OURS
 
-TITLE, TOLERANCE = "Climatology", 1e-9
+TITLE, TOLERANCE, MEMORY_GIB = "Climatology", 1e-9, 8
 LATITUDES, MONTHS = 360, 24
 
 CHOICES = {

@@ -11,7 +11,7 @@ import hpcparallel as hp
 
 from .libraries import DASK, HEAT, NUMPY, OURS, cut_along, in_dask, in_heat, in_numpy, persisted
 
-TITLE, TOLERANCE = "PCA", 1e-9
+TITLE, TOLERANCE, MEMORY_GIB = "PCA", 1e-9, 6
 ROWS, COLUMNS, KEPT = 2_000_000, 64, 8
 
 CHOICES = {

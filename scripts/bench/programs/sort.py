@@ -11,7 +11,7 @@ import hpcparallel as hp
 
 from .libraries import DASK, HEAT, NUMPY, OURS, cut_along, in_dask, in_heat, in_numpy, persisted
 
-TITLE, TOLERANCE = "Sort with quantiles", 0
+TITLE, TOLERANCE, MEMORY_GIB = "Sort with quantiles", 0, 5
 LENGTH, FRACTIONS = 10**8, np.arange(1, 100) / 100
 
 CHOICES = {

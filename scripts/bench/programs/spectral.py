@@ -13,7 +13,7 @@ import hpcparallel as hp
 
 from .libraries import DASK, HEAT, NUMPY, OURS, cut_along, in_dask, in_heat, persisted
 
-TITLE, TOLERANCE = "Spectral solver", 1e-12
+TITLE, TOLERANCE, MEMORY_GIB = "Spectral solver", 1e-12, 3
 SIZE, STEPS, VISCOSITY = 128, 3, 0.01
 DT = np.float64(0.005)  # Heat would round a Python float to float32.
 
@@ -21,7 +21,7 @@ CHOICES = {
     NUMPY: {"fft": ["SciPy", "NumPy"]},
     DASK: {"slabs": [1, 2, 4, 8, 16], "persist": ["step", "stage"], "fft": ["SciPy", "NumPy"]},
     HEAT: {"split": [0, 1]},
-    OURS: {"split": [0, 1]},
+    OURS: {"split": [0, 1], "fuse": [True, False]},
 }
 _FFTS = {"SciPy": scipy.fft, "NumPy": np.fft}
 
@@ -75,7 +75,7 @@ def with_numpy(folder, fft):
     return solver(folder, np.asarray, np.asarray, _FFTS[fft].rfftn, _FFTS[fft].irfftn)
 
 
-def with_hpcparallel(folder, split):
+def with_hpcparallel(folder, split, fuse):
     physical, spectral = cut_along(split), cut_along(1 - split)
     return solver(
         folder,
@@ -83,7 +83,7 @@ def with_hpcparallel(folder, split):
         lambda values: values if 1 in values.shape else hp.distribute(values, spectral),
         functools.partial(hp.fft.rfftn, layout=spectral),
         functools.partial(hp.fft.irfftn, layout=physical),
-        hp.fuse,
+        hp.fuse if fuse else lambda step: step,
     )
 
 

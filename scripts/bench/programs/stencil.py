@@ -11,7 +11,7 @@ import hpcparallel as hp
 
 from .libraries import DASK, HEAT, NUMPY, OURS, cut_along, in_dask, in_heat, persisted
 
-TITLE, TOLERANCE = "Stencil solver", 1e-14
+TITLE, TOLERANCE, MEMORY_GIB = "Stencil solver", 1e-14, 3
 SIZE, ROUNDS, SWEEPS = 4096, 4, 10
 
 CHOICES = {
@@ -22,7 +22,7 @@ CHOICES = {
         "persist": ["round", "sweep"],
     },
     HEAT: {"way": ["get_halo", "slices"], "split": [0, 1]},
-    OURS: {"split": [0, 1]},
+    OURS: {"split": [0, 1], "fuse": [True, False]},
 }
 
 
@@ -61,9 +61,10 @@ def with_numpy(folder, way):
     return functools.partial(solve, a, a.copy(), by_slices if way == "slices" else without_temporaries)
 
 
-def with_hpcparallel(folder, split):
+def with_hpcparallel(folder, split, fuse):
     a = hp.distribute(np.load(folder / "u.npy"), cut_along(split))
-    return functools.partial(solve, a, a.copy(), hp.fuse(by_slices), hp.fuse(largest_change))
+    parts = by_slices, largest_change
+    return functools.partial(solve, a, a.copy(), *(map(hp.fuse, parts) if fuse else parts))
 
 
 def with_heat(folder, way, split):

@@ -21,7 +21,6 @@ from .libraries import DASK, HEAT, OURS, in_numpy, processes_and_threads, starte
 
 SMALL, LARGE, EXPECTED = "small", "large", "expected.npz"
 _TIMED_OUT = 124
-_TOUCHED_BYTES = 4 << 30
 
 
 class Trial(NamedTuple):
@@ -90,10 +89,11 @@ def _timed(action, comm, touched=0):
 
 
 def _main(program, library, settings, folder):
-    load, folder = getattr(PROGRAMS[program], f"with_{library.lower()}"), Path(folder)
+    module, folder = PROGRAMS[program], Path(folder)
+    load = getattr(module, f"with_{library.lower()}")
     with started(library, settings.pop("cores")) as comm:
         warm_up = _timed(load(folder / SMALL, **settings), comm)[1]
-        results, seconds, peak = _timed(load(folder / LARGE, **settings), comm, _TOUCHED_BYTES)
+        results, seconds, peak = _timed(load(folder / LARGE, **settings), comm, module.MEMORY_GIB << 30)
         results = {name: in_numpy(each) for name, each in results.items()}
     if not comm or comm.rank == 0:
         print(json.dumps(Trial(seconds, warm_up, peak, _largest_error(results, folder / EXPECTED))))
