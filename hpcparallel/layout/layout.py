@@ -1,7 +1,6 @@
 """`Layout`, which says which global indices each rank holds, and its form in JSON."""
 
 import functools
-import math
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -78,7 +77,7 @@ class Layout(Immutable):
         pending = () if none_pending else axis_names(partial)
         _check_axes(mesh, [axis for cut in cuts if cut for axis in cut.axes] + list(pending))
         for cut in filter(None, cuts):
-            cut.check_parts(math.prod(mesh.axes[axis] for axis in cut.axes))
+            cut.check_parts(mesh.size_along(cut.axes))
         pending = tuple(name for name in mesh.names if name in pending)
         self._freeze(mesh=mesh, cuts=tuple(cuts), partial=pending, boxes=None)
 

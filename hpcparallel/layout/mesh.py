@@ -164,6 +164,10 @@ class Mesh(Immutable):
     def _positions(self) -> dict[int, int]:
         return {rank: position for position, rank in enumerate(self.ranks)}
 
+    def size_along(self, names: Iterable[str]) -> int:
+        """Internal: return the product of the sizes of some axes."""
+        return math.prod(self.axes[name] for name in names)
+
     def __repr__(self) -> str:
         if self.ranks == range(self.size):
             return f"Mesh({self.axes})"

@@ -1,7 +1,6 @@
 """One plane of a tensor, with the ranks that hold its parts. Every picture of a layout shows one."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -107,9 +106,9 @@ def example_shape(layout: LayoutLike) -> Shape:
 
 def _example_extent(mesh: Mesh, cut: Cut | None) -> int:
     if isinstance(cut, Cyclic):
-        return 3 * cut.block * _pieces(mesh, cut)
+        return 3 * cut.block * mesh.size_along(cut.axes)
     if isinstance(cut, Blocks) and cut.sizes is None:
-        return _PIXELS * cut.align * _pieces(mesh, cut)
+        return _PIXELS * cut.align * mesh.size_along(cut.axes)
     return sum(cut.sizes or ()) if isinstance(cut, Blocks | Segments) else 1
 
 
@@ -119,10 +118,6 @@ def _reach(intervals: Sequence[tuple[int | None, int | None]]) -> int:
     front, back = max(ends | {0}), -min(ends | {0})
     is_closed = not back and all(stop is not None or not start for start, stop in intervals)
     return max(1, front + back + (0 if is_closed else -(-(front + back) // len(ends))))
-
-
-def _pieces(mesh: Mesh, cut: Cut) -> int:
-    return math.prod(mesh.axes[axis] for axis in cut.axes)
 
 
 def _side(layout: LayoutLike, shape: Shape, dim: int) -> Side:

@@ -3,7 +3,6 @@
 A checkpoint holds these in datasets of their own. They mean something only in the layout that they came from.
 """
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -64,7 +63,7 @@ def _stacked(layout: Layout) -> Layout:
 
 def _addends(tensor: ShardedTensor) -> ShardedTensor:
     layout = _stacked(tensor.layout)
-    shape = (math.prod(layout.mesh.axes[axis] for axis in tensor.layout.partial), *tensor.shape)
+    shape = (layout.mesh.size_along(tensor.layout.partial), *tensor.shape)
     block = blocks.on_host(tensor.local).reshape(layout.local_shape(shape, tensor.group.rank))
     return ShardedTensor(block, shape, layout, tensor.group)
 

@@ -15,7 +15,7 @@ from ..layout.layout import slabs
 from ..layout.runs import indices_at
 from ..layout.shapes import as_shape, c_strides
 from ..tensor import ShardedTensor
-from ..tensor.creation import _holds_the_value
+from ..tensor.creation import holds_the_value
 from ..tensor.lost_writes import note_write
 from ..tensor.primitives.operands import (
     NumpyErrors,
@@ -60,7 +60,7 @@ def draw(
     with propagate_errors(context, call), NumpyErrors(call):
         frame = result.layout.resolved(), result.shape, group
         parts = [align_operand(each, *frame, _device_of(each)) for each in parameters]
-        if _holds_the_value(result):
+        if holds_the_value(result):
             _fill(result, WordReader(bits._key, bits._position, distribution.width), distribution, parts)
         else:
             blocks.fill(result.local, 0)

@@ -110,7 +110,7 @@ def _read_shards(array: Any, result: ShardedTensor) -> ShardedTensor:
     """Have each rank slice its shard from an array. Collective."""
     group = result.group
     with propagate_errors(group.context, "distribute"):
-        if not _holds_the_value(result):
+        if not holds_the_value(result):
             result.local = 0
         elif (region := result.layout.place(result.shape).region_of(group.rank)) is not None:
             read_region(array, region, result.local)
@@ -343,7 +343,7 @@ def full(
                 np.broadcast_to(values, tensor.shape)  # This raises unless the shapes fit.
                 values = shard_of(values, tensor)
             if tensor.local.size:
-                blocks.fill(tensor.local, values if _holds_the_value(tensor) else 0)
+                blocks.fill(tensor.local, values if holds_the_value(tensor) else 0)
 
     if dtype is None:
         with check_collective(as_group(group).context, "full"), NumpyErrors("full"):
@@ -398,13 +398,13 @@ def fromfunction(
     def compute() -> Block:
         values = np.asarray(fn(*np.ix_(*map(frame.coords, range(frame.ndim)))), dtype)
         block = np.array(np.broadcast_to(values, frame.local.shape), order="C")
-        return block if _holds_the_value(frame) else np.zeros_like(block)
+        return block if holds_the_value(frame) else np.zeros_like(block)
 
     result = compute_shards("fromfunction", frame, compute, dtypes.as_dtype(dtype))
     return result if device == "cpu" else result.to(device)
 
 
-def _holds_the_value(tensor: ShardedTensor) -> bool:
+def holds_the_value(tensor: ShardedTensor) -> bool:
     """Return whether this rank stores the value. In a pending sum, only the first addend does."""
     mesh = tensor.layout.mesh
     coords = dict(zip(mesh.names, mesh.coords(tensor.group.rank) or (), strict=False))

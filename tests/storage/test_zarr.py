@@ -1,9 +1,11 @@
 """Zarr stores, beside what zarr-python and xarray read and write."""
 
+import asyncio
 import errno
 import json
 import os
 import sys
+import time
 import warnings
 
 import h5py
@@ -281,3 +283,24 @@ def test_the_next_call_finishes_a_save_that_was_killed_between_its_renames(tmp_p
     succeeded(script_on(3, then, cwd=tmp_path))
     assert os.listdir(tmp_path) == ["a.zarr"]
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "a.zarr/u")[...], np.ones(9))
+
+
+@pytest.mark.mpi
+def test_chunks_that_are_still_being_made_after_a_failure_leave_nothing(world, shared_path, monkeypatch):
+    usual, late = local.DurableStore.set, []
+
+    async def fail_first(store, key, value):
+        if "/c/" in key:
+            late.append(key)
+            if len(late) == 1:
+                raise OSError(errno.ENOSPC, "")
+            await asyncio.sleep(0.1)
+        await usual(store, key, value)
+
+    monkeypatch.setattr(local.DurableStore, "set", fail_first)
+    monkeypatch.setattr(writer, "CHUNK_BYTES", 64)
+    with pytest.raises(hp.StorageError, match="No space"):
+        hp.save(shared_path / "a.zarr", {"t": hp.arange(100)})
+    time.sleep(0.3)
+    assert world.allreduce(len(late), op="max") > 1
+    assert not list(shared_path.iterdir())

@@ -1,6 +1,5 @@
 """Reads MindSpore's `dev_matrix` and `tensor_map`."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -64,7 +63,7 @@ def even_layout(triple: Any, dev_list: Sequence[int]) -> tuple[Layout, Shape]:
             "dimensions.\nGive one entry for each dimension, with -1 for a whole one."
         )
     for dim, cut in enumerate(read.cuts):
-        if cut and shape[dim] % (parts := math.prod(read.mesh.axes[axis] for axis in cut.axes)):
+        if cut and shape[dim] % (parts := read.mesh.size_along(cut.axes)):
             raise LayoutError(
                 f"MindSpore's operators need equal blocks, but dimension {dim} of shape {shape} "
                 f"doesn't divide by {parts}.\nPad it, or use hp.plan, which takes uneven cuts."

@@ -60,7 +60,7 @@ def layout_after_reshape(layout: Layout, shape: Shape, new_shape: Shape) -> Layo
         axes = tuple(axis for cut in cuts.values() for axis in cut.axes)
         dims = range(len(new_shape))[new]
         if cuts and dims:
-            parts = math.prod(layout.mesh.axes[axis] for axis in axes)
+            parts = layout.mesh.size_along(axes)
             dim = max(dims, key=lambda dim: min(new_shape[dim], parts))
             (first, cut), *others = cuts.items()
             entries[dim] = cut if not others and shape[first] == new_shape[dim] else axes

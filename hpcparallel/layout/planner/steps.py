@@ -144,7 +144,7 @@ def _scattered(shape: Shape, src: Layout, dst: Layout) -> Layout:
 
     The pending axes cut the dimension that can be divided furthest. In a tie, that is one that `dst` cuts.
     """
-    parts = math.prod(src.mesh.axes[name] for name in src.partial)
+    parts = src.mesh.size_along(src.partial)
     local = src.local_shape(shape, src.mesh.ranks[0])
     dims = [dim for dim in range(len(shape)) if (cut := src.cut(dim)) is None or cut.is_plain]
     if not dims:

@@ -77,7 +77,7 @@ class MindSporeScheme(Scheme):
     def layout(self, name: str, stage: int, shape: Shape) -> Layout:
         layout = self.outline(name, stage)
         for dim, (cut, extent) in enumerate(zip(layout.cuts, shape, strict=False)):
-            if cut and cut.is_plain and extent % (parts := math.prod(layout.mesh.axes[a] for a in cut.axes)):
+            if cut and cut.is_plain and extent % (parts := layout.mesh.size_along(cut.axes)):
                 raise LayoutError(
                     f"MindSpore's shards are equal, but dimension {dim} of shape {shape} doesn't divide by "
                     f"the {parts} that {self.path} asks for."
@@ -109,7 +109,7 @@ def _optimizer_sharded(layout: Layout, size: int, step: int) -> Layout:
     """Cut each piece of dimension 0 further, among groups of `size` replicas that are nearest in rank."""
     mesh, used = layout.mesh, axes_of(*layout.cuts)
     spare = [axis for axis, extent in mesh.axes.items() if axis not in used and extent > 1]
-    replicas = math.prod(mesh.axes[axis] for axis in spare)
+    replicas = mesh.size_along(spare)
     stride = math.prod(mesh.shape[mesh.names.index(spare[0]) + 1 :]) if len(spare) == 1 else step
     if stride != step:
         raise LayoutError(f"opt_weight_shard_step is {step}, but the replicas are {stride} ranks apart.")

@@ -1,7 +1,6 @@
 """Runs a function on lanes, which are the lines or slabs of a tensor along some whole dimensions."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def whole_along(layout: Layout, shape: Shape, dims: tuple[int, ...]) -> Layout:
     cuts = [layout.cut(dim) if dim in others else None for dim in range(len(shape))]
 
     def length_of_pieces(dim: int) -> float:
-        return shape[dim] / math.prod(layout.mesh.axes[axis] for axis in axes_of(cuts[dim]))
+        return shape[dim] / layout.mesh.size_along(axes_of(cuts[dim]))
 
     for axis in axes_of(*map(layout.cut, dims)) if others else ():
         host = max(others, key=length_of_pieces)

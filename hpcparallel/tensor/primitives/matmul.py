@@ -103,7 +103,7 @@ def _result_layout(mesh: Mesh, shape: Shape, a: Layout | None, b: Layout | None)
     used = axes_of(*(a.cuts if a else ()), *(b.cuts if b else ()))
     spare = [axis for axis in mesh.names if axis in used and axis not in axes_of(*cuts)]
     if hosts := [dim for dim in (0, 1) if shape[dim] > 1]:
-        parts = math.prod(mesh.axes[axis] for axis in spare)
+        parts = mesh.size_along(spare)
         host = max(hosts, key=lambda dim: (min(shape[dim], parts), cuts[dim] is None))
         cuts[host] = also_cut_by(cuts[host], spare)
     return Layout(mesh, *cuts)
@@ -153,7 +153,7 @@ class _PanelSource:
     def _fetched(self, panel: range) -> Block:
         picks, layout, mesh = self._work.picks(self._dims, panel), self._layout, self._work.mesh
         sharing = [axis for axis in mesh.names if axis not in axes_of(*layout.cuts)]
-        if math.prod(mesh.axes[axis] for axis in sharing) <= 2:
+        if mesh.size_along(sharing) <= 2:
             return read_slices(self._value, picks, layout).local
         # Few ranks own a panel. They scatter it, and then an Allgather gives it to all that need it.
         cuts = [layout.cut(0), layout.cut(1)]

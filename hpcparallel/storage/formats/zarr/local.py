@@ -1,8 +1,11 @@
 """zarr-python's store in a folder, with the durability and the check that it lacks. This needs the extra."""
 
+import contextlib
 import operator
 import os
 import re
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +49,17 @@ class DurableStore(LocalStore):
     def __init__(self, root: Path | str, *, read_only: bool = False) -> None:
         super().__init__(root, read_only=read_only)
         self._unsynced: set[Path] = set()
+        self._lock, self._has_failed = threading.Lock(), False
+
+    @contextlib.contextmanager
+    def stopping_on_failure(self) -> Iterator[None]:
+        """Write nothing after a failure. Zarr's thread goes on with other chunks as they are removed."""
+        try:
+            yield
+        except BaseException:
+            with self._lock:
+                self._has_failed = True
+            raise
 
     async def set(self, key: str, value: Any) -> None:
         self.put(key, value.as_numpy_array())
@@ -55,10 +69,13 @@ class DurableStore(LocalStore):
             await self.set(key, value)
 
     def put(self, key: str, data: Any) -> None:
-        self._unsynced.add(path := self.root / key)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "wb", buffering=0) as file:
-            write_run(file.fileno(), 0, np.frombuffer(data, np.uint8))
+        with self._lock:
+            if self._has_failed:
+                return
+            self._unsynced.add(path := self.root / key)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "wb", buffering=0) as file:
+                write_run(file.fileno(), 0, np.frombuffer(data, np.uint8))
 
     def flush(self) -> None:
         paths, self._unsynced = self._unsynced, set()

@@ -55,8 +55,8 @@ class ZarrWriter(BatchWriter):
                 _require_replaceable(self.path)
                 self._atomic = AtomicFolder(self.path)
                 self._closing.callback(self._atomic.discard)
-                with quietly():
-                    self._lay_out(first := DurableStore(self._atomic.path))
+                with quietly(), (first := DurableStore(self._atomic.path)).stopping_on_failure():
+                    self._lay_out(first)
                 first.flush()
         self._store = DurableStore(broadcast_json(self.context, self._atomic and self._atomic.path))
         with self.collectively(), quietly():
@@ -104,7 +104,8 @@ class ZarrWriter(BatchWriter):
         if batch is not None:
             (box, data), array = batch, self._arrays[name]
             is_swapped = data.dtype.newbyteorder() == array.dtype
-            array[tuple(itertools.starmap(slice, box))] = data if is_swapped else data.view(array.dtype)
+            with self._store.stopping_on_failure():
+                array[tuple(itertools.starmap(slice, box))] = data if is_swapped else data.view(array.dtype)
         return []
 
     def flush(self) -> None:

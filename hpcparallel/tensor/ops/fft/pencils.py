@@ -4,7 +4,6 @@ Slabs take one exchange. Pencils take two, each along one mesh axis. A rank hold
 its input.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -87,8 +86,8 @@ def _next_layout(job: FftSpec, layout: Layout, shape: Shape, pending: list[int])
     axes = axes_of(layout.cut(freed))
 
     def merit(dim: int) -> tuple[int, ...]:
-        parts = math.prod(layout.mesh.axes[axis] for axis in axes)
-        already = math.prod(layout.mesh.axes[axis] for axis in axes_of(layout.cut(dim)))
+        parts = layout.mesh.size_along(axes)
+        already = layout.mesh.size_along(axes_of(layout.cut(dim)))
         is_final = job.layout is not None and axes_of(job.layout.cut(dim)) == axes
         # On a tie, prefer the nearest transformed dimension, so that the inverse retraces these steps.
         return (
