@@ -81,9 +81,9 @@ def _move(
 
 
 def _users_frame(frame: FrameType, may_be_nested: bool) -> FrameType | None:
-    """Return the innermost frame of the user's code, or None if another call of ours comes before it."""
+    """Return the innermost frame of the user's code, or None if a call or a destructor comes before it."""
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        if frame.f_code is _handle.__code__ and not may_be_nested:
+        if frame.f_code.co_name == "__del__" or (frame.f_code is _handle.__code__ and not may_be_nested):
             return None
         frame = frame.f_back
     return frame

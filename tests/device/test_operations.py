@@ -103,6 +103,7 @@ OURS = {
     "hp.fuse(lambda p, q: p[1:] * 2.0 + q[:-1])(a, b)": "a[1:] * 2.0 + b[:-1]",
     "xp = a.__array_namespace__(); xp.sum(a), xp.sort(v, descending=True)": "a.sum()[...], np.sort(v)[::-1]",
     "a.device in repr(a), a._repr_inline_(9)[0] != ''": "True, True",
+    "a.device in a._repr_html_()": "True",
 }
 # The user asks for the whole tensor on the host.
 GATHERING = ["a.tolist()"]

@@ -72,7 +72,9 @@ def test_only_the_users_calls_are_shown_however_they_were_reached(world, path, s
     t = hp.distribute(matrix(13), rows(world))
     run, labelled = hp.Redistribution(t, columns(world)).run, xr.DataArray(t)
     fused = hp.fuse(lambda a: np.sort(a[1:] + a[:-1]))
+    dropped = hp.DeviceTensor.empty(3, "f4", "cpu")
     with hp.trace(path, quiet=True):
+        del dropped
         run()
         save(shared_path / "a.h5", {"t": t})
         np.linalg.norm(np.add.reduce(-t - 1) @ t.T)

@@ -13,7 +13,7 @@ from typing import Any
 
 from .mpi import MPI
 
-_FEWEST_KEPT = 64
+_FEWEST_KEPT = 8
 
 
 def post(into: MutableSequence[Any], call: Callable[..., Any], *arguments: Any) -> None:
