@@ -11,7 +11,7 @@ from typing import TextIO
 from ..comm.runtime.settings import longest_wait
 from ..errors import Error
 from ..storage.filesystem import locks
-from .parts import TraceSettings, has_ended, warn
+from .parts import TraceSettings, folder_of, has_ended, holds_only_parts, warn
 from .picture import draw_trace
 from .summary import TraceSummary
 from .timeline import write_timeline
@@ -50,6 +50,20 @@ def finish(settings: TraceSettings, is_over: bool = False) -> None:
             warn(
                 f"{settings.path} may be incomplete: {error} To try again: hpcparallel trace {settings.path}"
             )
+
+
+def finish_after_job(path: str) -> None:
+    """Merge what the ranks of a job that was ended have left, if anything."""
+    folder = folder_of(path)
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
+        stack.callback(locks.close, owner := locks.open_to_lock(str(folder / "owner")))
+        if locks.lock_soon(owner) is False:  # a launcher may return before its ranks have died
+            return  # it is another job's
+        stack.close()
+        if (folder / "job.json").exists():
+            finish(TraceSettings.read(path), is_over=True)
+        elif holds_only_parts(folder):
+            shutil.rmtree(folder)
 
 
 @contextlib.contextmanager

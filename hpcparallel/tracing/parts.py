@@ -2,12 +2,14 @@
 
 `job.json` has the settings. `RANK.keys` lists, one a line, the places at which the rank has counted
 something. `RANK.bin` has a header, the bytes received from other ranks, the totals of each key, and then the
-events. It is written in place and has a fixed limit, so it is always whole and current.
+events. It is written in place and has a fixed limit, so it is always whole and current. Rank 0 holds a lock
+on `owner` while it traces, and `merged` says that a summary has been printed.
 """
 
 import contextlib
 import json
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterator, Sequence
@@ -101,6 +103,10 @@ class TraceSettings:
 
 def folder_of(path: str) -> Path:
     return Path(f"{path}.parts")
+
+
+def holds_only_parts(folder: Path) -> bool:
+    return all(re.fullmatch(r"\d+\.(bin|keys)|job\.json|owner|merged", name) for name in os.listdir(folder))
 
 
 class PartWriter:

@@ -19,7 +19,7 @@ from ..storage.filesystem.paths import PathLike, as_path, translate_os_errors
 from . import calls
 from .clock import shared_origin
 from .merging import finish
-from .parts import TraceSettings
+from .parts import TraceSettings, holds_only_parts
 from .recorder import Recorder
 from .timeline import write_placeholder
 
@@ -120,11 +120,11 @@ class RunningTrace:
             if os.path.realpath(settings.plot) == os.path.realpath(settings.path):
                 raise ArgumentError(f"The trace and its plot are both {settings.path}. Give each a file.")
         if folder.exists():
-            if not (owner := folder / "owner").exists() and os.listdir(folder):
+            if not holds_only_parts(folder):
                 raise StorageError(
                     f"{folder} is not from a trace, which needs that name.\nChoose another file."
                 )
-            if owner.exists() and locks.is_free(str(owner)) is False:
+            if (owner := folder / "owner").exists() and locks.is_free(str(owner)) is False:
                 raise StorageError(
                     f"Another trace is being written to {settings.path}.\nChoose another file."
                 )

@@ -132,7 +132,7 @@ def test_an_interrupt_as_any_mpi_call_returns_loses_no_buffer(exhaustive, shares
                 given = "".join(frame.f_code.co_names)
                 if is_post or "Iall" in given or "Ibarrier" in given:
                     if (countdown := countdown - 1) == -1:
-                        names = {{"votes", "received"}} & frame.f_locals.keys()
+                        names = {{"votes", "received"}}.intersection(frame.f_locals)
                         buffers.extend(weakref.ref(frame.f_locals[each]) for each in names)
                         raise KeyboardInterrupt
             return interrupt

@@ -46,7 +46,7 @@ def test_a_traced_script_runs_as_it_would_without(tmp_path, ranks):
     arguments = "--trace", "t.json", "--plot", "t.png", "src/job.py", "-n", "--trace"
     job = succeeded(cli("run", "-n", ranks, *arguments, cwd=tmp_path))
     assert job.stdout == "36.0 __main__ ['src/job.py', '-n', '--trace']\n"
-    assert job.stderr.startswith("Traced")
+    assert "Traceback" not in job.stderr
     assert job.stderr.count("Traced") == 1
     assert calls_in(tmp_path / "t.json") == {rank: ["mesh", "ones", "sum"] for rank in range(ranks)}
     assert sorted(each.name for each in tmp_path.iterdir()) == ["src", "t.json", "t.png"]

@@ -9,7 +9,6 @@ checkpoints and exits with status 75.
 """
 
 import argparse
-import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -36,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
         os.execv(sys.executable, command)
     status = launching.launch(arguments.ranks, command)
     if arguments.trace is not None:
-        _finish_trace(os.path.abspath(os.path.expanduser(arguments.trace)))
+        from ...tracing.merging import finish_after_job
+
+        finish_after_job(os.path.abspath(os.path.expanduser(arguments.trace)))
     return status
 
 
@@ -69,14 +70,3 @@ def _tracer(arguments: argparse.Namespace) -> list[str]:
     if path.endswith(".py") or os.path.realpath(path) == os.path.realpath(arguments.script[0]):
         raise ArgumentError(f"--trace would overwrite {path}.\nName a file for it, as in --trace trace.json.")
     return ["-m", "hpcparallel.tracing", path, "" if arguments.plot is None else as_path(arguments.plot)]
-
-
-def _finish_trace(path: str) -> None:
-    """Merge what a job that was killed has left."""
-    from ...storage.filesystem import locks
-    from ...tracing.merging import finish
-    from ...tracing.parts import TraceSettings, folder_of
-
-    with contextlib.suppress(OSError, ValueError):  # the job has finished the trace, or never began it
-        if locks.is_free(str(folder_of(path) / "owner")) is not False:  # or else it is another job's
-            finish(TraceSettings.read(path), is_over=True)
