@@ -73,6 +73,7 @@ def test_a_move_is_direct_again_after_a_recovery_and_shows_in_a_trace(world, sta
     move = hp.Redistribution(t, columns)
     move.run()
     world.recover()
+    move.run()  # this prepares it again, with a trial that does pass through the host
     t += 1
     staged.clear()
     with hp.trace(shared_path / "trace.json", quiet=True):
