@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -69,10 +68,9 @@ def finish_after_job(path: str) -> None:
 @contextlib.contextmanager
 def _merging_alone(settings: TraceSettings) -> Iterator[bool]:
     """Wait for any other process that is merging, and yield whether none has done so before."""
-    fd, deadline = locks.open_to_lock(str(settings.folder / "job.json")), time.monotonic() + longest_wait()
+    fd = locks.open_to_lock(str(settings.folder / "job.json"))
     try:
-        while locks.try_lock(fd) is False and time.monotonic() < deadline:
-            time.sleep(0.05)
+        locks.lock_soon(fd, longest_wait())
         os.stat(settings.folder / "job.json")  # the holder may have finished the trace
         is_first = not (marker := settings.folder / "merged").exists()
         with contextlib.suppress(OSError):

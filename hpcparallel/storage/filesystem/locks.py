@@ -58,9 +58,9 @@ def try_lock(fd: int) -> bool | None:
     return has_records and has_flock
 
 
-def lock_soon(fd: int) -> bool | None:
-    """Do the same as `try_lock`, but give the holder a moment to end."""
-    deadline = time.monotonic() + _SECONDS_TO_WAIT
+def lock_soon(fd: int, seconds: float | None = None) -> bool | None:
+    """Do the same as `try_lock`, but give the holder a moment, or `seconds`, to end."""
+    deadline = time.monotonic() + (_SECONDS_TO_WAIT if seconds is None else seconds)
     while (is_ours := try_lock(fd)) is False and time.monotonic() < deadline:
         time.sleep(0.05)
     return is_ours
