@@ -90,6 +90,14 @@ def exhaustive(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def torch():
+    """PyTorch. No test module imports it, or every rank of every job would, as it collects the tests."""
+    module = pytest.importorskip("torch")
+    module.set_num_threads(1)
+    return module
+
+
+@pytest.fixture(scope="session")
 def test_data():
     if "HPCPARALLEL_TEST_DATA" not in os.environ:
         pytest.skip("HPCPARALLEL_TEST_DATA is not set")
