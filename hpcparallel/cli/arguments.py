@@ -2,10 +2,11 @@
 
 import os
 import re
+from fractions import Fraction
 
 from ..errors import ArgumentError
 
-_UNITS = {"": 1, "B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*(?:((?a:[KMGT]))(iB|B|)|B|)\s*", re.IGNORECASE)
 
 
 def tensor_in_file(text: str) -> tuple[str, str | None]:
@@ -27,9 +28,12 @@ def tensor_in_file(text: str) -> tuple[str, str | None]:
 
 
 def byte_count(text: str | None, option: str) -> int | None:
+    """Read a size. As elsewhere, MB is a power of 1000, and both MiB and a bare M are powers of 1024."""
     if text is None:
         return None
-    match = re.fullmatch(r"\s*(\d{1,30})\s*(B|[KMG]iB|)\s*", text)
-    if match is None:
-        raise ArgumentError(f"{option} takes bytes, KiB, MiB or GiB, as in 16MiB, not {text!r}.")
-    return int(match[1]) * _UNITS[match[2]]
+    match = _SIZE.fullmatch(text)
+    if match is None or ("." in match[1] and not match[2]):
+        raise ArgumentError(f"{option} takes bytes or a size such as 16MiB, 100MB or 1.5GB, not {text!r}.")
+    number, prefix, unit = match.groups("")
+    scale: int = (1000 if unit.upper() == "B" else 1024) ** ["", *"KMGT"].index(prefix.upper())
+    return int(Fraction(number) * scale)
