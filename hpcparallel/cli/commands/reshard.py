@@ -4,8 +4,10 @@
       'in/tp{tp}.safetensors' 'out/pp{pp}_tp{tp}.safetensors'
 
 SRC and DST are each a safetensors or HDF5 file, a Hugging Face folder, or a pattern that names
-one for each position of its mesh. A side without a mesh is unsharded. With a MindSpore strategy
-file as its rules, a side is a folder of rank_N folders, and needs no mesh.
+one for each position of its mesh. A side without a mesh is unsharded. SRC may also be a PyTorch
+state dict (.pt or .bin) or a torch.distributed.checkpoint folder, which needs no mesh: see
+docs/pytorch-checkpoints.md. With a MindSpore strategy file as its rules, a side is a folder of
+rank_N folders, and needs no mesh.
 """
 
 import argparse
@@ -25,7 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("dst", metavar="DST", help="where the new one goes")
     add("--src-mesh", metavar="AXES", help="such as tp=8")
     add("--dst-mesh", metavar="AXES", help="such as pp=2,tp=4")
-    add("--rules", help="llama, gpt2 or a TOML file")
+    add(
+        "--rules",
+        help="llama, qwen3, gemma2, phi3, mixtral, gpt2 or a TOML file (default: by the config's model_type)",
+    )
     for side in ("src", "dst"):
         options = f"--{side}-rules", f"--{side}-strategy"
         add(
@@ -34,7 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", help="the model's config.json (default: the one beside the sources)")
     add("--heads", type=int, metavar="N", help="attention heads (default: from the config)")
     add("--kv-heads", type=int, metavar="N", help="key-value heads (default: from the config)")
-    add("--max-file-size", metavar="SIZE", help="of the files in a target folder (default: 5GiB)")
+    add(
+        "--max-file-size",
+        metavar="SIZE",
+        help="of the files in a target folder, such as 100MB (default: 5GiB)",
+    )
     add("--max-buffer", metavar="SIZE", help="each rank's buffer (default: 32MiB)")
     add("--dry-run", action="store_true", help="check the headers, and print what would be written")
     add("--quiet", action="store_true", help="show no progress")

@@ -4,33 +4,33 @@ import contextlib
 import os
 import resource
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
 
 from ...comm import Group, as_group, propagate_errors
 from ...dtypes import DType
-from ...errors import ArgumentError
-from ...layout import Mesh, Shape
+from ...layout import Shape
+from ...layout.placement import Box
 from ...layout.planner.costs import check_max_buffer
 from ...layout.shapes import whole_number
+from ...report import log
 from ..batching.batches import BATCH_BYTES
-from ..filesystem.paths import PathLike, as_path, suffix_of
+from ..filesystem.paths import PathLike, as_path
 from ..messages import listing
+from .companions import companions_in
 from .copying import Copier
 from .mindspore_scheme import MindSporeScheme
 from .model_config import CONFIG, ModelConfig
+from .model_plan import MeshLike, ModelPlan, read_side
 from .output_plan import OutputPlan, shape_at
 from .output_writer import OutputWriter
-from .path_patterns import SHARD_SUFFIX, PathPattern, check_size, has_fields, names_a_file
+from .path_patterns import PathPattern
 from .rule_scheme import RuleScheme
-from .rules import ShardingRules
-from .schemes import Scheme, Unsharded
+from .schemes import Scheme
 from .source_files import SourceFiles
-from .tensor_plan import TensorPlan, plan_tensors
-
-MeshLike = Mapping[str, int] | Mesh
+from .tensor_plan import TensorPlan
 
 _LARGEST_FILE = 5 << 30
 _SPARE_DESCRIPTORS = 256
@@ -123,16 +123,20 @@ def reshard(
     ----------
     src, dst : str or os.PathLike
         Each is a safetensors or HDF5 file, a Hugging Face folder, or a pattern such as
-        "pp{pp}_tp{tp}.safetensors" that names one for each position of its mesh.
+        "pp{pp}_tp{tp}.safetensors" that names one for each position of its mesh. `src` may also be a
+        PyTorch state dict (.pt or .bin) or a torch.distributed.checkpoint folder, which needs no mesh: see
+        docs/pytorch-checkpoints.md.
     src_mesh, dst_mesh : dict or Mesh, optional
         The size of each mesh axis. Without a mesh, that side is unsharded.
     rules : str or os.PathLike, optional
-        How the tensors are cut: "llama", "gpt2" or a TOML file.
+        How the tensors are cut: "llama", "qwen3", "gemma2", "phi3", "mixtral", "gpt2" or a TOML file. For a
+        side with a mesh, the default goes by the config's model_type, and rank 0 says which that is.
     src_rules, dst_rules : str or os.PathLike, optional
         These replace `rules` on one side. Each may also be a MindSpore strategy file (.json), which
         brings its own mesh and rank_N folders.
     config : str or os.PathLike, optional
-        The model's config.json. The default is the one beside the sources.
+        The model's config.json. The default is the one beside the sources. It is copied beside the targets,
+        with the tokenizer's files and generation_config.json.
     heads, kv_heads : int, optional
         The numbers of attention heads and key-value heads, in place of those in `config`.
     max_file_size : int, optional
@@ -161,18 +165,16 @@ def reshard(
     with propagate_errors(context, "reshard") as agreement:
         src, dst = as_path(src), as_path(dst)
         model = ModelConfig(None if config is None else as_path(config), heads, kv_heads)
-        before, old = _side(src, src_mesh, rules if src_rules is None else src_rules, model, "src")
-        after, new = _side(dst, dst_mesh, rules if dst_rules is None else dst_rules, model, "dst")
-        sources = SourceFiles(old)
+        old = read_side(src, src_mesh, rules if src_rules is None else src_rules, "src")
+        new = read_side(dst, dst_mesh, rules if dst_rules is None else dst_rules, "dst")
+        sources = SourceFiles(old.places)
         model.path = model.path or _config_beside(sources)
-        tensors = plan_tensors(sources, before, after)
+        plan = ModelPlan(sources, old, new, model)
+        tensors, before, after = plan.tensors, plan.before, plan.after
         limit = _LARGEST_FILE if max_file_size is None else max_file_size
-        outputs = OutputPlan(new, tensors, sources, whole_number(limit, "max_file_size, in bytes,", 1))
-        cautions = list(_warnings_about(sources, after, new, tensors))
-        if model.path and not outputs.add_config(model.path):
-            cautions.append(
-                f"The {CONFIG} beside the targets is not the same as {model.path}. It is left as it is."
-            )
+        outputs = OutputPlan(new.places, tensors, sources, whole_number(limit, "max_file_size, in bytes,", 1))
+        cautions = [*plan.cautions, *_warnings_about(sources, after, new.places, tensors)]
+        cautions += _add_model_files(outputs, sources, model.path)
         outputs.require_apart_from(sources.paths + sources.indexes)
         targets = OutputWriter(outputs, sources, context)
         itemsize = max(tensor.dtype.itemsize for tensor in tensors)
@@ -182,47 +184,49 @@ def reshard(
         agreement.update(plan=_digest(outputs, tensors), dry_run=bool(dry_run), batch_bytes=batch_bytes)
         for caution in cautions if context.rank == 0 else ():
             warnings.warn(caution, stacklevel=2)
+    if plan.picked and context.rank == 0:
+        log(f"Using the rules {plan.picked.name}, by the model_type in {model.path}.")
     if not dry_run:
         with _descriptors(len(sources.paths) + 2 * len(outputs.files)), contextlib.closing(sources):
             try:
                 targets.start()
-                Copier(sources, targets, batch_bytes).run(tensors, context, progress)
+                _RenamingCopier(sources, targets, batch_bytes).run(tensors, context, progress)
                 targets.commit()
             finally:
                 targets.discard()
     return summary
 
 
-def _side(
-    path: str, axes: MeshLike | None, rules: PathLike | None, config: ModelConfig, side: str
-) -> tuple[Scheme, PathPattern]:
-    sizes = axes.axes if isinstance(axes, Mesh) else {} if axes is None else axes
-    check_size(sizes.values() if isinstance(sizes, Mapping) else ())
-    mesh = Mesh(sizes)
-    if rules is None:
-        places = PathPattern(path, mesh, f"{side}_mesh")
-        if mesh.size > 1:
-            raise ArgumentError(
-                f"{side}_mesh has {mesh.axes}, but nothing says how the tensors are cut.\n"
-                'Give rules: "llama", "gpt2" or a TOML file.'
-            )
-        return Unsharded(mesh), places
-    if suffix_of(rules := as_path(rules)) in (".ckpt", ".pb"):
-        raise ArgumentError(f"{rules} seems to be a protobuf strategy. Have MindSpore save it as .json.")
-    if suffix_of(rules) != ".json":
-        return RuleScheme(ShardingRules(rules), mesh, config), PathPattern(path, mesh, f"{side}_mesh")
-    strategy = MindSporeScheme(rules)
-    if axes is not None and mesh != strategy.mesh:
-        raise ArgumentError(f"{rules} sets the mesh, to {strategy.mesh.axes}. Leave out {side}_mesh.")
-    if not has_fields(path) and not names_a_file(path):
-        path = os.path.join(path, "rank_{rank}", *["checkpoint_{rank}" + SHARD_SUFFIX] * (side == "dst"))
-    return strategy, PathPattern(path, strategy.mesh, f"the strategy {rules}")
+class _RenamingCopier(Copier):
+    """Reads each tensor by the name that the sources give it."""
+
+    def _read(self, tensor: TensorPlan, box: Box) -> None:
+        super()._read(tensor._replace(name=tensor.source_name), box)
+
+
+def _folders_of(sources: SourceFiles) -> list[str]:
+    return [
+        folder for folder in (os.path.dirname(sources.paths[0]), sources.places.root) if folder is not None
+    ]
 
 
 def _config_beside(sources: SourceFiles) -> str | None:
-    folders = [os.path.dirname(sources.paths[0]), sources.places.root]
-    paths = (os.path.join(folder, CONFIG) for folder in folders if folder is not None)
-    return next(filter(os.path.isfile, paths), None)
+    return next(
+        filter(os.path.isfile, (os.path.join(folder, CONFIG) for folder in _folders_of(sources))), None
+    )
+
+
+def _add_model_files(outputs: OutputPlan, sources: SourceFiles, config: str | None) -> list[str]:
+    """Put the config and the tokenizer beside the targets. Return warnings about what can't be put there."""
+    if config is None:
+        return []
+    cautions = []
+    if not outputs.add_config(config):
+        cautions.append(f"The {CONFIG} beside the targets is not the same as {config}. It is left as it is.")
+    for files in companions_in([os.path.dirname(config), *_folders_of(sources)]):
+        if obstacle := outputs.add_companions(files):
+            cautions.append(f"{obstacle}, so these are not copied beside the targets: {', '.join(files)}.")
+    return cautions
 
 
 def _warnings_about(
@@ -237,6 +241,11 @@ def _warnings_about(
         known = (*after.rules.axes, after.rules.stage_axis)
         if unused := [axis for axis, size in after.mesh.axes.items() if size > 1 and axis not in known]:
             yield f"No rule of {after.rules.name} uses the axes {unused}, so the files along them are copies."
+        if whole := after.unlike_their_parameters():
+            yield (
+                f"A rule of {after.rules.name} replicates an optimizer's state whose parameter is cut. "
+                f"Without a rule of its own, it would be cut alike:{listing(whole)}"
+            )
     if isinstance(after, MindSporeScheme):
         unlisted = [t.name for t in tensors if t.nbytes > t.dtype.itemsize and not after.lists(t.name)]
         if unlisted:
@@ -246,6 +255,7 @@ def _warnings_about(
 def _summary(outputs: OutputPlan, tensors: Sequence[TensorPlan]) -> Summary:
     files = [FileSummary(file.path, len(file.tensors), file.nbytes) for file in outputs.files]
     files += [FileSummary(path, 0, len(data)) for path, data in outputs.documents.items()]
+    files += [FileSummary(path, 0, os.path.getsize(source)) for path, source in outputs.copies.items()]
     rows = [
         TensorSummary(t.name, t.dtype, t.shape, shape_at(t, t.targets[0].mesh.ranks[0]), count)
         for t in tensors
@@ -258,6 +268,7 @@ def _digest(outputs: OutputPlan, tensors: Sequence[TensorPlan]) -> str:
     """Return a hash of the plan. It differs between ranks whose rules or options differ."""
     digest = xxhash.xxh3_64(ascii([file.path for file in outputs.files]).encode())
     for tensor in tensors:
+        digest.update(ascii((tensor.source_name, tensor.target_name)).encode())
         for placement in tensor.sources + tensor.targets:
             first = placement.mesh.ranks[0]
             digest.update(ascii((tensor.shape, first, placement.region_of(first))).encode())

@@ -52,30 +52,30 @@ class MindSporeScheme(Scheme):
         check_size([self._stage_count, self._devices])
         self.mesh = Mesh({RANK: self._stage_count * self._devices})
 
-    def learn(self, names: Collection[str], is_source: bool) -> None:
-        if not any(name in self._layouts for name in names):
+    def learn(self, tensors: Collection[str], is_source: bool) -> None:
+        if not any(name in self._layouts for name in tensors):
             raise ArgumentError(
-                f"{self.path} lists none of the checkpoint's tensors:{listing(names)}\n"
+                f"{self.path} lists none of the checkpoint's tensors:{listing(tensors)}\n"
                 f"It has names such as {next(iter(self._layouts))!r}."
             )
 
     def lists(self, name: str) -> bool:
         return name in self._layouts
 
-    def stage_at(self, position: int) -> int:
+    def submesh_at(self, name: str, position: int) -> int:
         return position // self._devices
 
-    def stages_of(self, name: str) -> Sequence[int]:
+    def submeshes_of(self, name: str) -> Sequence[int]:
         return sorted(self._layouts.get(name) or range(self._stage_count))
 
-    def outline(self, name: str, stage: int) -> Layout:
+    def outline(self, name: str, submesh: int) -> Layout:
         listed = self._layouts.get(name, {})
-        own = listed.get(stage) or next(iter(listed.values()), Layout(Mesh({})))
-        ranks = range(stage * self._devices, (stage + 1) * self._devices)
+        own = listed.get(submesh) or next(iter(listed.values()), Layout(Mesh({})))
+        ranks = range(submesh * self._devices, (submesh + 1) * self._devices)
         return Layout(Mesh({"copy": len(ranks) // own.mesh.size} | own.mesh.axes, ranks=ranks), *own.cuts)
 
-    def layout(self, name: str, stage: int, shape: Shape) -> Layout:
-        layout = self.outline(name, stage)
+    def layout(self, name: str, submesh: int, shape: Shape) -> Layout:
+        layout = self.outline(name, submesh)
         for dim, (cut, extent) in enumerate(zip(layout.cuts, shape, strict=False)):
             if cut and cut.is_plain and extent % (parts := layout.mesh.size_along(cut.axes)):
                 raise LayoutError(

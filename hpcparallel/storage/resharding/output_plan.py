@@ -1,10 +1,11 @@
 """Decides which files to write, and what each will hold. Nothing here writes."""
 
+import filecmp
 import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...errors import ArgumentError
@@ -35,13 +36,17 @@ class OutputFile(NamedTuple):
 
 
 class OutputPlan:
-    """The `files` of tensors, the small `documents` by path, and the `obsolete` files to remove."""
+    """The `files` of tensors, the small `documents` by path, and the `obsolete` files to remove.
+
+    `copies` has the source of each file that is copied as it is.
+    """
 
     def __init__(
         self, places: PathPattern, tensors: Sequence[TensorPlan], sources: SourceFiles, max_file_size: int
     ) -> None:
         self.files: list[OutputFile] = []
         self.documents: dict[str, bytes] = {}
+        self.copies: dict[str, str] = {}
         self.obsolete: list[str] = []
         self._sources = sources
         held: list[list[TensorPlan]] = [[] for _ in places.paths]
@@ -78,7 +83,7 @@ class OutputPlan:
             OutputFile(os.path.join(folder, stem + number + SHARD_SUFFIX), position, part)
             for number, part in zip(numbers, parts, strict=True)
         ]
-        weights = {tensor.name: os.path.basename(file.path) for file in files for tensor in file.tensors}
+        weights = {t.target_name: os.path.basename(file.path) for file in files for t in file.tensors}
         metadata = self._sources.index_metadata | {"total_size": sum(file.nbytes for file in files)}
         self.documents[index] = json.dumps({"metadata": metadata, "weight_map": weights}, indent=2).encode()
         self.files += files
@@ -96,11 +101,25 @@ class OutputPlan:
         self.documents = {path: data} | self.documents
         return True
 
+    def add_companions(self, sources: Mapping[str, str]) -> str | None:
+        """Add copies of files that belong together, given by name, or return why none is added.
+
+        If some are there already, none is added unless those are the same.
+        """
+        copies = {os.path.join(self.root, name): source for name, source in sources.items()}
+        for path, source in copies.items():
+            if not os.access(source, os.R_OK):
+                return f"{source} can't be read"
+            if os.path.lexists(path) and not _is_same(path, source):
+                return f"{path} is not the same as {source}"
+        self.copies |= {path: source for path, source in copies.items() if not os.path.lexists(path)}
+        return None
+
     def require_apart_from(self, inputs: Iterable[str]) -> None:
         """Raise if a target is also an input or another target, even through a link or another spelling."""
         sources = {_identity(path): path for path in inputs}
         seen: dict[object, str] = {}
-        for path in [*(file.path for file in self.files), *self.documents, *self.obsolete]:
+        for path in [*(file.path for file in self.files), *self.documents, *self.copies, *self.obsolete]:
             if source := sources.get(_identity(path)):
                 raise ArgumentError(
                     f"The target {path} is also a source{'' if source == path else f', as {source}'}.\n"
@@ -118,6 +137,13 @@ def shape_at(tensor: TensorPlan, position: int) -> Shape:
     return next(
         local_shape(own, position) for own in tensor.targets if own.mesh.position(position) is not None
     )
+
+
+def _is_same(path: str, source: str) -> bool:
+    try:
+        return os.path.samefile(path, source) or filecmp.cmp(path, source, shallow=False)
+    except OSError:
+        return False
 
 
 def _identity(path: str) -> object:

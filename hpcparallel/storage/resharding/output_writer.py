@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 
 from ...comm import CommContext, allgather_json, broadcast_json, guard_collective, propagate_errors
 from ...dtypes import Array
@@ -35,16 +36,18 @@ class OutputWriter:
         for file, writer in zip(outputs.files, self._writers, strict=True):
             if self._first_at.setdefault(file.position, writer) is not writer:
                 self._others.update(((tensor.name, file.position), writer) for tensor in file.tensors)
+        self._names = {t.name: t.target_name for file in outputs.files for t in file.tensors}
         self.held_bytes = 0
         """Roughly how many bytes wait for `settle`."""
 
     def _make_writer(self, number: int, file: OutputFile) -> TensorWriter:
         file_format, sources = format_by_name(file.path), self._sources
-        if odd := [t.name for t in file.tensors if not file_format.keeps_name(t.name)]:
+        if odd := [t.name for t in file.tensors if not file_format.keeps_name(t.target_name)]:
             raise UnsupportedError(f"{file_format.name} would change the name {odd[0]!r}. Write safetensors.")
         entries = [
-            TensorEntry(t.name, shape_at(t, file.position), t.dtype, None, sources.tensors[t.name].attrs)
+            TensorEntry(t.target_name, shape_at(t, file.position), t.dtype, None, attrs)
             for t in file.tensors
+            for attrs in [sources.tensors[t.source_name].attrs]
         ]
         contents = FileContents(entries, sources.metadata)
         assert issubclass(file_format.writer, TensorWriter), "a format with a suffix writes one file"
@@ -70,7 +73,7 @@ class OutputWriter:
         writer = self._others.get((name, position)) or self._first_at[position]
         self.held_bytes -= writer.file.held_bytes
         with translate_os_errors("write", writer.path):
-            writer.store(name, (box, data))
+            writer.store(self._names[name], (box, data))
         self.held_bytes += writer.file.held_bytes
 
     def settle(self) -> None:
@@ -114,6 +117,13 @@ class OutputWriter:
             with translate_os_errors("write", path):
                 self._documents.append(document := AtomicFile(path))
                 write_at(document.fd, 0, memoryview(data))
+                os.fsync(document.fd)
+        for path, source in self._outputs.copies.items() if self._context.rank == 0 else ():
+            with translate_os_errors(f"copy {source} to", path), open(source, "rb") as original:
+                make_folders(os.path.dirname(path))
+                self._documents.append(document := AtomicFile(path))
+                with open(document.fd, "wb", closefd=False) as copy:
+                    shutil.copyfileobj(original, copy)
                 os.fsync(document.fd)
 
     def discard(self) -> None:

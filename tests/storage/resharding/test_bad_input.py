@@ -128,7 +128,7 @@ def test_patterns_and_meshes_that_dont_agree(refused, shared_path):
     refused(hp.ArgumentError, "names the axis pp, but src_mesh has no axes", src_mesh=None)
     refused(hp.ArgumentError, "has no {tp}", dst=shared_path / "one.safetensors")
     refused(hp.ArgumentError, "nothing says how the tensors are cut", rules=None)
-    refused(hp.ArgumentError, r"no rules 'lama'.\nName one of \['gpt2', 'llama'\]", rules="lama")
+    refused(hp.ArgumentError, r"no rules 'lama'.\nName one of .*'gpt2', 'llama'", rules="lama")
     refused(hp.ArgumentError, "A target is a .safetensors file", dst=shared_path / "{tp}.bin")
     refused(NotADirectoryError, "config.json is a file", dst=shared_path / "in/config.json/a/{tp}.h5")
     refused(hp.LayoutError, "may have 65,536 positions", dst_mesh={"tp": 10**30})

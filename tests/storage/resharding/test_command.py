@@ -8,6 +8,9 @@ import safetensors
 from checkpoints import assert_model, contents, llama, pattern_in, read, save_model, write_raw
 from jobs import cli, script_on, succeeded
 
+import hpcparallel as hp
+from hpcparallel.cli.arguments import byte_count
+
 
 def test_the_command_converts_and_inspect_lists_the_result(tmp_path):
     model, mesh = llama(), {"pp": 2, "tp": 4}
@@ -25,6 +28,24 @@ def test_the_command_converts_and_inspect_lists_the_result(tmp_path):
     assert "format pt" in listed
     failed = cli(*command[:-1], "pp=2 tp=4", "-n", 2)
     assert (failed.returncode, failed.stderr.count("A mesh is written as in pp=2,tp=4")) == (1, 1)
+
+
+def test_the_command_picks_the_rules_and_takes_decimal_sizes(tmp_path):
+    tensors, config = llama()
+    src = save_model(tmp_path / "in", tensors, config | {"model_type": "mistral"}, {"tp": 2})
+    done = succeeded(cli("reshard", src, tmp_path / "hf", "--src-mesh", "tp=2", "--max-file-size", "2KB"))
+    assert "Using the rules llama" in done.stderr
+    sizes = [sum(a.nbytes for a in read(path).values()) for path in tmp_path.glob("hf/*.safetensors")]
+    assert (max(sizes) <= 2000, sum(sizes)) == (True, sum(a.nbytes for a in tensors.values()))
+
+
+def test_sizes_as_people_write_them():
+    sizes = {"100MB": 10**8, "5 gb": 5 * 10**9, "1.5GiB": 3 << 29, "4.1kB": 4100, "2G": 2 << 30}
+    sizes |= {" 16MiB ": 16 << 20, "1TB": 10**12, "7": 7, "7B": 7}
+    assert {text: byte_count(text, "--size") for text in sizes} == sizes
+    for text in ("", "MB", "1,5GB", "1.5", "-1MB", "1iB", "1e3"):
+        with pytest.raises(hp.ArgumentError, match=r"--size takes bytes or a size such as 16MiB, 100MB"):
+            byte_count(text, "--size")
 
 
 @pytest.mark.exhaustive

@@ -112,6 +112,57 @@ def test_a_config_as_windows_saves_it(shared_path, once, encoding):
     assert_model(dst, tensors, config, {"tp": 2})
 
 
+@pytest.mark.mpi
+def test_a_file_builds_on_another_that_builds_on_shipped_rules(shared_path, once):
+    def save():
+        (shared_path / "bases").mkdir()
+        base = 'extends = "llama"\n[config]\nheads = "h"\n[[rule]]\nnames = "*.extra"\nlayout = "tp"'
+        (shared_path / "bases/base.toml").write_text(base)
+        own = (
+            'extends = "bases/base.toml"\nprefixes = "text."\n[[rule]]\nnames = "norm.weight"\nlayout = "tp"'
+        )
+        (shared_path / "own.toml").write_text(own)
+        (shared_path / "config.json").write_text('{"h": 2}')
+        write(shared_path / "one.safetensors", tensors)
+
+    names = ["text.layers.0.self_attn.q_proj.weight", "a.extra", "model.norm.weight"]
+    tensors, dst = filled(dict.fromkeys(names, (4, 3)), "f4"), shared_path / "{tp}.safetensors"
+    once(save)
+    hp.reshard(shared_path / "one.safetensors", dst, dst_mesh={"tp": 2}, rules=shared_path / "own.toml")
+    assert_same_tensors(read(shared_path / "1.safetensors"), {name: a[2:] for name, a in tensors.items()})
+
+
+def test_a_fault_in_a_base_names_the_base(tmp_path):
+    (tmp_path / "own.toml").write_text('extends = "base.toml"')
+    (tmp_path / "base.toml").write_text("[[rule]]\nstage = 'last'")
+    with pytest.raises(hp.ArgumentError, match=r"base.toml: \[\[rule\]\] number 1: It has no names"):
+        ShardingRules(str(tmp_path / "own.toml"))
+
+
+def test_a_users_file_may_be_named_like_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mixtral").write_text("[[rule]]\nnames = 'w'")
+    assert ShardingRules("mixtral").match("w")
+    assert not ShardingRules("mixtral", shipped=True).match("w")
+
+
+@pytest.mark.mpi
+def test_rules_are_picked_by_the_model_type(world, shared_path, once, capsys):
+    tensors, config = gpt2(layers=1)
+    src, dst = once(save_model, shared_path / "in", tensors, config), shared_path / "{tp}.safetensors"
+    for kind, lack in [(None, "no model_type"), ("bert", "the model_type 'bert'"), ([], "the model_type")]:
+        once((shared_path / "in/config.json").write_text, json.dumps(config | {"model_type": kind}))
+        with pytest.raises(hp.ArgumentError, match=f"config.json has {lack}.*\n.*'gemma2', .*'mistral'"):
+            hp.reshard(src, dst, dst_mesh={"tp": 2})
+    once((shared_path / "in/config.json").unlink)
+    with pytest.raises(hp.ArgumentError, match=r"there is no config.json.*\n.*'gemma2', .*'mistral'"):
+        hp.reshard(src, dst, dst_mesh={"tp": 2})
+    once((shared_path / "c.json").write_text, json.dumps(config | {"model_type": "gpt2"}))
+    hp.reshard(src, dst, dst_mesh={"tp": 2}, config=shared_path / "c.json")
+    assert_model(dst, tensors, config, {"tp": 2})
+    assert capsys.readouterr().err.count("Using the rules gpt2") == (world.rank == 0)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -135,6 +186,20 @@ def test_a_config_as_windows_saves_it(shared_path, once, encoding):
         ("[[rule]]\nnames = 'w'\nlayout = 'tp'\nheads = 'n_head'", "heads is"),
         ("[[rule]]\nnames = 'w'\nlayout = 'tp'\nfused = 0", "fused counts equal segments"),
         ("# é", "not UTF-8"),
+        ("", "There are no rules"),
+        ("extends = 'lama'", "no rules 'lama'"),
+        ("extends = ['llama']", "extends must be a string"),
+        ("extends = 'rules.toml'", "can't build on themselves"),
+        ("[[rule]]\nnames = 'w'\nextends = 'llama'", "Move it to the top"),
+        ("extends = 'llama'\nlocal_numbers = true", "local_numbers must be a string"),
+        ("extends = 'llama'\nlocal_numbers = 'layers'", 'local_numbers is "layer"'),
+        ("extends = 'llama'\nblocks = 'torch'", "blocks is one of"),
+        ("extends = 'llama'\nexpert_axis = 'tp'", "can't also be the expert axis"),
+        ("extends = 'llama'\n[defaults]\ntied = 'yes'", "must be true or false"),
+        ("extends = 'llama'\n[defaults]\nheads = 0", "whole number from 1 up"),
+        ("[[rule]]\nnames = '{expert}.w'", 'Put expert_axis = "ep"'),
+        ("expert_axis = 'ep'\n[[rule]]\nnames = '{expert}.w'\nlayout = 'ep'", "out of the layout"),
+        ("[[rule]]\nnames = 'w'\nexpert_dim = -1", "expert_dim is a dimension's number"),
     ],
 )
 def test_a_faulty_rules_file_is_explained(tmp_path, text, message):

@@ -1,0 +1,114 @@
+"""Finds the scheme of each side, makes sure that the source is a whole model, and plans its tensors."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ...errors import ArgumentError, Error
+from ...layout import Mesh
+from ..filesystem.paths import PathLike, as_path, suffix_of
+from .completeness import ModelCensus
+from .matching import RuleMatcher
+from .mindspore_scheme import MindSporeScheme
+from .model_config import ModelConfig
+from .path_patterns import SHARD_SUFFIX, PathPattern, check_size, has_fields, names_a_file
+from .rule_scheme import RuleScheme
+from .rules import ShardingRules
+from .schemes import HeldTensor, Scheme, Unsharded
+from .source_files import SourceFiles
+from .tensor_plan import TensorPlan, held_tensors, plan_sources, plan_targets
+from .training_names import OptimizerParameters
+
+MeshLike = Mapping[str, int] | Mesh
+
+
+class CheckpointSide(NamedTuple):
+    """The source or the target, as the caller describes it."""
+
+    places: PathPattern
+    rules: ShardingRules | MindSporeScheme | None
+
+
+def read_side(path: str, axes: MeshLike | None, rules: PathLike | None, side: str) -> CheckpointSide:
+    sizes = axes.axes if isinstance(axes, Mesh) else {} if axes is None else axes
+    check_size(sizes.values() if isinstance(sizes, Mapping) else ())
+    mesh = Mesh(sizes)
+    if rules is None:
+        return CheckpointSide(PathPattern(path, mesh, f"{side}_mesh"), None)
+    if suffix_of(rules := as_path(rules)) in (".ckpt", ".pb"):
+        raise ArgumentError(f"{rules} seems to be a protobuf strategy. Have MindSpore save it as .json.")
+    if suffix_of(rules) != ".json":
+        return CheckpointSide(rules=ShardingRules(rules), places=PathPattern(path, mesh, f"{side}_mesh"))
+    strategy = MindSporeScheme(rules)
+    if axes is not None and mesh != strategy.mesh:
+        raise ArgumentError(f"{rules} sets the mesh, to {strategy.mesh.axes}. Leave out {side}_mesh.")
+    if not has_fields(path) and not names_a_file(path):
+        path = os.path.join(path, "rank_{rank}", *["checkpoint_{rank}" + SHARD_SUFFIX] * (side == "dst"))
+    return CheckpointSide(PathPattern(path, strategy.mesh, f"the strategy {rules}"), strategy)
+
+
+class ModelPlan:
+    """The `tensors` of a conversion from the scheme `before` to `after`, with `cautions` for the user.
+
+    `picked` are the rules that the config's model_type gave a side that had none.
+    """
+
+    def __init__(
+        self, sources: SourceFiles, old: CheckpointSide, new: CheckpointSide, config: ModelConfig
+    ) -> None:
+        self._sources, self._target, self._config = sources, new.places, config
+        self._parameters = OptimizerParameters(sources.metadata, sources.varying_metadata)
+        self.picked: ShardingRules | None = None
+        self.cautions: list[str] = []
+        self.before, self.after = self._scheme(old), self._scheme(new)
+        held = held_tensors(sources, self.before)
+        self.before.learn(held, is_source=True)
+        tensors = plan_sources(held, sources, self.before)
+        self._require_whole(held, tensors)
+        self.after.learn(held, is_source=False)
+        self.tensors = list(plan_targets(tensors, self.after))
+
+    def _scheme(self, side: CheckpointSide) -> Scheme:
+        mesh, rules = side.places.mesh, side.rules
+        if rules is None and mesh.size > 1:
+            try:
+                rules = self.picked = self.picked or self._config.pick_rules()
+            except ArgumentError as error:
+                raise ArgumentError(
+                    f"{side.places.option} has {mesh.axes}, but nothing says how the tensors are cut: {error}"
+                ) from None
+        if isinstance(rules, ShardingRules):
+            return RuleScheme(RuleMatcher(rules, self._parameters), mesh, self._config)
+        return rules or Unsharded(mesh)
+
+    def _require_whole(self, held: Mapping[str, HeldTensor], tensors: list[TensorPlan]) -> None:
+        before, after = self.before, self.after
+        ruled = before if isinstance(before, RuleScheme) else after
+        if isinstance(ruled, RuleScheme):
+            census = ModelCensus(tensors, ruled.matcher.roles(held), ruled.rules, self._config)
+            self._report(census.short_heads() or census.missing_expert() or census.misshapen_state(), True)
+            in_stages = isinstance(before, RuleScheme) and before.has_stages
+            to_stages = isinstance(after, RuleScheme) and after.has_stages
+            # One stage can be cut further on its own.
+            self._report(census.missing_layer(in_stages), in_stages or to_stages or self._poses_as_whole())
+        elif isinstance(before, Unsharded):
+            lack = None
+            with contextlib.suppress(ArgumentError):  # Without a mesh, any config will do, or none.
+                rules = self._config.pick_rules()
+                roles = RuleMatcher(rules, self._parameters).known_roles(held)
+                census = ModelCensus(tensors, roles, rules, self._config)
+                lack = census.short_heads() or census.missing_expert() or census.missing_layer(False)
+            self._report(lack, self._poses_as_whole())
+
+    def _poses_as_whole(self) -> bool:
+        """Return whether the target would pass for the joined model, and is no mere change of format."""
+        path = self._target.paths[0]
+        changes_format = names_a_file(path) and suffix_of(path) != suffix_of(self._sources.paths[0])
+        return self._target.mesh.size == 1 and not changes_format
+
+    def _report(self, problem: Error | None, is_fatal: bool) -> None:
+        if problem and is_fatal:
+            raise problem
+        if problem:
+            self.cautions.append(str(problem))

@@ -1,0 +1,180 @@
+"""The shipped rules on tiny models that transformers builds, against shards that torch cuts."""
+
+import itertools
+import json
+import re
+
+import pytest
+from checkpoints import pattern_in
+from jobs import only_exhaustive
+
+import hpcparallel as hp
+
+pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("error::UserWarning:hpcparallel")]
+
+HEADS, KV_HEADS, HEAD, INNER, LAYERS, EXPERTS = 4, 2, 6, 22, 3, 5
+EAGER = {"experts_implementation": "eager"}  # The default needs sizes that are multiples of 4.
+SIZES = {
+    "vocab_size": 37,
+    "hidden_size": 16,
+    "intermediate_size": INNER,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def transformers(torch):
+    module = pytest.importorskip("transformers")
+    module.logging.disable_progress_bar()
+    return module
+
+
+@pytest.fixture(scope="module")
+def files(torch):
+    return pytest.importorskip("safetensors.torch")
+
+
+@pytest.fixture
+def build(torch, transformers):
+    def build(kind):
+        """Return a model that is the same on every rank. Even its norms have distinct values."""
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **SIZES, num_local_experts=EXPERTS)
+        model = transformers.AutoModelForCausalLM.from_config(config, **EAGER).eval()
+        for parameter in model.parameters():
+            torch.nn.init.normal_(parameter, std=0.3)
+        return model
+
+    return build
+
+
+def shard(torch, name, whole, at, mesh, split):
+    """Return one position's shard. `split` is like torch.tensor_split."""
+
+    def part(tensor, dim=0, axis="tp"):
+        return split(tensor, mesh[axis], dim)[at[axis]]
+
+    if not whole.ndim or re.search(r"norm|\.gate\.", name):
+        return whole
+    if "experts.gate_up_proj" in name:
+        return torch.cat([part(half, 1) for half in part(whole, 0, "ep").split(INNER, 1)], 1)
+    if "experts.down_proj" in name:
+        return part(part(whole, 0, "ep"), 2)
+    if "qkv_proj" in name:
+        return torch.cat([part(each) for each in whole.split([HEADS * HEAD, *[KV_HEADS * HEAD] * 2])])
+    if "gate_up_proj" in name:
+        return torch.cat([part(half) for half in whole.split(INNER)])
+    if re.search("[kv]_proj", name) and mesh["tp"] > KV_HEADS:
+        return whole.split(HEAD)[at["tp"] * KV_HEADS // mesh["tp"]]
+    return part(whole, 1 if re.search("o_proj|down_proj|w2", name) else 0)
+
+
+def belongs(torch, name, at, mesh, tied):
+    for axis, word, count in (("pp", "layers", LAYERS), ("ep", "experts", EXPERTS)):
+        number = re.search(rf"{word}\.(\d+)", name)
+        if number and int(number[1]) not in torch.arange(count).tensor_split(mesh[axis])[at[axis]]:
+            return False
+    if "layers" in name or name == "loss":
+        return True
+    last = mesh["pp"] - 1
+    return at["pp"] in ((0, last * tied) if "embed_tokens" in name else (last,))
+
+
+def shards(torch, tensors, pattern, mesh, tied=False, split=None):
+    mesh = {"pp": 1, "ep": 1, "tp": 1} | mesh
+    for coords in itertools.product(*map(range, mesh.values())):
+        at = dict(zip(mesh, coords, strict=True))
+        own = [name for name in tensors if belongs(torch, name, at, mesh, tied)]
+        cut = {name: shard(torch, name, tensors[name], at, mesh, split or torch.tensor_split) for name in own}
+        yield str(pattern).format(**at), {name: tensor.contiguous().clone() for name, tensor in cut.items()}
+
+
+def assert_files(torch, files, expected):
+    for path, tensors in expected:
+        torch.testing.assert_close(files.load_file(path), tensors, rtol=0, atol=0)
+
+
+def assert_same_logits(torch, transformers, folder, model):
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, **EAGER
+    )
+    assert not any(report.values())
+    tokens = torch.arange(3, 30).reshape(3, 9)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "as_state_dict", "first", "second"),
+    [
+        ("qwen3", False, {"pp": 2, "tp": 4}, {"tp": 2}),
+        ("gemma2", True, {"pp": 2, "tp": 2}, {"pp": 3}),
+        ("phi3", False, {"tp": 2}, {"pp": 3, "tp": 2}),
+        ("mixtral", False, {"pp": 2, "ep": 2, "tp": 2}, {"ep": 3}),
+        ("mixtral", True, {"tp": 2, "ep": 2, "pp": 2}, {"ep": 3}),
+        only_exhaustive("gemma2", False, {"pp": 3, "tp": 4}, {"pp": 2}),
+        only_exhaustive("mistral", False, {"tp": 4}, {"pp": 2}),
+        only_exhaustive("qwen2", False, {"tp": 4}, {"pp": 2}),
+        *(
+            only_exhaustive("mixtral", stacked, first, second)
+            for stacked in (False, True)
+            for first, second in [({"ep": 5, "pp": 3}, {"tp": 4}), ({"pp": 2, "tp": 4}, {"tp": 2, "ep": 4})]
+        ),
+    ],
+)
+def test_to_shards_to_other_shards_and_back_to_the_same_logits(
+    torch, transformers, files, build, shared_path, once, kind, as_state_dict, first, second
+):
+    def save():
+        model.save_pretrained(src)
+        if as_state_dict:
+            state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+            files.save_file(state, src / "model.safetensors")
+        config = json.loads((src / "config.json").read_text())
+        del config["tie_word_embeddings"]
+        (src / "config.json").write_text(json.dumps(config))
+
+    model, src, before = build(kind), shared_path / "in", None
+    once(save)
+    tensors = files.load_file(src / "model.safetensors")
+    if kind == "mixtral":
+        assert ("model.layers.0.mlp.experts.down_proj" in tensors) == as_state_dict
+    for number, mesh in enumerate([first, second]):
+        dst = pattern_in(shared_path / str(number), mesh)
+        hp.reshard(src, dst, src_mesh=before, dst_mesh=mesh)
+        assert_files(torch, files, shards(torch, tensors, dst, mesh, tied=kind == "gemma2"))
+        src, before = dst, mesh
+    hp.reshard(src, shared_path / "joined", src_mesh=before, max_file_size=20_000)
+    assert_same_logits(torch, transformers, shared_path / "joined", model)
+    assert (shared_path / "joined/generation_config.json").exists()
+
+
+@pytest.mark.parametrize(("kind", "mesh"), [("qwen3", {"tp": 4}), ("mixtral", {"ep": 4, "tp": 4})])
+def test_shards_that_dtensor_would_hold_are_joined(
+    torch, transformers, files, build, shared_path, once, kind, mesh
+):
+    def split(tensor, count, dim):
+        chunks = tensor.chunk(count, dim)
+        return [*chunks, *[tensor.narrow(dim, 0, 0)] * (count - len(chunks))]
+
+    def save():
+        model.config.save_pretrained(shared_path)
+        for path, tensors in shards(torch, model.state_dict(), src, mesh, split=split):
+            files.save_file(tensors, path)
+
+    model, src = build(kind), pattern_in(shared_path, mesh)
+    once(save)
+    hp.reshard(src, shared_path / "joined", src_mesh=mesh)
+    assert_same_logits(torch, transformers, shared_path / "joined", model)
+
+
+def test_fused_key_value_heads_are_not_copied(build, shared_path, once):
+    once(build("phi3").save_pretrained, shared_path / "in")
+    for tp in (3, 4):
+        with pytest.raises(hp.LayoutError, match=r"make tp one of \[1, 2\]"):
+            hp.reshard(shared_path / "in", shared_path / "{tp}.safetensors", dst_mesh={"tp": tp})
