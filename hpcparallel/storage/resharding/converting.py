@@ -205,15 +205,14 @@ class _RenamingCopier(Copier):
 
 
 def _folders_of(sources: SourceFiles) -> list[str]:
-    return [
-        folder for folder in (os.path.dirname(sources.paths[0]), sources.places.root) if folder is not None
-    ]
+    """Return the folders in which a model's other files may lie, the nearest first."""
+    folders = [os.path.dirname(sources.paths[0]), sources.places.root]
+    return [folder for folder in folders if folder is not None]
 
 
 def _config_beside(sources: SourceFiles) -> str | None:
-    return next(
-        filter(os.path.isfile, (os.path.join(folder, CONFIG) for folder in _folders_of(sources))), None
-    )
+    paths = (os.path.join(folder, CONFIG) for folder in _folders_of(sources))
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _add_model_files(outputs: OutputPlan, sources: SourceFiles, config: str | None) -> list[str]:

@@ -30,16 +30,16 @@ class TensorRole(NamedTuple):
         return self.match.rule
 
     def renumbered(self, name: str, numbers: Mapping[str, int | str]) -> str:
-        """Return the tensor's name with other numbers for its layer or expert."""
+        """Return the tensor's name with other numbers, or with placeholders, for its layer or expert."""
         found = self.match.found
         if found is None or (self.follows and is_numbered_state(name)):
             return name
         # Wrappers shift the numbers' places, but not their order from the name's end.
         by_order = {len(_DIGITS.findall(found.string, found.start(kind))): n for kind, n in numbers.items()}
         for order, digits in enumerate(reversed(list(_DIGITS.finditer(name))), 1):
-            if order in by_order:
-                width = len(digits[0]) if digits[0].startswith("0") else 0
-                name = name[: digits.start()] + str(by_order[order]).zfill(width) + name[digits.end() :]
+            if (number := by_order.get(order)) is not None:
+                width = len(digits[0]) if digits[0].startswith("0") and isinstance(number, int) else 0
+                name = name[: digits.start()] + str(number).zfill(width) + name[digits.end() :]
         return name
 
 
