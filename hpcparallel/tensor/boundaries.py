@@ -2,7 +2,7 @@
 
 import datetime
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -76,6 +76,35 @@ def beyond_edges(region: Region, shape: Shape, widths: Widths) -> Widths:
         (max(0, before - runs[0].start), max(0, runs[-1].stop + after - extent))
         for runs, extent, (before, after) in zip(region, shape, widths, strict=True)
     )
+
+
+def absent_cells(region: Region | None, shape: Shape, widths: Widths, modes: Sequence[Mode]) -> Widths:
+    """Return how many of a shard's ghost cells on each side lie beyond a "none" edge."""
+    if not region or not all(region):
+        return ((0, 0),) * len(shape)
+    outside = beyond_edges(region, shape, widths)
+    return tuple(
+        (before * (first == "none"), after * (last == "none"))
+        for (before, after), (first, last) in zip(outside, map(sides_of, modes), strict=True)
+    )
+
+
+def without_cells(widths: Widths) -> tuple[slice, ...]:
+    return tuple(slice(before, -after or None) for before, after in widths)
+
+
+def constant_edges(
+    region: Region | None, shape: Shape, widths: Widths, modes: Sequence[Mode], cval: Any
+) -> Iterator[tuple[tuple[slice, ...], Any]]:
+    """Yield a shard's ghost cells beyond each constant edge, and their value from `fill_values`."""
+    if not region or not all(region):
+        return
+    for dim, (before, after) in enumerate(beyond_edges(region, shape, widths)):
+        values = cval[dim] if isinstance(cval, tuple) else [cval] * 2
+        cells = (before and slice(before), after and slice(-after, None))
+        for side, mode, value in zip(cells, sides_of(modes[dim]), values, strict=True):
+            if isinstance(side, slice) and mode == "constant":
+                yield (*[slice(None)] * dim, side), value
 
 
 def as_fill_value(cval: Any, dtype: DType) -> Array:

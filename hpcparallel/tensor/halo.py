@@ -20,7 +20,7 @@ from ..errors import ArgumentError, LayoutError, UnsupportedError
 from ..layout import Blocks, Layout, Shape
 from ..layout.planner.halo import HaloMove, Mode, Widths, sides_of
 from ..layout.propagation import cut_dims
-from .boundaries import Boundary, Halo, beyond_edges, boundary_modes, fill_values, halo_widths
+from .boundaries import Boundary, Halo, boundary_modes, constant_edges, fill_values, halo_widths
 from .primitives.operands import NumpyErrors
 from .registry import operation
 from .sharded import ShardedTensor, resolved
@@ -123,7 +123,8 @@ class HaloTensor(ShardedTensor):
         """Prepare the moves. Each one fills more of the padded block, and the adjoints run in reverse."""
         filling, summing, padded = self._filling, self._summing, self._padded
         filling.may_snapshot = is_kept
-        for index, value in self._beyond_constant_edges():
+        region = self.layout.place(self.shape).region_of(self.group.rank)
+        for index, value in constant_edges(region, self.shape, self.halo, self.boundary, self._cval):
             filling.add_local(functools.partial(blocks.fill, blocks.view(padded, index), value), padded)
         stages, filled = [], self._block
         for move in self._moves:
@@ -140,7 +141,7 @@ class HaloTensor(ShardedTensor):
         # Filling and summing never run at the same time, so they share a buffer.
         summing.staging = filling.staging
         for stage in reversed(stages):
-            add_between_peers(summing, *stage, adds=True)
+            add_between_peers(summing, *stage)
         zero = np.zeros((), self.dtype)
         for index in self._ghosts():
             summing.add_local(functools.partial(blocks.fill, blocks.view(padded, index), zero), padded)
@@ -159,18 +160,6 @@ class HaloTensor(ShardedTensor):
         for dim, (before, after) in enumerate(self.halo if self._padded.size else ()):
             sides = [slice(before)] * bool(before) + [slice(-after, None)] * bool(after)
             yield from ((*[slice(None)] * dim, side) for side in sides)
-
-    def _beyond_constant_edges(self) -> Iterator[tuple[tuple[slice, ...], Any]]:
-        """Yield the ghost cells beyond each constant edge, and their value."""
-        region = self.layout.place(self.shape).region_of(self.group.rank)
-        if not region or not all(region):
-            return
-        for dim, (before, after) in enumerate(beyond_edges(region, self.shape, self.halo)):
-            values = self._cval[dim] if isinstance(self._cval, tuple) else [self._cval] * 2
-            cells = (before and slice(before), after and slice(-after, None))
-            for side, mode, value in zip(cells, sides_of(self.boundary[dim]), values, strict=True):
-                if isinstance(side, slice) and mode == "constant":
-                    yield (*[slice(None)] * dim, side), value
 
 
 @operation(method="with_halo")
@@ -212,11 +201,7 @@ def add_ghost_cells(
                 'with_halo pads every side, so boundary "none" is only for map.\n'
                 'Use "constant", or a halo of 0 on that side.'
             )
-        if (suitable := contiguous_where_padded(tensor.layout, widths)) != tensor.layout:
-            raise LayoutError(
-                f"Ghost cells need each padded dimension in contiguous blocks, unlike {tensor.layout!r}.\n"
-                f"Redistribute to {suitable!r}, or use map, which does that itself."
-            )
+        require_contiguous_where_padded(tensor.layout, widths)
         result = HaloTensor(tensor, widths, modes, cval)
         blocks.assign(result.local, tensor.local)
         agreement.update(
@@ -252,6 +237,14 @@ def interior(widths: Widths, local_shape: Shape) -> tuple[slice, ...]:
     return tuple(
         slice(before, before + extent) for (before, _), extent in zip(widths, local_shape, strict=False)
     )
+
+
+def require_contiguous_where_padded(layout: Layout, widths: Widths) -> None:
+    if (suitable := contiguous_where_padded(layout, widths)) != layout:
+        raise LayoutError(
+            f"Ghost cells need each padded dimension in contiguous blocks, unlike {layout!r}.\n"
+            f"Redistribute to {suitable!r}, or use map, which does that itself."
+        )
 
 
 def contiguous_where_padded(layout: Layout, widths: Widths) -> Layout:

@@ -15,7 +15,7 @@ from ..device.blocks import Block
 from ..errors import ArgumentError, UnsupportedError
 from ..layout.planner.halo import Mode, Widths, sides_of
 from ..layout.propagation import cut_dims
-from .boundaries import Boundary, Halo, beyond_edges, boundary_modes, halo_widths
+from .boundaries import Boundary, Halo, absent_cells, boundary_modes, halo_widths, without_cells
 from .halo import add_ghost_cells, contiguous_where_padded, interior
 from .lost_writes import note_write
 from .primitives.callbacks import compute_shards
@@ -76,7 +76,8 @@ def map_blocks(
     layout = contiguous_where_padded(tensor.layout.resolved(), widths)
     with guard_collective(context, "map"):
         frame = in_layout(tensor, layout)
-        absent = _absent(widths, modes, frame)
+        region = layout.place(frame.shape).region_of(context.rank)
+        absent = absent_cells(region, frame.shape, widths, modes)
         inputs = [_input(each, frame, widths, modes, cval, absent) for each in (frame, *others)]
     into = out.local if out is not None and out.layout == layout else None
 
@@ -125,18 +126,6 @@ def _needed(widths: Widths, modes: tuple[Mode, ...], t: ShardedTensor) -> Widths
     )
 
 
-def _absent(widths: Widths, modes: tuple[Mode, ...], frame: ShardedTensor) -> Widths:
-    """Return how many of this rank's ghost cells on each side lie beyond a "none" edge."""
-    region = frame.layout.place(frame.shape).region_of(frame.group.rank)
-    if not region or not all(region):
-        return ((0, 0),) * frame.ndim
-    outside = beyond_edges(region, frame.shape, widths)
-    return tuple(
-        (before * (first == "none"), after * (last == "none"))
-        for (before, after), (first, last) in zip(outside, map(sides_of, modes), strict=True)
-    )
-
-
 def _input(
     value: Any, frame: ShardedTensor, widths: Widths, boundary: Boundary, cval: Any, absent: Widths
 ) -> Any:
@@ -152,7 +141,7 @@ def _input(
         if any(map(any, widths))
         else aligned.local
     )
-    block = blocks.view(block, tuple(slice(before, -after or None) for before, after in absent))
+    block = blocks.view(block, without_cells(absent))
     if isinstance(block, np.ndarray):  # CuPy has no read-only arrays
         block.flags.writeable = False
     return block

@@ -82,7 +82,7 @@ def in_rounds(
     context: CommContext,
     move: Move,
     strides: tuple[Strides, Strides],
-    itemsize: int,
+    dtype: DType,
     max_buffer: int,
     elsewhere: Container[int] = (),
 ) -> Messages:
@@ -90,20 +90,20 @@ def in_rounds(
 
     It leaves out the ranks in `elsewhere`, which are on this node and are served by another transport.
     """
-    # Two slots for sending, two for receiving, two in the ring.
-    capacity = min(SLOT_BYTES, max_buffer // (3 * SLOTS))
+    # Two slots for sending, two for receiving, two in the ring, and one for the rank's own addends.
+    capacity, itemsize = min(SLOT_BYTES, max_buffer // (3 * SLOTS + move.adds)), dtype.itemsize
     is_large = itemsize <= capacity and min(capacity, move.largest * itemsize) >= MIN_RING_CHUNK
     make = _rounds(context, move, strides, itemsize, max(1, capacity // itemsize), capacity, None, elsewhere)
-    return Messages(RoundSchedule(make, context.size), is_large and not elsewhere)
+    return Messages(
+        RoundSchedule(make, context.size), is_large and not elsewhere, dtype if move.adds else None
+    )
 
 
-def at_once(
-    context: CommContext, move: Move, strides: tuple[Strides, Strides], dtype: DType, adds: bool
-) -> Messages:
+def at_once(context: CommContext, move: Move, strides: tuple[Strides, Strides], dtype: DType) -> Messages:
     """Return a transport that posts everything in its first step. Only ranks with transfers take part."""
     limit = max(1, MAX_CHUNK // dtype.itemsize)
     make = _rounds(context, move, strides, dtype.itemsize, limit, ALL_AT_ONCE, MIN_LONE_VIEW_BYTES, ())
-    return Messages(RoundSchedule(make, context.size), adds=dtype if adds else None)
+    return Messages(RoundSchedule(make, context.size), adds=dtype if move.adds else None)
 
 
 def whole_block(

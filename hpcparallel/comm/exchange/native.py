@@ -333,7 +333,8 @@ class _NativeRun:
         result = take(nbytes * (widening or 1)) if widening or out.padded > out.nbytes else landing
         with how.in_mpi() as (datatype, op):
             call = self.comm.Ireduce_scatter_block if scatters else self.comm.Iallreduce
-            yield self.post(call, [operand, datatype], [result, datatype], op).Test, ()
+            sent = MPI.IN_PLACE if np.may_share_memory(operand, result) else [operand, datatype]
+            yield self.post(call, sent, [result, datatype], op).Test, ()
         start = 0 if scatters or self.plan.call is Call.Allreduce else out.offsets[self.comm.rank]
         own = result.view(how.working)[start // how.dtype.itemsize :][: into.nbytes // how.dtype.itemsize]
         with np.errstate(all="ignore"):

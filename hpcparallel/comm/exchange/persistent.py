@@ -100,7 +100,7 @@ def _add_push(
     ends = blocks.memory_of(source), blocks.memory_of(target), blocks.device_of(target)
     if len(context.node.ranks) < context.size:
         elsewhere = frozenset(context.node.ranks)
-        prepared.add(messages.in_rounds(context, move, strides, itemsize, max_buffer, elsewhere), *ends)
+        prepared.add(messages.in_rounds(context, move, strides, source.dtype, max_buffer, elsewhere), *ends)
     if isinstance(shared, Segment):
         prepared.add(Direct(context, move, shared, strides[0], itemsize), *ends)
     else:

@@ -5,6 +5,7 @@ Each rank plans and allocates on its own, so that the ranks can vote on any fail
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -58,6 +59,7 @@ class PreparedMove(Route):
         `op` combines the addends of a pending sum.
 
         Both blocks have one dtype and device, and any strides, except that a reshape needs them row-major.
+        For an Allreduce, they may be the same block.
         """
         held, wanted, context = blocks.memory_of(source), blocks.memory_of(target), self.context
         forms = source.shape, held.strides, target.shape, wanted.strides
@@ -66,6 +68,8 @@ class PreparedMove(Route):
             strides = strides_for(move, source, target)
             transport = _choose(self, move, strides, source.dtype, max_buffer, op)
             context.prepared.add(key, transport, transport.weight)
+        if move.clears:
+            self.add_local(functools.partial(blocks.fill, target, 0), target)
         self.add(transport, held, wanted, blocks.device_of(target))
 
     def add_summation(
@@ -135,6 +139,14 @@ class _Local(Transport):
         yield from ()
 
 
+def in_step(context: CommContext, what: str) -> PreparedMove:
+    """Return a move without stages, for all ranks to run together. It may borrow the group's board."""
+    prepared = PreparedMove(context, what)
+    if context.node.stages_in_shared_memory:
+        prepared.board = context.node.board
+    return prepared
+
+
 def prepare(
     context: CommContext,
     move: Plan | Move,
@@ -145,9 +157,7 @@ def prepare(
     what: str = "a shard's data",
 ) -> PreparedMove:
     """Prepare a move that all ranks then `run` together. The blocks must not overlap."""
-    prepared = PreparedMove(context, what)
-    if context.node.stages_in_shared_memory:
-        prepared.board = context.node.board
+    prepared = in_step(context, what)
     if isinstance(move, Plan):
         source, move = prepared.add_summation(move, source, target, max_buffer, op), move.steps[-1]
     prepared.add_move(move, source, target, max_buffer, op)
@@ -170,17 +180,15 @@ def run_move(
         agreement.then(prepare(context, move, source, target, max_buffer, op).run)
 
 
-def add_between_peers(
-    prepared: PreparedMove, move: Move, source: Block, target: Block, adds: bool = False
-) -> None:
+def add_between_peers(prepared: PreparedMove, move: Move, source: Block, target: Block) -> None:
     """Add a stage in which only the ranks with transfers take part.
 
     All data that can't be used in place is staged at once.
     """
     held, wanted, context = blocks.memory_of(source), blocks.memory_of(target), prepared.context
-    key = move, held.strides, wanted.strides, source.dtype, adds
+    key = move, held.strides, wanted.strides, source.dtype
     if (transport := context.prepared.get(key)) is None:
-        transport = messages.at_once(context, move, (held.strides, wanted.strides), source.dtype, adds)
+        transport = messages.at_once(context, move, (held.strides, wanted.strides), source.dtype)
         context.prepared.add(key, transport, transport.weight)
     prepared.add(transport, held, wanted, blocks.device_of(target))
 
@@ -197,7 +205,7 @@ def strides_for(move: Move, source: Block, target: Block) -> tuple[Strides, Stri
 
 def suits_a_board(move: Move, itemsize: int, max_buffer: int) -> bool:
     call = move.call(itemsize, max_buffer)
-    if isinstance(move, AlltoallvMove) or not (call is None or call.is_pairwise):
+    if isinstance(move, AlltoallvMove) or move.adds or not (call is None or call.is_pairwise):
         return False
     return move.source.largest() * itemsize <= min(BOARD_SLOT_BYTES, max_buffer // 2)
 
@@ -215,7 +223,7 @@ def _choose(
     if route.board and suits_a_board(move, itemsize, max_buffer):
         return AcrossBoard(context, move, route.board, strides, itemsize)
     if not (call := move.call(itemsize, max_buffer)):
-        return messages.in_rounds(context, move, strides, itemsize, max_buffer)
+        return messages.in_rounds(context, move, strides, dtype, max_buffer)
     if not isinstance(move, Summation):
         return Native(context, move, call, strides, itemsize, max_buffer, None)
     how, is_among_all = reduction(op, dtype), move.collective.submeshes.size == context.size

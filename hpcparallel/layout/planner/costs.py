@@ -15,6 +15,7 @@ from ..runs import Runs, shared_size, size_of
 from ..shapes import whole_number
 from .index_maps import IdentityMap
 from .move import DEFAULT_MAX_BUFFER, Move, Summation
+from .transpose import TransposedMove
 
 # A total visits ranks until it has taken this many steps, and then scales up what it has.
 _WORK_LIMIT = 1_700_000
@@ -110,6 +111,9 @@ def _addends(step: Move) -> int:
 
 
 def _count(step: Move) -> tuple[int, int, bool]:
+    if isinstance(step, TransposedMove):
+        return _count(step.original)
+
     def by_transfers(rank: int) -> _Figures:
         sizes = [transfer.size for transfer in step.receives(rank)]
         return sum(sizes), len(sizes), True

@@ -55,8 +55,10 @@ class HaloMove(Move):
 class _GhostsToOwners(Move):
     """A move from each ghost cell to the cell that it is a copy of.
 
-    Several may go to one cell, so run it as a sum.
+    Several may go to one cell. Unlike in a `TransposedMove`, every replica of a shard gets the sum.
     """
+
+    adds = True
 
     def __init__(
         self, padded: Placement, target: Placement, index_map: PiecewiseAffineMap, shifts: list[int]

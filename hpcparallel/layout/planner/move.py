@@ -91,6 +91,11 @@ class Move:
     A rank works out only its own transfers, in time that grows with its peers and runs.
     """
 
+    adds = False
+    """Whether what arrives is added to the target, because several elements may go to one place."""
+    clears = False
+    """Whether the target is set to zero first."""
+
     def __init__(
         self,
         source: Placement,

@@ -15,6 +15,7 @@ from .costs import Costs, check_max_buffer, costs_of
 from .move import Move
 from .steps import steps_between
 from .transfer import Transfer
+from .transpose import transposed_steps
 
 
 class Plan(Immutable):
@@ -124,6 +125,29 @@ class Plan(Immutable):
         )
         return f"{heading}\n\n{self.costs(dtype, max_buffer=max_buffer)}"
 
+    def transposed(self) -> "Plan":
+        """Return the plan that carries gradients back, from `dst` to `src`.
+
+        Needs no MPI. It is the exact adjoint, and `hp.torch` runs it in a backward pass. What the replicas
+        of `dst` hold is added up, and each addend of a pending sum in `src` gets a copy. A replica of `src`
+        gets what was taken from it, and zeros elsewhere.
+
+        Returns
+        -------
+        Plan
+
+        Examples
+        --------
+        >>> mesh = hp.Mesh({"x": 4})
+        >>> hp.plan(8, hp.Layout(mesh, "x"), hp.Layout(mesh)).transposed().costs("float32").calls
+        ('Reduce_scatter among 4 ranks (as Ireduce_scatter_block)',)
+        """
+        # It is kept, because transports are cached by the identity of their moves.
+        if "_transposed" not in vars(self):
+            vars(self)["_transposed"] = _TransposedPlan(self)
+        transposed: Plan = vars(self)["_transposed"]
+        return transposed
+
     def __getstate__(self) -> dict[str, Any]:
         # The moves are left out, so that a pickle doesn't depend on how the planner works.
         return {"_key": self._key}
@@ -133,6 +157,19 @@ class Plan(Immutable):
 
     def __repr__(self) -> str:
         return f"plan({self.shape}, {self.src!r}, {self.dst!r}, new_shape={self.new_shape})"
+
+
+class _TransposedPlan(Plan):
+    def __init__(self, original: Plan) -> None:
+        self._freeze(shape=original.new_shape, src=original.dst, dst=original.src, new_shape=original.shape)
+        steps = tuple(move for step in reversed(original.steps) for move in transposed_steps(step))
+        vars(self).update(steps=steps, _transposed=original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan.transposed, (self.transposed(),)
+
+    def __repr__(self) -> str:
+        return f"{self.transposed()!r}.transposed()"
 
 
 def plan(shape: ShapeLike, src: Layout, dst: Layout, *, new_shape: ShapeLike | None = None) -> Plan:
