@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from . import array_api
     from . import numpy as numpy  # not in __all__, where it would hide NumPy
     from . import random as random  # not in __all__, where it would hide Python's own
+    from . import torch as torch  # not in __all__, where it would hide PyTorch
     from .datasets import gather_dataset, open_dataset, save_dataset
     from .fusion import fuse
     from .layout import mindspore
@@ -70,7 +71,9 @@ _HOMES = {
     "split": ["SplitModel"],
     "pipeline": ["DROP", "Pipeline", "State"],
 }
-_MODULES = {"mindspore": "layout.mindspore", "array_api": "array_api", "numpy": "numpy", "random": "random"}
+_MODULES = {"mindspore": "layout.mindspore"} | {
+    name: name for name in ("array_api", "numpy", "random", "torch")
+}
 
 __all__ = [
     "ANY",

@@ -31,6 +31,7 @@ SECTIONS = {
     "storage.resharding.converting:Summary storage.resharding.converting:FileSummary "
     "storage.resharding.converting:TensorSummary",
     "xarray": "open_dataset save_dataset gather_dataset",
+    "PyTorch": "torch",
     "Series": "Series",
     "Pipelines": "Pipeline State DROP pipeline.manifests:StageReport",
     "Devices": "DeviceTensor device.pool_of device.Pool device.Stream",
@@ -132,7 +133,7 @@ def public_objects(section):
         thing = pkgutil.resolve_name(f"hpcparallel.{given}")
         name = (
             given.partition(":")[2]
-            or ("hp." if given in [*hp.__all__, "SplitModel", "random"] else "hpcparallel.") + given
+            or ("hp." if given in [*hp.__all__, "SplitModel", "random", "torch"] else "hpcparallel.") + given
         )
         if inspect.ismodule(thing):
             for inner in thing.__all__:

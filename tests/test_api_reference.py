@@ -12,24 +12,31 @@ import hpcparallel as hp
 
 SCRIPT = ROOT / "scripts/api_reference.py"
 reference = runpy.run_path(SCRIPT)
-OBJECTS = {
-    name: thing for title in reference["SECTIONS"] for name, thing in reference["public_objects"](title)
-}
-MEMBERS = {
-    f"{name}.{inner}": member
-    for name, kind in OBJECTS.items()
-    if inspect.isclass(kind)
-    for inner, member in reference["members"](kind)
-}
+# Every rank imports this module, and so the section that needs PyTorch is left to a fixture.
+CLASSES = [
+    thing
+    for title in reference["SECTIONS"].keys() - {"PyTorch"}
+    for _, thing in reference["public_objects"](title)
+    if inspect.isclass(thing)
+]
 # These serve our other packages. Unlike a method, an attribute has no docstring that could say so.
 INTERNAL_ATTRIBUTES = ["Group.context", "Group.is_guest", "Plan.steps"]
-CALLS = {
-    name: thing
-    for name, thing in (OBJECTS | MEMBERS).items()
-    if (reference["is_constructed"](thing) if inspect.isclass(thing) else callable(thing))
-}
 
 
+@pytest.fixture(scope="module")
+def objects(torch):
+    return dict(each for title in reference["SECTIONS"] for each in reference["public_objects"](title))
+
+
+@pytest.fixture(scope="module")
+def members(objects):
+    classes = {name: kind for name, kind in objects.items() if inspect.isclass(kind)}
+    return {
+        f"{name}.{inner}": each for name in classes for inner, each in reference["members"](classes[name])
+    }
+
+
+@pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("path", reference["FILES"])
 def test_generated_files_are_current(path):
     assert (ROOT / path).read_text() == reference["FILES"][path](), "Run python scripts/api_reference.py"
@@ -37,14 +44,16 @@ def test_generated_files_are_current(path):
 
 def test_every_exported_name_is_in_the_reference():
     page = (ROOT / "docs/api.md").read_text()
-    names = [f"hp.{name}" for name in [*hp.__all__, "SplitModel"]]
+    names = [f"hp.{name}" for name in [*hp.__all__, "SplitModel", "torch"]]
     names += [f"device.{name}" for name in hp.device.__all__ if name not in hp.__all__]
     assert [name for name in names if not re.search(rf"{re.escape(name)}\b", page)] == []
 
 
-def test_public_calls_have_numpydoc_docstrings():
-    problems = [f"{name} has no docstring" for name, member in MEMBERS.items() if not member.__doc__]
-    for name, call in CALLS.items():
+def test_public_calls_have_numpydoc_docstrings(objects, members):
+    problems = [f"{name} has no docstring" for name, member in members.items() if not member.__doc__]
+    for name, call in (objects | members).items():
+        if not (reference["is_constructed"](call) if inspect.isclass(call) else callable(call)):
+            continue
         parsed = reference["parse"](call)
         listed = [each.arg_name for each in parsed.params if each.args[0] == "param"]
         documented = {word.strip("* ") for names in listed for word in names.split(",")}
@@ -63,7 +72,7 @@ def test_public_calls_have_numpydoc_docstrings():
 
 def undocumented_attributes(thing):
     documented = set()
-    for kind in (each for each in OBJECTS.values() if inspect.isclass(each) and isinstance(thing, each)):
+    for kind in (each for each in CLASSES if isinstance(thing, each)):
         documented |= {name for name, _ in reference["members"](kind)}
         for listed in reference["parse"](kind).params:
             documented |= set(listed.arg_name.split(", ")) if listed.args[0] == "attribute" else set()
@@ -92,8 +101,8 @@ def test_the_attributes_of_live_objects_are_in_the_reference(world, shared_path)
     assert sorted(found) == INTERNAL_ATTRIBUTES
 
 
-def test_the_examples_run_on_two_ranks(tmp_path):
-    examples = [name for name, thing in (OBJECTS | MEMBERS).items() if ">>>" in (thing.__doc__ or "")]
+def test_the_examples_run_on_two_ranks(objects, members, tmp_path):
+    examples = [name for name, thing in (objects | members).items() if ">>>" in (thing.__doc__ or "")]
     main_calls = (
         "Mesh Layout plan world distribute from_local ShardedTensor Redistribution save load Pipeline"
     )

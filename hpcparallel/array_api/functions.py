@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..device import blocks
 from ..numpy import grids
 from ..numpy.creation import (
     arange,
@@ -56,7 +57,7 @@ __all__ = [
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Any:
     """Make a tensor of a tensor, or of another library's array that every rank has."""
-    is_known = isinstance(x, ShardedTensor) or hasattr(x, "__cuda_array_interface__")
+    is_known = isinstance(x, ShardedTensor) or blocks.is_block(x)
     return asarray(x if is_known else np.from_dlpack(x), device=device, copy=copy)
 
 

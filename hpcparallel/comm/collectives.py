@@ -11,6 +11,7 @@ import numpy as np
 from .. import dtypes
 from ..device import blocks
 from ..device.blocks import Block
+from ..device.torch_tensors import is_torch_tensor
 from ..errors import ArgumentError
 from ..layout import Blocks, Layout, Plan, Shape, plan
 from ..layout.mesh import line_of
@@ -46,7 +47,10 @@ def broadcast(context: CommContext, value: Any, root: int) -> Any:
             tensors.append(destinations.allocate(spec, device))
             source = packet.tensors[index] if context.rank == root else tensors[-1]
             run_move(
-                context, plan(spec.shape, _whole((root,)), _whole(range(context.size))), source, tensors[-1]
+                context,
+                plan(spec.shape, whole_on((root,)), whole_on(range(context.size))),
+                source,
+                tensors[-1],
             )
         return wire.assemble(header.tree, iter(tensors))
 
@@ -57,16 +61,25 @@ def gather(context: CommContext, array: Any, axis: int, root: int | None) -> Blo
         block = wire.as_plain_block(array)
         if not block.ndim:
             block = blocks.copy_to(blocks.on_host(block).reshape(1), blocks.device_of(block))
-        axis = as_dimension(axis, block.ndim)
+        moved = plan_gather(context, call, block.shape, block.dtype, axis, root)
+        result = _into_new_block(context, agreement, call, moved, block)
+    return result if context.rank in moved.dst.mesh.ranks else None
+
+
+def plan_gather(
+    context: CommContext, call: str, shape: Shape, dtype: dtypes.DType, axis: int, root: int | None
+) -> Plan:
+    """Return the plan that joins the ranks' blocks along an axis. Collective.
+
+    Call it within a block that shares errors.
+    """
+    with check_collective(context, call) as agreement:
+        axis = as_dimension(axis, len(shape))
         root = None if root is None else context.check_rank(root, "root")
-        agreement.update(shape=_with(block.shape, axis, "*"), dtype=block.dtype, root=root)
-        agreement.then(lambda: control.allgather_ints(context, block.shape[axis]))
-    holders = range(context.size) if root is None else (root,)
-    with check_collective(context, call) as second:
-        sizes = tuple(agreement.result[:, 0].tolist())
-        moved = plan(_with(block.shape, axis, sum(sizes)), _cut(context.size, axis, sizes), _whole(holders))
-        result = _into_new_block(context, second, call, moved, block)
-    return result if context.rank in holders else None
+        agreement.update(shape=_with(shape, axis, "*"), dtype=dtype, root=root)
+        agreement.then(lambda: control.allgather_ints(context, shape[axis]))
+    sizes, holders = tuple(agreement.result[:, 0].tolist()), range(context.size) if root is None else (root,)
+    return plan(_with(shape, axis, sum(sizes)), cut_along(context.size, axis, sizes), whole_on(holders))
 
 
 def reduce(context: CommContext, array: Any, op: str, root: int | None) -> Any:
@@ -76,11 +89,12 @@ def reduce(context: CommContext, array: Any, op: str, root: int | None) -> Any:
         root = None if root is None else context.check_rank(root, "root")
         holders = range(context.size) if root is None else (root,)
         agreement.update(shape=block.shape, dtype=block.dtype, op=op, root=root)
-        moved = plan(block.shape, _addends(context.size), _whole(holders))
+        moved = plan(block.shape, addends_of(context.size), whole_on(holders))
         result = _into_new_block(context, agreement, call, moved, block, op)
     if context.rank not in holders:
         return None
-    return result if block.ndim or blocks.is_block(array) else result[()]
+    is_array = blocks.is_block(array) and not (is_torch_tensor(array) and isinstance(result, np.ndarray))
+    return result if block.ndim or is_array else result[()]
 
 
 def reduce_scatter(
@@ -88,9 +102,9 @@ def reduce_scatter(
 ) -> Block:
     with check_collective(context, "reduce_scatter") as agreement:
         block = _operand(array, op)
-        target = _cut(context.size, as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes)
+        target = cut_along(context.size, as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes)
         agreement.update(shape=block.shape, dtype=block.dtype, op=op, layout=target)
-        moved = plan(block.shape, _addends(context.size), target)
+        moved = plan(block.shape, addends_of(context.size), target)
         return _into_new_block(context, agreement, "reduce_scatter", moved, block, op)
 
 
@@ -146,7 +160,7 @@ def _cut_up(
     if not isinstance(value, tuple | list):
         block = wire.as_plain_block(value)
         axis, sizes = as_dimension(axis, block.ndim), Blocks("x", sizes=sizes).sizes
-        _cut(context.size, axis, sizes).place(block.shape)
+        cut_along(context.size, axis, sizes).place(block.shape)
         return [], block, axis, sizes
     if len(value) != context.size or sizes is not None:
         raise ArgumentError(
@@ -225,8 +239,8 @@ def _with(shape: Shape, axis: int, extent: Any) -> Shape:
 @functools.lru_cache(maxsize=64)
 def _scattering(description: bytes, root: int, size: int) -> tuple[Plan, dtypes.DType, str, bool]:
     shape, dtype, kind, axis, sizes, is_list = json.loads(description)
-    target = _cut(size, axis, sizes and tuple(sizes))
-    return plan(shape, _whole((root,)), target), dtypes.from_json(dtype), kind, is_list
+    target = cut_along(size, axis, sizes and tuple(sizes))
+    return plan(shape, whole_on((root,)), target), dtypes.from_json(dtype), kind, is_list
 
 
 @functools.lru_cache(maxsize=64)
@@ -238,15 +252,15 @@ def _counted(rank: int, shape: Shape, axis: int, sent: bytes, received: bytes, w
 
 
 @functools.lru_cache(maxsize=64)
-def _whole(ranks: Sequence[int]) -> Layout:
+def whole_on(ranks: Sequence[int]) -> Layout:
     return Layout(line_of(ranks))
 
 
 @functools.lru_cache(maxsize=64)
-def _addends(size: int) -> Layout:
+def addends_of(size: int) -> Layout:
     return Layout(line_of(range(size)), partial="x")
 
 
 @functools.lru_cache(maxsize=64)
-def _cut(size: int, axis: int, sizes: tuple[int, ...] | None) -> Layout:
+def cut_along(size: int, axis: int, sizes: tuple[int, ...] | None) -> Layout:
     return Layout(line_of(range(size)), *[None] * axis, Blocks("x", sizes=sizes))

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from ..dtypes import Array, DType
 from ..layout.shapes import Shape
@@ -19,6 +20,7 @@ from .devices import set_place_on_node as set_place_on_node
 from .host import HostMemory
 from .memory import Memory, Strided, bounds
 from .tensor import DeviceTensor
+from .torch_tensors import array_of, is_torch_tensor
 
 Block: TypeAlias = Any
 
@@ -38,7 +40,9 @@ def may_be_on_gpu() -> bool:
 
 def is_block(value: Any) -> bool:
     """Return whether `value` is an array on some device, which `as_block` takes without a copy."""
-    return isinstance(value, (np.ndarray, DeviceTensor)) or hasattr(value, "__cuda_array_interface__")
+    if isinstance(value, (np.ndarray, DeviceTensor)) or is_torch_tensor(value):
+        return True
+    return hasattr(value, "__cuda_array_interface__")
 
 
 def as_block(value: Any) -> Block:
@@ -48,8 +52,12 @@ def as_block(value: Any) -> Block:
     if isinstance(value, DeviceTensor):
         value.synchronize()
         return value if value.device.startswith("ascend") else value.as_array()
+    if is_torch_tensor(value):
+        return array_of(value)
     if hasattr(value, "__cuda_array_interface__"):
         return cuda.as_array(value)
+    if isinstance(value, list | tuple) and value and is_torch_tensor(value[0]):
+        return np.asarray([array_of(each) if is_torch_tensor(each) else each for each in value])
     return np.asarray(value)
 
 
@@ -164,7 +172,7 @@ def is_writable(block: Block) -> bool:
     if block.flags.c_contiguous:
         return True
     # CuPy has no read-only arrays. Where elements share memory, as after a broadcast, writes would race.
-    low, high = _address_range(block)
+    low, high = address_range(block)
     return bool(high - low >= block.nbytes)
 
 
@@ -173,7 +181,7 @@ def may_overlap(a: Block, b: Block) -> bool:
         return bool(np.may_share_memory(a, b))
     if device_of(a) != device_of(b) or a.size == 0 or b.size == 0:
         return False
-    (a_low, a_high), (b_low, b_high) = _address_range(a), _address_range(b)
+    (a_low, a_high), (b_low, b_high) = address_range(a), address_range(b)
     return a_low < b_high and b_low < a_high
 
 
@@ -217,6 +225,9 @@ def synchronize(device: str) -> None:
         open_device(device).synchronize()
 
 
-def _address_range(block: Block) -> tuple[int, int]:
+def address_range(block: Block) -> tuple[int, int]:
+    """Return the address of a non-empty block's lowest byte, and the address after its highest."""
+    if isinstance(block, np.ndarray):
+        return byte_bounds(block)
     address = block.address if isinstance(block, DeviceTensor) else cuda.raw_array_of(block).address
     return bounds(Strided(address, block.shape, block.strides, block.dtype.itemsize))

@@ -21,6 +21,7 @@ from .interop import ArrayExports, import_array
 from .kernel_inputs import batch_of_one, parameter_array
 from .memory import Memory, is_row_major
 from .pools import Buffer
+from .torch_tensors import array_of, is_torch_tensor
 
 
 class DeviceTensor(ArrayExports):
@@ -223,7 +224,8 @@ class DeviceTensor(ArrayExports):
         -------
         DeviceTensor
         """
-        array = import_array(value)
+        is_torch = is_torch_tensor(value) and not value.requires_grad  # PyTorch refuses to export the others.
+        array = array_of(value) if is_torch else import_array(value)
         if on_host := isinstance(array, np.ndarray):
             address, device = address_of(array), "cpu"
         else:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from .. import tensor
 from ..comm import Group, as_group
 from ..device import blocks
+from ..device.torch_tensors import is_torch_tensor
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Layout
 from ..layout.layout import slabs
@@ -153,7 +154,7 @@ def array(
         result = _placed(
             np.stack([asarray(each, dtype, group=lead.group, device=lead.device) for each in object]), device
         )
-    elif hasattr(object, "__cuda_array_interface__"):
+    elif is_torch_tensor(object) or hasattr(object, "__cuda_array_interface__"):
         block = blocks.as_block(object)
         result = array(
             tensor.distribute(block, cut_over(group, block.ndim), group=group),

@@ -1,11 +1,12 @@
 """Restores the values of a checkpoint, as the next stage would have found them without a stop."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..comm import Group, propagate_errors
+from ..device.torch_tensors import tensor_of
 from ..errors import CorruptionError, Error, UnknownNameError
 from ..layout import Layout, Mesh, Shape
 from ..layout import layout as layouts
@@ -62,6 +63,12 @@ class ValueWalker:
                 generator = default_rng(0, group=self._group if home == "pipeline" else None)
                 generator.bit_generator.state = dict(pairs)
                 return generator
+            case {"dict": list(pairs), "ordered": attributes}:
+                ordered = OrderedDict(self._new({"dict": pairs}, place))
+                vars(ordered).update(self._decode(attributes, f"{place}/#attributes"))
+                return ordered
+            case {"library": "torch", **array}:
+                return self._torch_tensor(self._new(array, place))
             case {"dict": list(pairs)}:
                 # No key is ever quoted as ##, so this place can't be that of a value.
                 keyed = ((self._decode(key, f"{place}/##"), item) for key, item in pairs)
@@ -81,6 +88,9 @@ class ValueWalker:
         raise ValueError(f"what it has at {place!r} is no kind of value")
 
     def _array(self, tree: dict[str, Any]) -> Any:
+        return None
+
+    def _torch_tensor(self, array: Any) -> Any:
         return None
 
     def _tensor(self, tree: dict[str, Any], place: str) -> Any:
@@ -131,6 +141,10 @@ class Decoder(ValueWalker):
         array = self._load(tree["array"], Layout(line_of(range(self._group.size))), tree["device"]).local
         with propagate_errors(self._group.context, "Pipeline.run"):
             return in_order(array, tree.get("order"))
+
+    def _torch_tensor(self, array: Any) -> Any:
+        with propagate_errors(self._group.context, "Pipeline.run"):
+            return tensor_of(array)
 
     def _tensor(self, tree: dict[str, Any], place: str) -> ShardedTensor:
         if tree["tensor"] not in self._tensors:

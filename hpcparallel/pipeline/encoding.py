@@ -2,7 +2,7 @@
 
 import json
 import urllib.parse
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ import xxhash
 from .. import dtypes
 from ..comm import Group
 from ..device import blocks
+from ..device.torch_tensors import is_torch_tensor
 from ..dtypes import Array
 from ..errors import PipelineError, UnsupportedError
 from ..layout import layout as layouts
@@ -89,7 +90,7 @@ class Encoded:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        if kind in (list, dict, Generator) or blocks.is_block(value):
+        if kind in (list, dict, OrderedDict, Generator) or blocks.is_block(value):
             self._places[id(value)].append(path)
             if kind is np.ndarray:
                 self._blocks[self._places[id(value)][0]] = value
@@ -97,10 +98,14 @@ class Encoded:
             items = [self._encode(item, f"{path}/{at}") for at, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
         if kind is dict:
-            pairs = [(key, item, f"{path}/{quoted(key)}") for key, item in value.items()]
+            return self._encode_dict(value, path)
+        if kind is OrderedDict:  # A module's state_dict is one, with the layers' versions in an attribute.
             return {
-                "dict": [[self._encode(key, f"{at}#"), self._encode(item, at)] for key, item, at in pairs]
+                **self._encode_dict(value, path),
+                "ordered": self._encode(vars(value), f"{path}/#attributes"),
             }
+        if is_torch_tensor(value):
+            return self._encode_torch(value, path)
         if kind is Generator:
             return self._encode_generator(value)
         if kind is complex:
@@ -113,12 +118,8 @@ class Encoded:
         # collective calls.
         if isinstance(value, np.generic):
             return {"scalar": _inline(np.asarray(value))}
-        if kind is np.ndarray and "/" in path and value.nbytes <= _MAX_INLINE:
-            return {"small": _inline(value), **_order(value)}
         if kind is np.ndarray or (blocks.is_block(value) and not isinstance(value, np.ndarray)):
-            self.datasets[path] = block = blocks.as_block(value)
-            dtypes.movable(block.dtype)
-            return {"array": path, "device": _device_kind(block), **_order(block)}
+            return self._encode_array(value, path)
         if isinstance(value, np.random.Generator):
             raise UnsupportedError(
                 "a Generator of NumPy's would not come back as it was.\n"
@@ -128,6 +129,26 @@ class Encoded:
             f"a {kind.__name__} would not come back as it was.\n"
             "Use ShardedTensors, arrays, numbers, strings and None, in plain lists, tuples and dicts."
         )
+
+    def _encode_dict(self, value: dict[Any, Any], path: str) -> dict[str, Any]:
+        pairs = [(key, item, f"{path}/{quoted(key)}") for key, item in value.items()]
+        return {"dict": [[self._encode(key, f"{at}#"), self._encode(item, at)] for key, item, at in pairs]}
+
+    def _encode_array(self, value: Any, path: str) -> dict[str, Any]:
+        if type(value) is np.ndarray and "/" in path and value.nbytes <= _MAX_INLINE:
+            return {"small": _inline(value), **_order(value)}
+        self.datasets[path] = block = blocks.as_block(value)
+        dtypes.movable(block.dtype)
+        return {"array": path, "device": _device_kind(block), **_order(block)}
+
+    def _encode_torch(self, tensor: Any, path: str) -> dict[str, Any]:
+        if tensor.requires_grad or type(tensor).__name__ != "Tensor":
+            raise UnsupportedError(
+                "a Parameter, or a torch tensor that needs a gradient, would not come back as it was.\n"
+                "Keep the model's state_dict(), or the tensor's detach()."
+            )
+        self._blocks[self._places[id(tensor)][0]] = block = blocks.as_block(tensor)
+        return {**self._encode_array(block, path), "library": "torch"}
 
     def _encode_generator(self, generator: Generator) -> dict[str, Any]:
         if generator._group not in (None, self._group):

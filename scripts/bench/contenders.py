@@ -4,15 +4,12 @@ Each function takes a case and this rank's block, and gives ways to run it by (l
 A way returns this rank's result as a NumPy array.
 """
 
-import os
-import socket
-
 import numpy as np
 import torch
-import torch.distributed
 from bare_heat import heat
+from gloo_mesh import start_gloo
 from mpi4py_fft import DistArray
-from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import hpcparallel as hp
 
@@ -21,20 +18,7 @@ OURS, PREPARED, FLOOR, UNPREPARED = "hpcparallel", "Redistribution", "floor", "D
 
 world = hp.world()
 comm = world.comm
-
-
-def start_torch():
-    """DTensor's CPU back end is gloo, which always uses TCP."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = comm.bcast(free.getsockname()[1])
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    comm.Barrier()
-    torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", rank=comm.rank, world_size=comm.size)
-    return init_device_mesh("cpu", (comm.size,))
-
-
-torch_mesh = start_torch()
+torch_mesh = start_gloo(comm)
 
 
 def target_dim(case):

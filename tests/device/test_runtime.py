@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from owner_map import numbered
 
 import hpcparallel as hp
+from hpcparallel.comm import run_move
 from hpcparallel.device import blocks
 
 pytestmark = pytest.mark.mpi
@@ -41,6 +42,26 @@ def test_redistribute_and_reshape(world, accelerator, shape, max_buffer):
     dealt = t.redistribute(hp.Layout(world.mesh("x"), hp.Cyclic("x")), max_buffer=max_buffer)
     assert_on(accelerator, dealt.local, whole[world.rank :: world.size])
     assert_on(accelerator, t.reshape(-1, layout=slabs(world, 0)).local, piece(world, whole.ravel(), 0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "max_buffer"), [((5, 7), 1 << 20), ((61, 67), 1200), ((521, 631), 1 << 25)]
+)
+def test_a_transposed_plan_adds_and_clears(world, accelerator, shape, max_buffer):
+    """First all ranks but one copy the same rows from the last. Then each uses a part of its replica."""
+    whole, last, everyone = numbered(shape), world.size - 1, hp.Layout(world.mesh("x"))
+    halves = hp.Layout.from_boxes(
+        {rank: np.s_[:3] if rank < last else np.s_[3:] for rank in range(world.size)}
+    )
+    on_last = hp.Layout(hp.Mesh({"x": 1}, ranks=[last]))
+    for src, dst in [(on_last, halves if last else everyone), (everyone, slabs(world, 1))]:
+        gradient = blocks.copy_to(whole[dst.index(shape, world.rank)], blocks.resolve(accelerator))
+        result = hp.full(shape, -1, src, whole.dtype, device=accelerator).local
+        run_move(world.context, hp.plan(shape, src, dst).transposed(), gradient, result, max_buffer)
+        expected = np.zeros_like(whole)
+        for rank in range(world.size) if src is on_last else [world.rank]:
+            expected[dst.index(shape, rank)] += whole[dst.index(shape, rank)]
+        assert_on(accelerator, result, expected[src.index(shape, world.rank)])
 
 
 def test_some_ranks_may_stay_on_the_host(world, accelerator):
@@ -184,6 +205,21 @@ def test_pytorchs_gpu_tensors_are_shards_without_a_copy(world, cupy):
         move.run()
     assert torch.equal(columns, 2 * expected)
     assert torch.from_dlpack(world.allreduce(torch.ones_like(expected[0, :1]))).tolist() == [world.size]
+
+
+def test_gradients_of_pytorchs_gpu_tensors(world, cupy, torch):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    shape, rows, columns, gradients = (7, 5), slabs(world, 0), slabs(world, 1), []
+    for device in ("cpu", blocks.resolve("cuda")):
+        x = torch.tensor(piece(world, numbered(shape) % 3, 0)).to(device, torch.bfloat16).requires_grad_()
+        weight = torch.ones((), dtype=x.dtype, device=device, requires_grad=True)
+        padded = hp.torch.pad_halo(hp.torch.redistribute(weight * x, shape, rows, columns), shape, columns, 1)
+        hp.torch.allgather(padded, 1).sum().backward()
+        hp.torch.allreduce_gradients([weight])
+        assert padded.device == x.device
+        gradients.append([x.grad.cpu(), weight.grad.cpu()])
+    torch.testing.assert_close(*gradients)
 
 
 def test_a_shard_takes_values_from_any_device(world, accelerator):

@@ -55,6 +55,7 @@ def test_its_failure_on_one_rank_is_raised_on_all(declared, world, t):
     assert t.sum() == WHOLE.sum()
 
 
+@pytest.mark.usefixtures("torch")
 def test_it_is_documented(declared, monkeypatch):
     method = hp.ShardedTensor.spread
     assert list(inspect.signature(method).parameters) == ["self", "axis", "keepdims"]

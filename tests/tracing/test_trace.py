@@ -332,6 +332,7 @@ def test_names_from_the_user_stay_text(world, path, shared_path, capsys):
     assert "\x1b" not in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("torch")
 def test_every_collective_call_in_the_reference_is_marked():
     reference = runpy.run_path(ROOT / "scripts/api_reference.py")
     things = dict(each for title in reference["SECTIONS"] for each in reference["public_objects"](title))

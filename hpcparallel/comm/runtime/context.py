@@ -76,6 +76,7 @@ class CommContext:
         self.prepared = WeightedCache((1 << 17) + 64 * self.size)
         self.fused = WeightedCache((1 << 18) + 64 * self.size, 1024)
         self.kept_moves: dict[Hashable, Any] = {}  # unlike `prepared`, this has the same keys on all ranks
+        self.differentiable_calls = 0  # how many `hp.torch` has made, which numbers them on all ranks alike
         self.subcomms: dict[SubMeshes, MPI.Intracomm] = {}
         self.leased_comms: list[tuple[weakref.ref[Lease], MPI.Intracomm]] = []
         self._hears_notices = False

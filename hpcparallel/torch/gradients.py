@@ -1,0 +1,154 @@
+"""Adds up the gradients of parameters that every rank has a copy of."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from ..comm import CommContext, Group, allreduce_ints, as_group, check_collective, guard_collective
+from ..comm.collectives import addends_of, whole_on
+from ..comm.exchange.prepared import PreparedMove, in_step
+from ..comm.exchange.reductions import reduction
+from ..comm.runtime.agreement import agree_on_detail, fingerprint
+from ..device import blocks
+from ..device.torch_tensors import array_of, is_marked
+from ..errors import ArgumentError, UnsupportedError
+from ..layout import plan
+from ..layout.planner.move import DEFAULT_MAX_BUFFER
+from . import shards
+from .autograd import entry_point
+
+BUCKET_BYTES = 4 << 20
+# From this size, a call of its own costs less than copying a gradient into a bucket and out again.
+MIN_LONE_BYTES = 512 << 10
+
+_CALL = "hp.torch.allreduce_gradients"
+
+
+@entry_point
+def allreduce_gradients(
+    model: torch.nn.Module | Iterable[torch.Tensor], op: str = "sum", *, group: Group | None = None
+) -> None:
+    """Combine each parameter's gradient over the ranks, in place.
+
+    Collective. Small gradients travel together, in buckets of 4 MiB. A gradient that only some ranks have is
+    zero on the others, and one that no rank has stays None.
+
+    Parameters
+    ----------
+    model : torch.nn.Module or iterable of torch.Tensor
+        The parameters that all ranks have a copy of, in the same order. Leave out any that are cut.
+    op : {"sum", "mean"}, default "sum"
+        "sum" gives the gradient of the sum of the ranks' losses, and "mean" that of their mean.
+    group : Group, optional
+        The ranks that take part. The default is `hp.world()`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> layer = torch.nn.Linear(3, 1)
+    >>> layer(torch.ones(3)).backward()
+    >>> hp.torch.allreduce_gradients(layer)
+    >>> layer.weight.grad
+    tensor([[2., 2., 2.]])
+    """
+    context = as_group(group).context
+    with guard_collective(context, _CALL):
+        reduction(op, np.dtype(np.float32))
+        parameters = _used_anywhere(context, _parameters(model))
+    with check_collective(context, _CALL) as agreement, torch.no_grad():
+        gradients = _gradients(parameters)
+        agreement.update(op=op, dtypes=_digest([gradient.dtype for gradient in gradients]))
+        if context.size > 1:
+            agreement.then(_prepare(context, gradients, op).run)
+
+
+def _parameters(model: object) -> list[torch.Tensor]:
+    if isinstance(model, torch.nn.Module):
+        return list(model.parameters())
+    given: list[Any] = (
+        list(model) if isinstance(model, Iterable) and not isinstance(model, torch.Tensor) else [model]
+    )
+    for each in given:
+        if not isinstance(each, torch.Tensor):
+            raise UnsupportedError(f"{_CALL} takes a module or its parameters, not a {type(each).__name__}.")
+    if not given:
+        raise ArgumentError(f"{_CALL} got no parameters. A generator such as parameters() serves only once.")
+    return list({id(each): each for each in given}.values())
+
+
+def _used_anywhere(context: CommContext, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the parameters that have a gradient on some rank. Collective."""
+    used = [each.grad is not None for each in parameters]
+    shapes = _digest([tuple(each.shape) for each in parameters])
+    call = fingerprint(_CALL, {"parameters": len(parameters), "shapes": shapes})
+    if not agree_on_detail(context, call, xxhash.xxh3_64_intdigest(bytes(used)) >> 2):
+        used = allreduce_ints(context, np.array(used, np.int64)).tolist()
+    return [each for each, is_used in zip(parameters, used, strict=True) if is_used]
+
+
+def _gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the gradients, and first give a new one to each parameter whose own can't be written."""
+    spans = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+        if (block := array_of(gradient := parameter.grad)).size:
+            spans.append((*blocks.address_range(block), parameter, gradient))
+    reach = 0
+    for low, high, parameter, gradient in sorted(spans, key=lambda span: span[0]):
+        # Autograd gives two parameters one gradient if views of them are added. It would be summed twice.
+        if low < reach or high - low < gradient.nbytes or is_marked(gradient):
+            parameter.grad = gradient.clone()
+        reach = max(reach, high)
+    return [each.grad.detach() for each in parameters if each.grad is not None]
+
+
+def _prepare(context: CommContext, gradients: list[torch.Tensor], op: str) -> PreparedMove:
+    prepared = in_step(context, f"the data of {_CALL}")
+    addends, everyone = addends_of(context.size), whole_on(range(context.size))
+
+    def add_allreduce(tensor: torch.Tensor) -> None:
+        (move,), block = plan(tuple(tensor.shape), addends, everyone).steps, array_of(tensor)
+        prepared.add_move(move, block, block, DEFAULT_MAX_BUFFER, op)
+
+    for gradient in gradients:
+        if gradient.nbytes >= MIN_LONE_BYTES:
+            add_allreduce(gradient)
+    for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
+        small = [each for each in gradients if each.dtype == dtype and 0 < each.nbytes < MIN_LONE_BYTES]
+        buckets = [(bucket, [each.numel() for each in bucket]) for bucket in _buckets(small)]
+        if not buckets:
+            continue
+        room = shards.empty((max(sum(sizes) for _, sizes in buckets),), small[0])
+        for bucket, sizes in buckets:
+            joined = room[: sum(sizes)]
+            parts = [part.view(each.shape) for part, each in zip(joined.split(sizes), bucket, strict=True)]  # type: ignore[no-untyped-call]
+            prepared.add_local(functools.partial(_copy, parts, bucket), array_of(joined))
+            add_allreduce(joined)
+            prepared.add_local(functools.partial(_copy, bucket, parts), array_of(joined))
+    return prepared
+
+
+def _buckets(gradients: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket, nbytes = list[torch.Tensor](), 0
+    for gradient in gradients:
+        if bucket and nbytes + gradient.nbytes > BUCKET_BYTES:
+            yield bucket
+            bucket, nbytes = [], 0
+        bucket.append(gradient)
+        nbytes += gradient.nbytes
+    if bucket:
+        yield bucket
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def _digest(values: list[object]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(values).encode())
