@@ -53,11 +53,7 @@ class Extent(NamedTuple):
 
     def read(self, fd: int, box: Box, out: Array, path: str) -> None:
         for offset, run in self.runs(box, out):
-            done = 0
-            while done < len(run):
-                if not (count := os.preadv(fd, [run[done:].data], offset + done)):
-                    raise CorruptionError(f"{path} is truncated: it has no byte {offset + done}.")
-                done += count
+            read_at(fd, offset, run.data, path)
 
 
 class PackedExtent(NamedTuple):
@@ -137,6 +133,13 @@ def write_run(fd: int, offset: int, run: Array) -> None:
             # Include the page before, which was held back. Otherwise the disk gets a gap to fill later.
             before = min(offset + start, mmap.PAGESIZE)
             _start_writeback(fd, offset + start - before, before + len(piece))
+
+
+def read_at(fd: int, offset: int, data: memoryview, path: str) -> None:
+    while data:
+        if not (count := os.preadv(fd, [data], offset)):
+            raise CorruptionError(f"{path} is truncated: it has no byte {offset}.")
+        offset, data = offset + count, data[count:]
 
 
 def write_at(fd: int, offset: int, data: memoryview) -> None:

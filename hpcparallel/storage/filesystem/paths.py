@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ...errors import ArgumentError, CorruptionError, Error, StorageError, UnsupportedError, also_a
 from .locks import NO_LOCKS
@@ -22,6 +22,22 @@ _REMEDIES = {
 }
 
 
+class FileVersion(NamedTuple):
+    """A file's size, and when it was last written, in nanoseconds."""
+
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "FileVersion":
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+def version_of(path: str) -> FileVersion:
+    with translate_os_errors("read", path):
+        return FileVersion.of(os.stat(path))
+
+
 def as_path(path: PathLike) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UnsupportedError(f"A path is a string or a Path, not a {type(path).__name__}.")
@@ -34,6 +50,11 @@ def as_path(path: PathLike) -> str:
 def plain_name(name: str) -> str:
     """Return a tensor's path within its file, without "." and without leading or repeated slashes."""
     return "/".join(part for part in name.split("/") if part not in ("", "."))
+
+
+def leaves_its_folder(relative: str) -> bool:
+    """Return whether a path that a file gives for its neighbour leads anywhere else."""
+    return os.path.isabs(relative) or os.pardir in relative.split(os.sep) or "\0" in relative
 
 
 def suffix_of(path: str) -> str:
