@@ -54,7 +54,8 @@ def load(
     Parameters
     ----------
     path : str or os.PathLike
-        An HDF5, netCDF, .npy or safetensors file, a Zarr store, or the folder of a `Series`.
+        An HDF5, netCDF, .npy or safetensors file, a Zarr store, the folder of a `Series`, or a checkpoint of
+        PyTorch's or Hugging Face's.
     name : str, optional
         The tensor. A file with only one needs no name.
     layout : Layout, optional
@@ -187,7 +188,8 @@ def info(path: PathLike, name: str | None = None) -> TensorInfo:
     Parameters
     ----------
     path : str or os.PathLike
-        An HDF5, netCDF, .npy or safetensors file, a Zarr store, or the folder of a `Series`.
+        An HDF5, netCDF, .npy or safetensors file, a Zarr store, the folder of a `Series`, or a checkpoint of
+        PyTorch's or Hugging Face's.
     name : str, optional
         The tensor. A file with only one needs no name.
 

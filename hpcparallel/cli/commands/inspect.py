@@ -21,9 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ...pipeline.workdir import checkpoint_numbers
     from ...storage.formats import is_plain_folder
 
-    if is_plain_folder(folder := os.path.expanduser(arguments.path)):
+    folder = os.path.expanduser(arguments.path)
+    # A work directory may have a model's files too.
+    if is_plain_folder(folder) or (os.path.isdir(folder) and checkpoint_numbers(folder)):
         _list_checkpoints(folder)
     else:
         _list_tensors(*tensor_in_file(arguments.path))

@@ -35,11 +35,13 @@ def _places(given: str, group: Group) -> list[tuple[str, str | None]]:
     from ...pipeline.workdir import checkpoint_numbers, checkpoint_path
     from ...storage.formats import is_plain_folder
 
-    if not is_plain_folder(folder := os.path.expanduser(given)):
+    if not os.path.isdir(folder := os.path.expanduser(given)):
         return [tensor_in_file(given)]
-    if not (numbers := group.broadcast(checkpoint_numbers(folder))):
+    if numbers := group.broadcast(checkpoint_numbers(folder)):
+        return [(checkpoint_path(folder, number), None) for number in numbers]
+    if is_plain_folder(folder):
         raise StorageError(f"{folder} has no checkpoints. Name the files to check.")
-    return [(checkpoint_path(folder, number), None) for number in numbers]
+    return [(folder, None)]
 
 
 def _check_file(path: str, only: str | None, group: Group) -> Iterator[tuple[bool, str]]:
@@ -48,7 +50,7 @@ def _check_file(path: str, only: str | None, group: Group) -> Iterator[tuple[boo
     try:
         with propagate_errors(group.context, "verify"):
             names = [only] if only else list_tensors(path)
-    except StorageError as error:
+    except (StorageError, UnsupportedError) as error:
         yield False, f"FAILED {error}"
     else:
         yield from (_check_tensor(path, name, group) for name in names)

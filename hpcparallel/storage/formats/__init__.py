@@ -14,8 +14,10 @@ from ..messages import unknown_name
 from .base import FileFormat
 from .foreign import FOREIGN_SUFFIXES
 from .hdf5 import Hdf5Format
+from .hugging_face import HuggingFaceFormat
 from .netcdf import Netcdf3Format
 from .npy import NpyFormat
+from .pytorch import DistributedFormat, ShardedSafetensorsFormat, TorchSaveFormat
 from .reader import TensorReader
 from .safetensors import SafetensorsFormat
 from .series import SeriesFormat
@@ -28,6 +30,10 @@ FORMATS: tuple[FileFormat, ...] = (
     Netcdf3Format(),
     ZarrFormat(),
     SeriesFormat(),
+    HuggingFaceFormat(lambda path: format_of(path)),
+    DistributedFormat(),
+    ShardedSafetensorsFormat(),
+    TorchSaveFormat(),
 )
 
 

@@ -1,12 +1,13 @@
 """What the rest of the package needs to know about a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...comm import CommContext
 from ...dtypes import DType
 from ...layout import Shape
+from ..filesystem.paths import FileVersion
 from .reader import TensorReader
 from .writer import BatchWriter
 
@@ -20,6 +21,8 @@ class ListedTensor(NamedTuple):
     attrs: Mapping[str, Any]
     offset: int | None
     """Where its bytes start, if `extent_at` can read them with nothing to check."""
+    open: Callable[[], TensorReader] | None = None
+    """Opens it without reading the header again."""
 
 
 class FileIndex(NamedTuple):
@@ -28,6 +31,10 @@ class FileIndex(NamedTuple):
     tensors: Iterable[ListedTensor]
     attrs: Mapping[str, Any]
     digest: str
+    versions: Mapping[str, FileVersion] | None = None
+    """The files that hold it all, as they were before they were read, if it may have more than one."""
+    caution: str = ""
+    """What the user should check, because the files can't show it."""
 
 
 class FileFormat(ABC):

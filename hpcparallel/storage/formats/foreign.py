@@ -1,4 +1,4 @@
-"""Formats that hpcparallel neither reads nor writes, so that its messages can name them."""
+"""Formats that hpcparallel can't write or can't read, so that its messages can name them."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ FOREIGN_SUFFIXES = _SUFFIXES.split()
 _DISTRIBUTE = "and pass the array to hp.distribute."
 _SIGNATURES: dict[tuple[bytes, ...], tuple[str, str]] = {
     (b"PK\x03\x04", b"PK\x05\x06"): (
-        "a zip archive, as .npz files and PyTorch's checkpoints are",
+        "a zip archive, as .npz files are",
         "Unzip an .npz file, and load the .npy files in it. Unzip a Zarr store too.",
     ),
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): (
@@ -50,5 +50,6 @@ def unknown_format(path: str) -> CorruptionError:
             return CorruptionError(f"{path} is {kind}, and not an HDF5 file.\n{remedy}")
     problem = "is not an HDF5 file, or its start is damaged" if start else "is empty, and so not an HDF5 file"
     return CorruptionError(
-        f"{path} {problem}.\nhpcparallel reads HDF5, netCDF and Zarr, and files named *.npy or *.safetensors."
+        f"{path} {problem}.\n"
+        "hpcparallel reads HDF5, netCDF, Zarr, PyTorch's checkpoints, and files named *.npy or *.safetensors."
     )

@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ import xxhash
 
 from ...comm import CommContext
 from ...dtypes import DType, as_dtype
-from ...errors import CorruptionError, UnsupportedError
+from ...errors import ArgumentError, CorruptionError, UnsupportedError
 from ...layout import Shape
 from ...layout.limits import MAX_DIMENSIONS
+from ...tensor.lost_writes import warn_user
 from ..filesystem.extents import Extent, PackedExtent, bits_in, extent_at, write_at
 from ..filesystem.json_io import MAX_DELIMITERS, parse_json
 from ..filesystem.paths import translate_os_errors
@@ -35,6 +37,10 @@ _LENGTH_BYTES = 8
 _MOST_ELEMENTS = 1 << 60  # NumPy counts even an empty array's bytes in 63 bits
 _DELIMITERS_PER_TENSOR = 16
 _METADATA = "__metadata__"
+
+# torch.distributed.checkpoint names each rank's files in this way, and adds these metadata.
+RANK_FILE = re.compile(r"shard-([0-9]+)-model-([0-9]+)-of-([0-9]+)\.safetensors")
+_SHARDING_INFO, _SHARDING_VERSION = "DCP_SHARDING_INFO", "DCP_VERSION"
 
 
 # In the order in which the library stores tensors, which keeps each one aligned.
@@ -84,10 +90,12 @@ class _Slot(NamedTuple):
     offset: int
 
 
-class _SafetensorsHeader(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     slots: Mapping[str, _Slot]
     metadata: Mapping[str, str]
     digest: str
+    chunk_offsets: Mapping[str, list[Any]]
+    """Where each tensor starts within a whole one, if torch.distributed.checkpoint wrote the file."""
 
 
 class SafetensorsWriter(TensorWriter):
@@ -141,12 +149,14 @@ class SafetensorsFormat(FileFormat):
     can_save = False  # `save` can't bring the packed values of a tensor to one rank, in order.
 
     def list_tensors(self, path: str) -> list[str]:
-        return sorted(_read_header(path).slots)
+        return sorted(read_header(path).slots)
 
     def open(self, path: str, name: str, verify: bool, context: CommContext | None) -> TensorReader:
-        header = _read_header(path)
+        header = read_header(path)
         if name not in header.slots:
             raise unknown_name(path, f"has no tensor {name!r}", sorted(header.slots))
+        if _has_chunks(path, header):
+            warn_user(_only_chunks(path))
         shape, dtype, offset = header.slots[name]
         info = TensorInfo(name, shape, dtype, file_attrs=dict(header.metadata))
         reader = RawReader(path, extent_at(offset, shape, dtype), info)
@@ -154,12 +164,27 @@ class SafetensorsFormat(FileFormat):
         return reader
 
     def read_index(self, path: str) -> FileIndex:
-        slots, metadata, digest = _read_header(path)
-        tensors = (ListedTensor(name, s.shape, s.dtype, {}, s.offset) for name, s in slots.items())
-        return FileIndex(tensors, metadata, digest)
+        header = read_header(path)
+        if _has_chunks(path, header):
+            raise ArgumentError(_only_chunks(path))
+        tensors = (ListedTensor(name, s.shape, s.dtype, {}, s.offset) for name, s in header.slots.items())
+        return FileIndex(tensors, header.metadata, header.digest)
 
 
-def _read_header(path: str) -> _SafetensorsHeader:
+def _has_chunks(path: str, header: SafetensorsHeader) -> bool:
+    """The first rank's chunks start at 0, as whole tensors do, so only its file's name tells."""
+    is_of_a_rank = header.chunk_offsets and RANK_FILE.fullmatch(os.path.basename(path))
+    return bool(is_of_a_rank) or any(map(any, header.chunk_offsets.values()))
+
+
+def _only_chunks(path: str) -> str:
+    return (
+        f"{path} has only one rank's chunks of a checkpoint's tensors.\n"
+        "For the whole tensors, name the folder of all ranks' files, under the names that PyTorch gave them."
+    )
+
+
+def read_header(path: str) -> SafetensorsHeader:
     """Read the header, and check that its tensors fill the rest of the file exactly."""
     with translate_os_errors("read", path), open(path, "rb") as file:
         size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -189,7 +214,7 @@ def _truncated(path: str, size: int, but: str) -> CorruptionError:
 
 
 @functools.lru_cache(maxsize=1)  # A model is loaded one tensor at a time, from the same header.
-def _parsed(text: bytes) -> tuple[_SafetensorsHeader, int]:
+def _parsed(text: bytes) -> tuple[SafetensorsHeader, int]:
     max_delimiters = MAX_DELIMITERS + _DELIMITERS_PER_TENSOR * text.count(b'"data_offsets"')
     described = parse_json(text.decode(), max_delimiters, object_pairs_hook=_without_repeats)
     if not isinstance(described, dict):
@@ -203,7 +228,17 @@ def _parsed(text: bytes) -> tuple[_SafetensorsHeader, int]:
         if slot.offset != end:
             raise ValueError(f"{name!r} starts at byte {slot.offset}, but what precedes it ends at {end}")
         end += bits_in(slot.shape, slot.dtype) // 8
-    return _SafetensorsHeader(slots, metadata, xxhash.xxh3_64_hexdigest(text)), end
+    # These describe this file alone, so they must not be copied to another.
+    metadata.pop(_SHARDING_VERSION, None)
+    offsets = _chunk_offsets(metadata.pop(_SHARDING_INFO, "{}"))
+    return SafetensorsHeader(slots, metadata, xxhash.xxh3_64_hexdigest(text), offsets), end
+
+
+def _chunk_offsets(text: str) -> dict[str, list[Any]]:
+    try:
+        return {name: list(entry["saved_offsets"]) for name, entry in parse_json(text).items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError(f"its {_SHARDING_INFO} doesn't give each tensor's saved_offsets") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
