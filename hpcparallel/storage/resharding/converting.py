@@ -173,7 +173,7 @@ def reshard(
         tensors, before, after = plan.tensors, plan.before, plan.after
         limit = _LARGEST_FILE if max_file_size is None else max_file_size
         outputs = OutputPlan(new.places, tensors, sources, whole_number(limit, "max_file_size, in bytes,", 1))
-        cautions = [*plan.cautions, *_warnings_about(sources, after, new.places, tensors)]
+        cautions = [*sources.cautions, *plan.cautions, *_warnings_about(sources, after, new.places, tensors)]
         cautions += _add_model_files(outputs, sources, model.path)
         outputs.require_apart_from(sources.paths + sources.indexes)
         targets = OutputWriter(outputs, sources, context)

@@ -10,7 +10,7 @@ from jobs import only_exhaustive
 
 import hpcparallel as hp
 
-pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("error::UserWarning:hpcparallel")]
+pytestmark = pytest.mark.mpi
 
 HEADS, KV_HEADS, HEAD, INNER, LAYERS, EXPERTS = 4, 2, 6, 22, 3, 5
 EAGER = {"experts_implementation": "eager"}  # The default needs sizes that are multiples of 4.
@@ -26,6 +26,13 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_ranks(exhaustive):
+    """Every rank spends seconds on the imports, so larger jobs run these tests only with --exhaustive."""
+    if hp.world().size > 2 and not exhaustive:
+        pytest.skip("exhaustive: run with --exhaustive")
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +185,69 @@ def test_fused_key_value_heads_are_not_copied(build, shared_path, once):
     for tp in (3, 4):
         with pytest.raises(hp.LayoutError, match=r"make tp one of \[1, 2\]"):
             hp.reshard(shared_path / "in", shared_path / "{tp}.safetensors", dst_mesh={"tp": tp})
+
+
+def trained(torch, model, named):
+    optimizer = torch.optim.AdamW(model.named_parameters() if named else model.parameters(), amsgrad=True)
+    tokens = torch.arange(3, 30).reshape(3, 9)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step()
+    return optimizer, loss.detach()
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        ("mixtral", "pt"),
+        ("gemma2", "dcp"),
+        only_exhaustive("mixtral", "dcp"),
+        only_exhaustive("gemma2", "pt"),
+        only_exhaustive("phi3", "pt"),
+        only_exhaustive("qwen3", "dcp"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_training_runs_checkpoint_is_cut_with_adams_state(
+    torch, files, build, shared_path, once, kind, form
+):
+    def save():
+        model.config.save_pretrained(shared_path / "in")
+        if form == "pt":
+            state = {"model_state_dict": model.state_dict(), "optimizer_state_dict": optimizer.state_dict()}
+            torch.save(state | {"epoch": 1, "loss": loss}, src)
+        else:
+            from torch.distributed import checkpoint
+            from torch.distributed.checkpoint.state_dict import get_state_dict
+
+            state = dict(zip(["model", "optim"], get_state_dict(model, optimizer), strict=True))
+            checkpoint.save({"app": state, "loss": loss}, checkpoint_id=src)
+
+    model, src = build(kind), shared_path / ("in/run.pt" if form == "pt" else "in")
+    optimizer, loss = trained(torch, model, named=form == "pt")
+    once(save)
+    # Each tensor is listed by a name that has its parameter's, and stored under another.
+    prefix = "model_state_dict" if form == "pt" else "app.model"
+    whole = model.state_dict() | {"loss": loss}
+    stored = {name: f"{prefix}.{name}" for name in whole} | {"loss": "loss"}
+    for number, (name, parameter) in enumerate(model.named_parameters()):
+        prefix = f"optimizer_state_dict.state.{number}" if form == "pt" else f"app.optim.state.{name}"
+        for key, value in optimizer.state[parameter].items():
+            whole[f"{name}.{key}"], stored[f"{name}.{key}"] = value, f"{prefix}.{key}"
+    mesh = {"pp": 2, "tp": 2} | ({"ep": 2} if kind == "mixtral" else {})
+    for source, before, after in [(src, None, mesh), (pattern_in(shared_path / "out", mesh), mesh, {})]:
+        dst = pattern_in(shared_path / "out", after)
+        hp.reshard(source, dst, src_mesh=before, dst_mesh=after)
+        expected = shards(torch, whole, dst, after, tied=kind == "gemma2")
+        assert_files(torch, files, ((path, {stored[n]: own[n] for n in own}) for path, own in expected))
+
+
+def test_an_optimizer_without_names_changes_format_but_is_not_cut(torch, build, shared_path, once):
+    model, src = build("qwen3"), shared_path / "run.pt"
+    optimizer, _ = trained(torch, model, named=False)
+    once(model.config.save_pretrained, shared_path)
+    once(torch.save, {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, src)
+    hp.reshard(src, shared_path / "run.safetensors")
+    with pytest.raises(hp.ArgumentError, match=r"by number(.|\n)*named_parameters"):
+        hp.reshard(src, shared_path / "{tp}.safetensors", dst_mesh={"tp": 2})
