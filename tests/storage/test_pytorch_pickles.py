@@ -46,6 +46,7 @@ def test_no_pickle_runs_code(torch, tmp_path, capsys):
         with pytest.raises(hp.UnsupportedError, match=r"uses 'posix.mkdir', .* allow-list.\n.*state_dict"):
             hp.reshard(tmp_path / name, tmp_path / "out.safetensors")
         assert main(["inspect", str(tmp_path / name)]) == main(["verify", str(tmp_path / name)]) == 1
+        assert main(["verify", f"{tmp_path / name}:weight"]) == 1
     assert not (tmp_path / "made").exists()
 
 

@@ -47,16 +47,22 @@ def _places(given: str, group: Group) -> list[tuple[str, str | None]]:
 def _check_file(path: str, only: str | None, group: Group) -> Iterator[tuple[bool, str]]:
     from ...storage.formats import list_tensors
 
-    try:
+    if only and (outcome := _check_tensor(path, only, group)):
+        yield outcome
+        return
+    try:  # What is not supported may be the whole file, which is a failure.
         with propagate_errors(group.context, "verify"):
-            names = [only] if only else list_tensors(path)
+            names = list_tensors(path)
     except (StorageError, UnsupportedError) as error:
         yield False, f"FAILED {error}"
-    else:
-        yield from (_check_tensor(path, name, group) for name in names)
+        return
+    for name in [only] if only else names:
+        skipped = f"skipped {one_line(f'{path}:{name}')} (not a tensor of fixed-size values)"
+        yield _check_tensor(path, name, group) or (True, skipped)
 
 
-def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
+def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str] | None:
+    """Return whether the tensor is sound, and a line that says so. Return None if it is not supported."""
     from ...storage import info
     from ...storage.loading import check_tensor
 
@@ -70,5 +76,5 @@ def _check_tensor(path: str, name: str, group: Group) -> tuple[bool, str]:
     except (StorageError, UnknownNameError) as error:
         return False, f"FAILED {error}"
     except UnsupportedError:
-        return True, f"skipped {label} (not a tensor of fixed-size values)"
+        return None
     return True, f"ok {label}{'' if tensor.has_checksums else ' (readable, but has no checksums)'}"
