@@ -6,6 +6,7 @@ They are CuPy's own, except where CuPy lacks one, takes fewer arguments, or give
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,8 @@ _PARTS_OF_DIVMOD = {"floor_divide": 0, "remainder": 1, "divmod": slice(None)}
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):  # tools that inspect a module must not import CuPy
+    # Tools that search all modules for a name, as pickle does, must not import CuPy.
+    if name.startswith("__") or "cupy" not in sys.modules:
         raise AttributeError(name)
     return getattr(library(), name)
 

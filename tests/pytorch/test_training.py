@@ -256,6 +256,17 @@ def test_the_example_resumes_and_learns_as_one_process_does(torch, tmp_path, exh
     assert saved["losses"][-1] < saved["losses"][0] / 2
 
 
+def test_pickle_may_search_our_modules_for_a_name():
+    """It does so when torch.save meets a quantized tensor."""
+    script = """
+        hp.array_api, hp.numpy, hp.random, hp.load, hp.fuse, hp.Pipeline
+        for module in [module for name, module in sys.modules.items() if name.startswith("hpcparallel")]:
+            assert getattr(module, "per_tensor_affine", None) is None
+        assert "cupy" not in sys.modules
+    """
+    succeeded(script_on(1, script))
+
+
 def test_only_those_who_use_pytorch_import_it():
     script = """
         hp.world().broadcast([np.ones(2)]), hp.Pipeline, hp.reshard, hp.trace
