@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(
             *options, metavar="FILE", help=f"rules, or a MindSpore strategy (.json), for {side.upper()} alone"
         )
+    add("--select", metavar="KEY", help="only this part of a nested checkpoint, such as model")
     add("--config", metavar="FILE", help="the model's config.json (default: the one beside the sources)")
     add("--heads", type=int, metavar="N", help="attention heads (default: from the config)")
     add("--kv-heads", type=int, metavar="N", help="key-value heads (default: from the config)")
@@ -60,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
         rules=arguments.rules,
         src_rules=arguments.src_rules,
         dst_rules=arguments.dst_rules,
+        select=arguments.select,
         config=arguments.config,
         heads=arguments.heads,
         kv_heads=arguments.kv_heads,

@@ -12,7 +12,6 @@ import xxhash
 from ...comm import Group, as_group, propagate_errors
 from ...dtypes import DType
 from ...layout import Shape
-from ...layout.placement import Box
 from ...layout.planner.costs import check_max_buffer
 from ...layout.shapes import whole_number
 from ...report import log
@@ -105,6 +104,7 @@ def reshard(
     rules: PathLike | None = None,
     src_rules: PathLike | None = None,
     dst_rules: PathLike | None = None,
+    select: str | None = None,
     config: PathLike | None = None,
     heads: int | None = None,
     kv_heads: int | None = None,
@@ -134,6 +134,9 @@ def reshard(
     src_rules, dst_rules : str or os.PathLike, optional
         These replace `rules` on one side. Each may also be a MindSpore strategy file (.json), which
         brings its own mesh and rank_N folders.
+    select : str, optional
+        The key of one part of a nested checkpoint, such as "model". Only its tensors are written, without
+        that prefix.
     config : str or os.PathLike, optional
         The model's config.json. The default is the one beside the sources. It is copied beside the targets,
         with the tokenizer's files and generation_config.json.
@@ -167,7 +170,7 @@ def reshard(
         model = ModelConfig(None if config is None else as_path(config), heads, kv_heads)
         old = read_side(src, src_mesh, rules if src_rules is None else src_rules, "src")
         new = read_side(dst, dst_mesh, rules if dst_rules is None else dst_rules, "dst")
-        sources = SourceFiles(old.places)
+        sources = SourceFiles(old.places, select)
         model.path = model.path or _config_beside(sources)
         plan = ModelPlan(sources, old, new, model)
         tensors, before, after = plan.tensors, plan.before, plan.after
@@ -182,6 +185,7 @@ def reshard(
         summary = _summary(outputs, tensors)
         agreement.update(src=src, dst=dst, src_mesh=before.mesh, dst_mesh=after.mesh, sources=sources.digest)
         agreement.update(plan=_digest(outputs, tensors), dry_run=bool(dry_run), batch_bytes=batch_bytes)
+        agreement.update(select=select)
         for caution in cautions if context.rank == 0 else ():
             warnings.warn(caution, stacklevel=2)
     if plan.picked and context.rank == 0:
@@ -190,18 +194,11 @@ def reshard(
         with _descriptors(len(sources.paths) + 2 * len(outputs.files)), contextlib.closing(sources):
             try:
                 targets.start()
-                _RenamingCopier(sources, targets, batch_bytes).run(tensors, context, progress)
+                Copier(sources, targets, batch_bytes).run(tensors, context, progress)
                 targets.commit()
             finally:
                 targets.discard()
     return summary
-
-
-class _RenamingCopier(Copier):
-    """Reads each tensor by the name that the sources give it."""
-
-    def _read(self, tensor: TensorPlan, box: Box) -> None:
-        super()._read(tensor._replace(name=tensor.source_name), box)
 
 
 def _folders_of(sources: SourceFiles) -> list[str]:

@@ -130,7 +130,7 @@ class Copier:
             start += cost
 
     def _read(self, tensor: TensorPlan, box: Box) -> None:
-        name, first = tensor.name, tensor.sources[0]
+        name, first = tensor.source_name, tensor.sources[0]
         shards = self._sources.tensors[name]
         for placement in tensor.sources:
             for piece in _pieces(placement, box, tensor.dtype.itemsize):
@@ -147,7 +147,7 @@ class Copier:
     def _compare(self, tensor: TensorPlan, piece: _ShardPart, holders: list[int], origin: int | None) -> None:
         expected, found = piece.take(self._batch, self._scratch), self._replica[: piece.nbytes]
         for position in holders:
-            self._sources.read(tensor.name, position, piece.box, found)
+            self._sources.read(tensor.source_name, position, piece.box, found)
             if np.bitwise_xor(found, expected, out=found).any():
                 within = np.unravel_index(
                     found.astype(bool).argmax() // tensor.dtype.itemsize, shape_of(piece.box)
@@ -155,7 +155,7 @@ class Copier:
                 index = tuple(start + int(at) for (start, _), at in zip(piece.box, within, strict=True))
                 if origin is None:
                     origin = _counterpart(tensor, position)
-                paths = [self._sources.path_of(tensor.name, at) for at in (origin, position)]
+                paths = [self._sources.path_of(tensor.source_name, at) for at in (origin, position)]
                 raise CorruptionError(
                     f"The replicas of {tensor.name!r} differ: {paths[0]} and {paths[1]} should have the same "
                     f"values, but don't at index {index}.\nCheck that the files are of one checkpoint, and "

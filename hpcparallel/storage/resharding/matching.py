@@ -63,7 +63,8 @@ class RuleMatcher:
                 "The optimizer's state gives its parameters by number, and the sources have no param_names, "
                 f"the same in every file, to say which they are:{listing(nameless)}\n"
                 "Make the optimizer from model.named_parameters(), or save the state that "
-                "torch.distributed.checkpoint.state_dict.get_state_dict gives."
+                "torch.distributed.checkpoint.state_dict.get_state_dict gives. To cut the model alone, name "
+                "it with select= (--select)."
             )
         if unmatched:
             raise ArgumentError(

@@ -12,6 +12,7 @@ from .completeness import ModelCensus
 from .matching import RuleMatcher
 from .mindspore_scheme import MindSporeScheme
 from .model_config import ModelConfig
+from .parameter_order import name_parameters
 from .path_patterns import SHARD_SUFFIX, PathPattern, check_size, has_fields, names_a_file
 from .rule_scheme import RuleScheme
 from .rules import ShardingRules
@@ -62,6 +63,8 @@ class ModelPlan:
         self.picked: ShardingRules | None = None
         self.cautions: list[str] = []
         self.before, self.after = self._scheme(old), self._scheme(new)
+        if isinstance(self.before, RuleScheme) or isinstance(self.after, RuleScheme):
+            self.cautions += name_parameters(sources, self._parameters)
         held = held_tensors(sources, self.before)
         self.before.learn(held, is_source=True)
         tensors = plan_sources(held, sources, self.before)

@@ -53,10 +53,14 @@ class SourceFiles:
     """A checkpoint's files. The constructor reads every header, and no data. Close it after reading.
 
     `paths` has every file that holds tensors or describes their chunks, and `indexes` every index of files.
+    With `select`, it has only the tensors under that key. Their names lose it, as do the metadata's.
     """
 
-    def __init__(self, places: PathPattern) -> None:
-        self.places = places
+    def __init__(self, places: PathPattern, select: str | None = None) -> None:
+        if not isinstance(select, str | None):
+            raise ArgumentError(f'select is a key, such as "model", not {select!r}.')
+        self.places, self._prefix = places, select.removesuffix(".") + "." if select else ""
+        self._other_keys: set[str] = set()
         self.paths: list[str] = []
         self.indexes: list[str] = []
         self.tensors: dict[str, ShardTable] = {}
@@ -75,6 +79,11 @@ class SourceFiles:
         for position, place in enumerate(places.paths):
             for path, names in self._files_at(place).items():
                 self._scan(position, path, names)
+        if self._other_keys and not self.tensors:
+            raise ArgumentError(
+                f"No tensor of {places.pattern} has a name that starts with {self._prefix!r}. "
+                f"They start with:{listing(sorted(self._other_keys))}"
+            )
         if not self.tensors:
             raise ArgumentError(f"{places.pattern} holds no tensors.")
 
@@ -123,7 +132,12 @@ class SourceFiles:
         self.cautions += filter(None, [index.caution])
         self._digest.update(index.digest.encode())
         self._keep(index.attrs)
-        for name, shape, dtype, attrs, offset, opener in index.tensors:
+        for whole_name, shape, dtype, attrs, offset, opener in index.tensors:
+            absent.discard(whole_name)
+            if not whole_name.startswith(self._prefix):
+                self._other_keys.add(".".join(whole_name.split(".")[: self._prefix.count(".")]))
+                continue
+            name = whole_name.removeprefix(self._prefix)
             shards = self.tensors.get(name) or self.tensors.setdefault(name, ShardTable(dtype))
             if shards.find(position) is not None:
                 raise CorruptionError(f"{name!r} is in both {self.path_of(name, position)} and {path}.")
@@ -136,11 +150,13 @@ class SourceFiles:
             shards.attrs = {**attrs, **shards.attrs}
             if opener:
                 self._openers[file, name] = opener
-            absent.discard(name)
         require_listed(path, absent)
 
     def _keep(self, metadata: Any) -> None:
-        for key, value in metadata.items():
+        # A selected value replaces one outside that has the same key.
+        inner = {key: value for key, value in metadata.items() if key.startswith(self._prefix)}
+        outer = {key: value for key, value in metadata.items() if key not in inner}
+        for key, value in (outer | {key.removeprefix(self._prefix): inner[key] for key in inner}).items():
             if repr(self.metadata.setdefault(key, value)) != repr(value):
                 self.varying_metadata.add(key)
 
@@ -171,7 +187,7 @@ class SourceFiles:
             if len(self._opened) == _MOST_OPEN_TENSORS:  # Reads go in a cycle, so close the newest.
                 self._opened.popitem()[1].close()
             opener = self._openers.get((file, name))
-            self._opened[file] = opener() if opener else open_tensor(self._files[file], name)
+            self._opened[file] = opener() if opener else open_tensor(self._files[file], self._prefix + name)
         return self._opened[file]
 
     def require_unchanged(self) -> None:

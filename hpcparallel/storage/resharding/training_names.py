@@ -25,7 +25,7 @@ _OUTER_WRAPPER = re.compile(rf"{_WORD}(?:_{_WORD})*\.", re.IGNORECASE)
 # torch.compile, activation checkpointing and FSDP can wrap any submodule.
 _INNER_WRAPPER = re.compile(r"(?<![^.])_(?:orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\.")
 _BEFORE_PARAMETER = re.compile(r"(?<![^.])(?:state|opt(?:im|imizer)?(?:_state)?)\.", re.IGNORECASE)
-_NUMBERED_STATE = re.compile(r"(.*\.|)state\.([0-9]{1,9})\.[^.]+", re.DOTALL)
+NUMBERED_STATE = re.compile(r"(.*\.|)state\.([0-9]{1,9})\.[^.]+", re.DOTALL)
 _MOST_WRAPPERS = 16
 
 
@@ -45,7 +45,7 @@ def state_key(name: str) -> str | None:
 
 def is_numbered_state(name: str) -> bool:
     """Return whether an optimizer's state gives its parameter by number, as `optimizer.state_dict()` does."""
-    return bool(_NUMBERED_STATE.fullmatch(name))
+    return bool(NUMBERED_STATE.fullmatch(name))
 
 
 class OptimizerParameters:
@@ -60,7 +60,7 @@ class OptimizerParameters:
 
     def candidates(self, name: str) -> list[str]:
         """Return what the parameter may be called, with its wrappers. There is nothing if it is unknown."""
-        if numbered := _NUMBERED_STATE.fullmatch(name):
+        if numbered := NUMBERED_STATE.fullmatch(name):
             if (optimizer := numbered[1]) not in self._names:
                 self._names[optimizer] = self._names_by_number(optimizer + "param_groups")
             parameter = self._names[optimizer].get(int(numbered[2]))
@@ -68,6 +68,15 @@ class OptimizerParameters:
         path = name.rpartition(".")[0]
         starts = [found.end() for found in _BEFORE_PARAMETER.finditer(path)][:_MOST_WRAPPERS]
         return [path[start:] for start in (*starts, 0)]
+
+    def unnamed_groups(self, key: str) -> dict[str, list[int]]:
+        """Return the numbers in each of an optimizer's flattened groups, by its key, unless any has names."""
+        groups = {}
+        for group in self._flattened_groups(key):
+            groups[group] = numbers = self._value(f"{group}.params")
+            if f"{group}.param_names" in self._metadata or not _is_list_of(numbers, int):
+                return {}
+        return groups
 
     def _names_by_number(self, key: str) -> dict[int, str]:
         """Return the names that an optimizer's groups give their parameters, unless anything is in doubt."""
@@ -82,9 +91,12 @@ class OptimizerParameters:
         """Yield `params` and `param_names` of each group, whether the list of groups is flattened or not."""
         if _is_list_of(groups := self._value(key), dict):
             yield from ((group.get("params"), group.get("param_names")) for group in groups)
-        for own in self._metadata:
-            if own.startswith(key + ".") and own.endswith(".params"):
-                yield self._value(own), self._value(own.removesuffix("params") + "param_names")
+        for group in self._flattened_groups(key):
+            yield self._value(f"{group}.params"), self._value(f"{group}.param_names")
+
+    def _flattened_groups(self, key: str) -> list[str]:
+        keys = (own for own in self._metadata if own.startswith(key + ".") and own.endswith(".params"))
+        return [own.removesuffix(".params") for own in keys]
 
     def _value(self, key: str) -> Any:
         value = None if key in self._varying else self._metadata.get(key)

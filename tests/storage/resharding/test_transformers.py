@@ -1,5 +1,6 @@
 """The shipped rules on tiny models that transformers builds, against shards that torch cuts."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -243,11 +244,69 @@ def test_a_training_runs_checkpoint_is_cut_with_adams_state(
         assert_files(torch, files, ((path, {stored[n]: own[n] for n in own}) for path, own in expected))
 
 
-def test_an_optimizer_without_names_changes_format_but_is_not_cut(torch, build, shared_path, once):
-    model, src = build("qwen3"), shared_path / "run.pt"
-    optimizer, _ = trained(torch, model, named=False)
+GROUPINGS = {
+    "one": lambda every: [every],
+    "by weight decay": lambda every: [[each for each in every if each.ndim == ndim] for ndim in (1, 2)],
+    "reversed": lambda every: [every[::-1]],
+    "by layer": lambda every: [every[:12], every[12:]],
+    "partly frozen": lambda every: [every[12:]],
+}
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.filterwarnings("ignore:.*has no param_names")
+def test_an_optimizer_without_names_follows_the_models_order_or_is_refused(
+    torch, files, build, shared_path, once, grouping
+):
+    model, src, mesh = build("gemma2"), shared_path / "run.pt", {"pp": 2, "tp": 2}
+    groups = GROUPINGS[grouping](list(model.parameters()))
+    optimizer = torch.optim.Adam([{"params": group} for group in groups])
+    model(torch.arange(9)[None]).logits.square().sum().backward()
+    optimizer.step()
     once(model.config.save_pretrained, shared_path)
     once(torch.save, {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, src)
     hp.reshard(src, shared_path / "run.safetensors")
-    with pytest.raises(hp.ArgumentError, match=r"by number(.|\n)*named_parameters"):
-        hp.reshard(src, shared_path / "{tp}.safetensors", dst_mesh={"tp": 2})
+    dst = pattern_in(shared_path / "out", mesh)
+    if grouping not in ("one", "by weight decay"):
+        with pytest.raises(hp.ArgumentError, match=r"by number(.|\n)*named_parameters(.|\n)*--select"):
+            hp.reshard(src, dst, dst_mesh=mesh)
+        return
+    with pytest.warns(match="model's order") if hp.world().rank == 0 else contextlib.nullcontext():
+        hp.reshard(src, dst, dst_mesh=mesh)
+    whole, names = model.state_dict(), {each: name for name, each in model.named_parameters()}
+    stored = {name: f"model.{name}" for name in whole}
+    for number, parameter in enumerate(itertools.chain(*groups)):
+        for key, value in optimizer.state[parameter].items():
+            name = f"{names[parameter]}.{key}"
+            whole[name], stored[name] = value, f"optimizer.state.{number}.{key}"
+    hp.reshard(dst, joined := pattern_in(shared_path / "joined", {}), src_mesh=mesh)
+    for target, axes in [(dst, mesh), (joined, {})]:
+        expected = shards(torch, whole, target, axes, tied=True)
+        assert_files(torch, files, ((path, {stored[n]: own[n] for n in own}) for path, own in expected))
+
+
+@pytest.mark.parametrize("form", ["pt", "distributed", "h5"])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_model_that_is_selected_from_a_training_run_loads(
+    torch, transformers, build, shared_path, once, form
+):
+    from torch.distributed import checkpoint
+
+    model, src, tokens = build("qwen3"), shared_path / "run.pt", torch.arange(9)[None]
+    optimizer, _ = trained(torch, model, named=False)
+    state = {"app": {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "epoch": 3}
+    once(model.config.save_pretrained, shared_path)
+    if form == "distributed":
+        once(lambda: checkpoint.save(state, checkpoint_id=src))
+    else:
+        once(torch.save, state, src)
+    if form == "h5":
+        hp.reshard(src, src := shared_path / "run.h5")
+    hp.reshard(src, shared_path / "out", select="app.model", config=shared_path / "config.json")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(shared_path / "out")
+    torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits)
+    hp.reshard(src, shared_path / "adam.h5", select="app.optimizer.")
+    attrs = hp.info(shared_path / "adam.h5", "state.0.exp_avg").file_attrs
+    assert (attrs["epoch"], attrs["param_groups.0.lr"]) == (3, optimizer.param_groups[0]["lr"])
+    with pytest.raises(hp.ArgumentError, match=r"starts with 'app.net.'.*\n  app.model\n  app.optimizer"):
+        hp.reshard(src, shared_path / "none", select="app.net")
