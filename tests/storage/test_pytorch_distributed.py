@@ -163,10 +163,23 @@ def test_a_source_is_neither_a_target_nor_may_it_change(alone, monkeypatch):
         refused(alone, hp.StorageError, f"{name} changed while it was read")
 
 
-def test_a_folder_with_two_checkpoints_needs_a_choice(alone):
-    hp.reshard(alone, alone, progress=False)
-    refused(alone, hp.ArgumentError, "are two checkpoints")
-    assert_same_tensors(read_all(alone / ".metadata"), read_all(alone / "model.safetensors.index.json"))
+@pytest.mark.parametrize("name", ["model.safetensors", "weights.safetensors", "weights.h5"])
+def test_a_converted_model_comes_before_the_folders_own_checkpoint(alone, tmp_path_factory, name):
+    out = tmp_path_factory.mktemp("converted")
+    hp.save(out / "other.h5", {"other": np.ones(2)})
+    hp.reshard(out / "other.h5", alone / name, progress=False)
+    with pytest.warns(UserWarning, match=f"two checkpoints, and .*{name} is read.*metadata"):
+        assert [each.name for each in hp.reshard(alone, out / "a", progress=False).tensors] == ["other"]
+    assert read_all(alone / ".metadata")["w"].ravel().tolist() == list(range(14))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_safetensors_within_data_files_are_refused_by_name(torch, tmp_path):
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
+
+    writer = FileSystemWriter(tmp_path / "in", serialization_format=SerializationFormat.SAFETENSORS)
+    torch.distributed.checkpoint.save({"w": torch.ones(3)}, storage_writer=writer, no_dist=True)
+    refused(tmp_path / "in", hp.UnsupportedError, "serialization_format=SAFETENSORS")
 
 
 @pytest.mark.parametrize(

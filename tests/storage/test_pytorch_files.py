@@ -229,6 +229,14 @@ def test_hugging_face_folders(torch, tmp_path, capsys):
     assert list(converted(folder, tmp_path)) == list(read_all(folder)) == ["preferred"]
 
 
+def test_a_folders_hdf5_file_comes_before_its_state_dict(torch, tmp_path):
+    (folder := tmp_path / "both").mkdir()
+    torch.save({"w": torch.ones(1), "version": torch.__version__}, folder / "pytorch_model.bin")
+    assert hp.info(folder).file_attrs == {"version": str(torch.__version__)}
+    hp.save(folder / "m.h5", {"u": np.ones(1)})
+    assert list(converted(folder, tmp_path)) == ["u"]
+
+
 def test_a_work_directory_with_a_model_in_it_stays_one(torch, tmp_path, capsys):
     torch.save({"w": torch.ones(1)}, tmp_path / "pytorch_model.bin")
     hp.save(tmp_path / "checkpoint-000001.h5", {"u": np.ones(1)})

@@ -35,6 +35,8 @@ class FileIndex(NamedTuple):
     """The files that hold it all, as they were before they were read, if it may have more than one."""
     caution: str = ""
     """What the user should check, because the files can't show it."""
+    is_partial: bool = False
+    """Whether the file says that it has only chunks of its tensors. `caution` then says so."""
 
 
 class FileFormat(ABC):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...comm import CommContext
 from ...errors import ArgumentError, CorruptionError, StorageError, also_a
+from ...tensor.lost_writes import warn_user
 from ..filesystem.json_io import read_json
 from ..filesystem.paths import FileVersion, leaves_its_folder, suffix_of, version_of
 from ..messages import listing, unknown_name
@@ -24,9 +25,9 @@ _USUAL_NAMES = [name + end for name in ("model.safetensors", "pytorch_model.bin"
 _PREFERRED = (
     ["*.safetensors" + _INDEX],
     ["*.safetensors"],
+    ["*.h5"],
     ["*.bin" + _INDEX],
     ["pytorch_model.bin"],
-    ["*.h5"],
     [f"*{suffix}" for suffix in SUFFIXES],
 )
 
@@ -60,6 +61,8 @@ class HuggingFaceFormat(FileFormat):
 
     def open(self, path: str, name: str, verify: bool, context: CommContext | None) -> TensorReader:
         model = model_files(path, may_reuse=True)
+        if caution := caution_about(path):
+            warn_user(caution)
         for file, names in model.files.items():
             if name in names or model.index_path is None:
                 return self._format_of(file).open(file, name, verify, context)
@@ -79,8 +82,22 @@ def model_files(place: str, may_reuse: bool = False) -> ModelFiles:
         _read_index.cache_clear()
     model = _read_index(place, version_of(place))
     if is_folder and (rival := place.removesuffix(_INDEX)) not in model.files and os.path.exists(rival):
-        raise _two_checkpoints(rival, place)
+        raise ArgumentError(f"{rival} and {place} are two checkpoints. Name the one that you mean.")
     return model
+
+
+def has_converted_files(folder: str) -> bool:
+    """Return whether a folder has safetensors or HDF5 files, which come before PyTorch's own."""
+    return bool(_named(folder, "*.safetensors", "*.safetensors" + _INDEX, "*.h5"))
+
+
+def caution_about(place: str) -> str:
+    """Return a warning if a folder that is read as a model has a distributed checkpoint too."""
+    if not (os.path.isfile(metadata := os.path.join(place, METADATA)) and _named(place, "*" + DATA_SUFFIX)):
+        return ""
+    return (
+        f"{place} has two checkpoints, and {_checkpoint_in(place)} is read. For the other, name {metadata}."
+    )
 
 
 def require_listed(path: str, absent: set[str]) -> None:
@@ -123,8 +140,6 @@ def _checkpoint_in(folder: str) -> str:
         raise StorageError(
             f"{found[0]} is one part of a checkpoint, whose other parts and index are missing."
         )
-    if os.path.isfile(metadata := os.path.join(folder, METADATA)) and _named(folder, "*" + DATA_SUFFIX):
-        raise _two_checkpoints(metadata, found[0])
     # PyTorch writes the index once it has filled the files.
     if not found[0].endswith(_INDEX) and rank_files(shards := os.path.join(folder, "sharded")):
         raise CorruptionError(
@@ -135,7 +150,3 @@ def _checkpoint_in(folder: str) -> str:
 
 def _named(folder: str, *patterns: str) -> list[str]:
     return sorted(path for each in patterns for path in glob.glob(os.path.join(glob.escape(folder), each)))
-
-
-def _two_checkpoints(one: str, other: str) -> ArgumentError:
-    return ArgumentError(f"{one} and {other} are two checkpoints. Name the one that you mean.")

@@ -19,7 +19,7 @@ import xxhash
 
 from ...comm import CommContext
 from ...dtypes import DType, as_dtype
-from ...errors import ArgumentError, CorruptionError, UnsupportedError
+from ...errors import CorruptionError, UnsupportedError
 from ...layout import Shape
 from ...layout.limits import MAX_DIMENSIONS
 from ...tensor.lost_writes import warn_user
@@ -165,10 +165,9 @@ class SafetensorsFormat(FileFormat):
 
     def read_index(self, path: str) -> FileIndex:
         header = read_header(path)
-        if _has_chunks(path, header):
-            raise ArgumentError(_only_chunks(path))
         tensors = (ListedTensor(name, s.shape, s.dtype, {}, s.offset) for name, s in header.slots.items())
-        return FileIndex(tensors, header.metadata, header.digest)
+        caution = _only_chunks(path) if _has_chunks(path, header) else ""
+        return FileIndex(tensors, header.metadata, header.digest, None, caution, bool(caution))
 
 
 def _has_chunks(path: str, header: SafetensorsHeader) -> bool:

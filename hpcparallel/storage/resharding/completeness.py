@@ -33,7 +33,7 @@ class ModelCensus:
         self._rules, self._config = rules, config
 
     def short_heads(self) -> Error | None:
-        """Look for a rule whose tensors are all too small for the query heads, as a tensor shard's are.
+        """Look for a rule whose tensors all have a whole fraction of the query heads, as a tensor shard's do.
 
         A model whose heads were pruned in some layers passes, and so do weights packed into integers.
         """
@@ -43,11 +43,11 @@ class ModelCensus:
             if "heads" in role.rule.heads and dim is not None and dim < len(tensor.shape) and not is_packed:
                 by_rule[role.rule].append((tensor.name, tensor.shape[dim]))
         with contextlib.suppress(ArgumentError):  # Where no head is cut, the config is optional.
-            for rule, extents in by_rule.items():
+            for rule, extents in by_rule.items() if by_rule and not self._config.is_compressed else ():
                 count = sum(self._config.heads(kind, self._rules) for kind in rule.heads)
-                size, origin = self._config.head_size(self._rules) or (0, "")
+                size, origin = self._config.head_size(self._rules, of_the_whole=True) or (0, "")
                 name, extent = extents[0]
-                if size and all(own < size * count for _, own in extents):
+                if size and all(0 < own < size * count and not size * count % own for _, own in extents):
                     found = f"A head has size {extent / count:g} if {name!r} has {count} heads, "
                     found += f"but {size} {origin}"
                 elif not size and "kv_heads" not in rule.heads and all(own % count for _, own in extents):
@@ -85,7 +85,7 @@ class ModelCensus:
         counts: dict[int, str] = {}
         experts: dict[str, set[int]] = defaultdict(set)
         for tensor, role in self._tensors:
-            if (dim := role.rule.expert_dim) is not None:
+            if (dim := role.rule.expert_dim) is not None and not self._config.is_compressed:
                 counts.setdefault(tensor.shape[dim] if dim < len(tensor.shape) else 0, repr(tensor.name))
             # An optimizer has no state for an expert that no token has reached.
             if role.match.expert is not None and not role.follows:

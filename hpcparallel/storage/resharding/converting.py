@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,17 +14,18 @@ from ...layout import Shape
 from ...layout.planner.costs import check_max_buffer
 from ...layout.shapes import whole_number
 from ...report import log
+from ...tensor.lost_writes import warn_user
 from ..batching.batches import BATCH_BYTES
 from ..filesystem.paths import PathLike, as_path
 from ..messages import listing
-from .companions import companions_in
+from .companions import KINDS, companions_in
 from .copying import Copier
 from .mindspore_scheme import MindSporeScheme
 from .model_config import CONFIG, ModelConfig
 from .model_plan import MeshLike, ModelPlan, read_side
 from .output_plan import OutputPlan, shape_at
 from .output_writer import OutputWriter
-from .path_patterns import PathPattern
+from .path_patterns import PathPattern, names_a_model
 from .rule_scheme import RuleScheme
 from .schemes import Scheme
 from .source_files import SourceFiles
@@ -165,6 +165,15 @@ def reshard(
     """
     group = as_group(group)
     context = group.context
+
+    def warn(caution: str) -> None:
+        if context.rank == 0:
+            warn_user(caution)
+
+    def tell(line: str) -> None:
+        if context.rank == 0:
+            log(line)
+
     with propagate_errors(context, "reshard") as agreement:
         src, dst = as_path(src), as_path(dst)
         model = ModelConfig(None if config is None else as_path(config), heads, kv_heads)
@@ -172,12 +181,14 @@ def reshard(
         new = read_side(dst, dst_mesh, rules if dst_rules is None else dst_rules, "dst")
         sources = SourceFiles(old.places, select)
         model.path = model.path or _config_beside(sources)
-        plan = ModelPlan(sources, old, new, model)
+        for caution in sources.cautions:
+            warn(caution)
+        plan = ModelPlan(sources, old, new, model, warn, tell)
         tensors, before, after = plan.tensors, plan.before, plan.after
         limit = _LARGEST_FILE if max_file_size is None else max_file_size
         outputs = OutputPlan(new.places, tensors, sources, whole_number(limit, "max_file_size, in bytes,", 1))
-        cautions = [*sources.cautions, *plan.cautions, *_warnings_about(sources, after, new.places, tensors)]
-        cautions += _add_model_files(outputs, sources, model.path)
+        cautions = list(_warnings_about(sources, after, new.places, tensors))
+        cautions += _add_model_files(outputs, sources, new.places, model.path)
         outputs.require_apart_from(sources.paths + sources.indexes)
         targets = OutputWriter(outputs, sources, context)
         itemsize = max(tensor.dtype.itemsize for tensor in tensors)
@@ -186,10 +197,8 @@ def reshard(
         agreement.update(src=src, dst=dst, src_mesh=before.mesh, dst_mesh=after.mesh, sources=sources.digest)
         agreement.update(plan=_digest(outputs, tensors), dry_run=bool(dry_run), batch_bytes=batch_bytes)
         agreement.update(select=select)
-        for caution in cautions if context.rank == 0 else ():
-            warnings.warn(caution, stacklevel=2)
-    if plan.picked and context.rank == 0:
-        log(f"Using the rules {plan.picked.name}, by the model_type in {model.path}.")
+        for caution in cautions:
+            warn(caution)
     if not dry_run:
         with _descriptors(len(sources.paths) + 2 * len(outputs.files)), contextlib.closing(sources):
             try:
@@ -212,17 +221,18 @@ def _config_beside(sources: SourceFiles) -> str | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def _add_model_files(outputs: OutputPlan, sources: SourceFiles, config: str | None) -> list[str]:
-    """Put the config and the tokenizer beside the targets. Return warnings about what can't be put there."""
-    if config is None:
-        return []
-    cautions = []
-    if not outputs.add_config(config):
-        cautions.append(f"The {CONFIG} beside the targets is not the same as {config}. It is left as it is.")
-    for files in companions_in([os.path.dirname(config), *_folders_of(sources)]):
-        if obstacle := outputs.add_companions(files):
-            cautions.append(f"{obstacle}, so these are not copied beside the targets: {', '.join(files)}.")
-    return cautions
+def _add_model_files(
+    outputs: OutputPlan, sources: SourceFiles, new: PathPattern, config: str | None
+) -> Iterator[str]:
+    """Put the config and the tokenizer beside the targets. Yield warnings about what can't be put there."""
+    if config and not outputs.add_config(config):
+        yield f"The {CONFIG} beside the targets is not the same as {config}. It is left as it is."
+    elif new.mesh.size > 1 or names_a_model(new.paths[0]):  # A lone file of another name needs no others.
+        folders = [*([os.path.dirname(config)] if config else []), *_folders_of(sources)]
+        for kind in KINDS:
+            files = companions_in(folders, kind)
+            if files and (obstacle := outputs.add_companions(files, companions_in([outputs.root], kind))):
+                yield f"{obstacle}, so these are not copied beside the targets: {', '.join(files)}."
 
 
 def _warnings_about(

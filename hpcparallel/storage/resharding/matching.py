@@ -12,6 +12,7 @@ from .schemes import HeldTensor
 from .training_names import SHAPED_STATE, OptimizerParameters, is_numbered_state, state_key, unwrapped
 
 _DIGITS = re.compile("[0-9]+")
+_RANDOM_STATE = re.compile(r"(?<![^._])(?:rng|random_state)(?![^._])", re.IGNORECASE)
 _ANYWHERE = RuleMatch(ShardingRule(stage="all"))
 
 
@@ -69,7 +70,8 @@ class RuleMatcher:
         if unmatched:
             raise ArgumentError(
                 f"No rule of {self.rules.name} matches {len(unmatched)} of the tensors:{listing(unmatched)}\n"
-                f"Use other rules, or add rules or prefixes in a file with extends = {self.rules.name!r}."
+                f"Use other rules, or add rules or prefixes in a file with extends = {self.rules.name!r}. "
+                "For one part of a checkpoint, give its key as select= (--select)."
             )
         return roles
 
@@ -89,9 +91,9 @@ class RuleMatcher:
             return TensorRole(_as_scalar(role.match), role.subject, True) if shape in ((), (1,)) else None
         if not (key and is_numbered_state(name)) and (role := self._unwrapping(name)):
             return role
-        # This is a value such as the loss. With a number in its name, it might belong to a layer.
-        is_loose = not shape and not any(map(str.isdigit, name.split(".")))
-        return TensorRole(_ANYWHERE, name) if is_loose else None
+        # This is a value such as the loss. With a number outside a file's path, it might belong to a layer.
+        is_loose = not shape and not any(map(str.isdigit, name.partition("/")[0].split(".")))
+        return TensorRole(_ANYWHERE, name) if is_loose or _RANDOM_STATE.search(name) else None
 
     def _unwrapping(self, name: str) -> TensorRole | None:
         return next(

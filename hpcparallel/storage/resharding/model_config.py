@@ -56,9 +56,19 @@ class ModelConfig:
             "Give config= (--config), or heads= and kv_heads= (--heads, --kv-heads)."
         )
 
-    def head_size(self, rules: ShardingRules) -> tuple[int, str] | None:
-        """Return the size of a head and what says so, or None if nothing does or `heads=` overrides it."""
-        if "heads" in self._options:
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the model is quantized or pruned, so that its shapes needn't be those of its settings."""
+        return bool(self._document.get("quantization_config") or self._document.get("pruned_heads"))
+
+    def head_size(self, rules: ShardingRules, of_the_whole: bool = False) -> tuple[int, str] | None:
+        """Return the size of a head and what says so, or None if nothing does or `heads=` overrides it.
+
+        With `of_the_whole`, a count that only repeats the file's overrides nothing.
+        """
+        if (given := self._options.get("heads")) and not (
+            of_the_whole and given == self.value(rules.config_keys.get("heads"))
+        ):
             return None
         if stated := self.value(key := rules.config_keys.get("head_size")):
             return stated, f"by {self.path}"

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ...errors import ArgumentError, Error
+from ...errors import ArgumentError
 from ...layout import Mesh
 from ..filesystem.paths import PathLike, as_path, suffix_of
 from .completeness import ModelCensus
@@ -13,7 +13,7 @@ from .matching import RuleMatcher
 from .mindspore_scheme import MindSporeScheme
 from .model_config import ModelConfig
 from .parameter_order import name_parameters
-from .path_patterns import SHARD_SUFFIX, PathPattern, check_size, has_fields, names_a_file
+from .path_patterns import SHARD_SUFFIX, PathPattern, check_size, has_fields, names_a_file, names_a_model
 from .rule_scheme import RuleScheme
 from .rules import ShardingRules
 from .schemes import HeldTensor, Scheme, Unsharded
@@ -50,21 +50,30 @@ def read_side(path: str, axes: MeshLike | None, rules: PathLike | None, side: st
 
 
 class ModelPlan:
-    """The `tensors` of a conversion from the scheme `before` to `after`, with `cautions` for the user.
+    """The `tensors` of a conversion from the scheme `before` to `after`.
 
-    `picked` are the rules that the config's model_type gave a side that had none.
+    It calls `warn` and `tell` as it goes, since what they say may explain a later error.
     """
 
     def __init__(
-        self, sources: SourceFiles, old: CheckpointSide, new: CheckpointSide, config: ModelConfig
+        self,
+        sources: SourceFiles,
+        old: CheckpointSide,
+        new: CheckpointSide,
+        config: ModelConfig,
+        warn: Callable[[str], None],
+        tell: Callable[[str], None],
     ) -> None:
         self._sources, self._target, self._config = sources, new.places, config
         self._parameters = OptimizerParameters(sources.metadata, sources.varying_metadata)
-        self.picked: ShardingRules | None = None
-        self.cautions: list[str] = []
+        self._picked: ShardingRules | None = None
+        self._warn = warn
         self.before, self.after = self._scheme(old), self._scheme(new)
+        if self._picked:
+            tell(f"Using the rules {self._picked.name}, by the model_type in {config.path}.")
         if isinstance(self.before, RuleScheme) or isinstance(self.after, RuleScheme):
-            self.cautions += name_parameters(sources, self._parameters)
+            for caution in name_parameters(sources, self._parameters):
+                warn(caution)
         held = held_tensors(sources, self.before)
         self.before.learn(held, is_source=True)
         tensors = plan_sources(held, sources, self.before)
@@ -76,7 +85,7 @@ class ModelPlan:
         mesh, rules = side.places.mesh, side.rules
         if rules is None and mesh.size > 1:
             try:
-                rules = self.picked = self.picked or self._config.pick_rules()
+                rules = self._picked = self._picked or self._config.pick_rules()
             except ArgumentError as error:
                 raise ArgumentError(
                     f"{side.places.option} has {mesh.axes}, but nothing says how the tensors are cut: {error}"
@@ -86,32 +95,28 @@ class ModelPlan:
         return rules or Unsharded(mesh)
 
     def _require_whole(self, held: Mapping[str, HeldTensor], tensors: list[TensorPlan]) -> None:
-        before, after = self.before, self.after
-        ruled = before if isinstance(before, RuleScheme) else after
-        if isinstance(ruled, RuleScheme):
+        """Refuse a tensor shard that would pass for the model. Users convert other parts on purpose."""
+        before, refusal, lack = self.before, None, None
+        if isinstance(ruled := before if isinstance(before, RuleScheme) else self.after, RuleScheme):
             census = ModelCensus(tensors, ruled.matcher.roles(held), ruled.rules, self._config)
-            self._report(census.short_heads() or census.missing_expert() or census.misshapen_state(), True)
+            refusal = census.short_heads() or census.missing_expert() or census.misshapen_state()
             in_stages = isinstance(before, RuleScheme) and before.has_stages
-            to_stages = isinstance(after, RuleScheme) and after.has_stages
-            # One stage can be cut further on its own.
-            self._report(census.missing_layer(in_stages), in_stages or to_stages or self._poses_as_whole())
+            lack = None if refusal else census.missing_layer(in_stages)
+            refusal = refusal or (lack if in_stages else None)
         elif isinstance(before, Unsharded):
-            lack = None
             with contextlib.suppress(ArgumentError):  # Without a mesh, any config will do, or none.
                 rules = self._config.pick_rules()
                 roles = RuleMatcher(rules, self._parameters).known_roles(held)
                 census = ModelCensus(tensors, roles, rules, self._config)
+                refusal = census.short_heads() if self._poses_as_whole() else None
                 lack = census.short_heads() or census.missing_expert() or census.missing_layer(False)
-            self._report(lack, self._poses_as_whole())
+        if refusal:
+            raise refusal
+        if lack:
+            self._warn(f"Only a part of the model is converted. {str(lack).splitlines()[0]}")
 
     def _poses_as_whole(self) -> bool:
         """Return whether the target would pass for the joined model, and is no mere change of format."""
         path = self._target.paths[0]
-        changes_format = names_a_file(path) and suffix_of(path) != suffix_of(self._sources.paths[0])
-        return self._target.mesh.size == 1 and not changes_format
-
-    def _report(self, problem: Error | None, is_fatal: bool) -> None:
-        if problem and is_fatal:
-            raise problem
-        if problem:
-            self.cautions.append(str(problem))
+        changes_format = suffix_of(path) != suffix_of(self._sources.paths[0])
+        return self._target.mesh.size == 1 and (names_a_model(path) or not changes_format)

@@ -101,11 +101,13 @@ class OutputPlan:
         self.documents = {path: data} | self.documents
         return True
 
-    def add_companions(self, sources: Mapping[str, str]) -> str | None:
+    def add_companions(self, sources: Mapping[str, str], present: Mapping[str, str]) -> str | None:
         """Add copies of files that belong together, given by name, or return why none is added.
 
-        If some are there already, none is added unless those are the same.
+        `present` are the files of that kind beside the targets. Unless each is the same, none is added.
         """
+        if others := sorted(present.keys() - sources.keys()):
+            return f"{present[others[0]]} is of another model"
         copies = {os.path.join(self.root, name): source for name, source in sources.items()}
         for path, source in copies.items():
             if not os.access(source, os.R_OK):

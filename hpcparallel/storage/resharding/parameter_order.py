@@ -1,7 +1,7 @@
 """Names the parameters that an optimizer's state only numbers, by their order in a file of `torch.save`.
 
 A state dict lists the parameters as `model.parameters()` does, and an optimizer's groups usually keep that
-order. The shapes must bear this out, and leave only one way to pair them.
+order. The shapes must bear this out, but they can't prove it, since many parameters have one shape.
 """
 
 import json
@@ -41,7 +41,10 @@ def name_parameters(sources: SourceFiles, known: OptimizerParameters) -> Iterato
 def _paired(
     groups: Mapping[str, list[int]], shapes: Mapping[int, Shape], tensors: list[tuple[str, Shape]]
 ) -> dict[str, list[str]] | None:
-    """Return each group's names, if each has exactly the tensors of some shapes, in their order."""
+    """Return each group's names, if each has exactly the tensors of some shapes, in their order.
+
+    All matrices must be among them. A few parameters, in any order, would fit too easily.
+    """
     names, taken = {}, set[Shape | None]()
     for group, numbers in groups.items():
         wanted = [shapes.get(number) for number in numbers]
@@ -50,4 +53,4 @@ def _paired(
         if kinds & taken or [shape for _, shape in found] != wanted:
             return None
         names[group], taken = [name for name, _ in found], taken | kinds
-    return names
+    return names if all(shape in taken for _, shape in tensors if len(shape) == 2) else None

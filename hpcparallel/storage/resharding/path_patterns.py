@@ -34,6 +34,11 @@ def names_a_file(path: str) -> bool:
     return bool(file_format and file_format.has_names)
 
 
+def names_a_model(path: str) -> bool:
+    """Return whether transformers would take the target's folder for a model."""
+    return not names_a_file(path) or os.path.basename(path) == "model" + SHARD_SUFFIX
+
+
 class PathPattern:
     """The `paths` that a pattern gives on a mesh.
 

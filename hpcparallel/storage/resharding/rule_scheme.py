@@ -155,6 +155,12 @@ class RuleScheme(Scheme):
             return None
         return chunked(self._even_layout(name, submesh, shape), shape)
 
+    def extent_of(self, name: str, shape: Shape) -> tuple[str, int] | None:
+        rule = self.roles[name].rule
+        if rule.extent is None or rule.dim is None or rule.dim >= len(shape):
+            return None
+        return rule.extent, shape[rule.dim] // rule.fused
+
     def counterparts(self, name: str) -> Sequence[str]:
         return [other for other in self._by_template[_template(name, self.roles[name])] if other != name]
 

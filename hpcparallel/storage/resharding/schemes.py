@@ -54,6 +54,10 @@ class Scheme(ABC):
         """Return another layout that a source may have, if its shards don't fit `layout`."""
         return None
 
+    def extent_of(self, name: str, shape: Shape) -> tuple[str, int] | None:
+        """Return the name and the value of a size that other tensors share, such as the vocabulary's."""
+        return None
+
     def counterparts(self, name: str) -> Sequence[str]:
         """Return the names of the same tensor in the model's other layers and experts."""
         return ()

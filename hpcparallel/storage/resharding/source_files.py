@@ -17,8 +17,8 @@ from ...layout.placement import Box
 from ..filesystem.extents import array_in, extent_at
 from ..filesystem.paths import FileVersion, suffix_of, translate_os_errors, version_of
 from ..formats import format_of, open_tensor
-from ..formats.hugging_face import model_files, require_listed
-from ..formats.pytorch import PyTorchFormat
+from ..formats.hugging_face import caution_about, has_converted_files, model_files, require_listed
+from ..formats.pytorch import DistributedFormat, PyTorchFormat
 from ..formats.reader import TensorReader
 from ..messages import changed, listing
 from .path_patterns import PathPattern
@@ -113,9 +113,13 @@ class SourceFiles:
 
         A folder whose files describe their own chunks counts as one file.
         """
-        if isinstance(format_of(place), PyTorchFormat):
+        gives_way = isinstance(file_format := format_of(place), DistributedFormat) and has_converted_files(
+            place
+        )
+        if isinstance(file_format, PyTorchFormat) and not gives_way:
             return {place: set()}
         model = model_files(place)
+        self.cautions += filter(None, [caution_about(place)])
         self.index_metadata = model.index_metadata | self.index_metadata
         self.indexes += filter(None, [model.index_path])
         return model.files
@@ -125,11 +129,13 @@ class SourceFiles:
         if suffix_of(path) == ".ckpt" and not isinstance(file_format, PyTorchFormat):
             raise ArgumentError(f"{path} is not a checkpoint of PyTorch's. Convert it to safetensors first.")
         index, file, absent = file_format.read_index(path), len(self._files), set(expected)
+        if index.is_partial and len(self.places.paths) == 1:
+            raise ArgumentError(index.caution)
         versions = index.versions or {path: version}
         self._files.append(path)
         self.paths += versions
         self._versions += versions.values()
-        self.cautions += filter(None, [index.caution])
+        self.cautions += filter(None, [] if index.is_partial else [index.caution])
         self._digest.update(index.digest.encode())
         self._keep(index.attrs)
         for whole_name, shape, dtype, attrs, offset, opener in index.tensors:

@@ -15,6 +15,7 @@ from ..messages import listing
 from .schemes import HeldTensor, Scheme
 from .source_files import SourceFiles
 
+_IF_MEANT = 'if torch.chunk did cut them so, put blocks = "chunk" in the rules'
 _EMPTY = (0,)  # PyTorch may give an empty shard this shape, whatever its tensor's dimensions.
 
 
@@ -156,18 +157,24 @@ def _first_misfit(placement: Placement, shapes: Mapping[int, Shape]) -> int | No
 def _require_plausible(fits: Sequence[_ShardFit], tensors: Mapping[str, TensorPlan], scheme: Scheme) -> None:
     """Raise if a last shard that lost rows has passed for the short one that `torch.chunk` leaves.
 
-    The tensor then differs from its counterparts, which agree, in an extent that no other tensor has.
+    It then has an extent that no other tensor has, where it should share one with others of its kind.
     """
     users = Counter(extent for tensor in tensors.values() for extent in set(tensor.shape))
+    sizes = Counter(filter(None, (scheme.extent_of(name, tensor.shape) for name, tensor in tensors.items())))
     for fit in fits:
         shape = tensors[fit.name].shape
+        if (own := scheme.extent_of(fit.name, shape)) and sizes[own] == 1:
+            for key, size in sizes.keys() - {own}:
+                if key == own[0]:
+                    raise fit.disagreement(
+                        f" (they make {shape}, but another tensor's {key} is {size}; {_IF_MEANT})"
+                    )
         if all(users[extent] > 1 or users[2 * extent] for extent in shape):  # A fused pair has it twice.
             continue
         others = {tensors[name].shape for name in scheme.counterparts(fit.name)}
         if len(others) == 1 and shape not in others:
             raise fit.disagreement(
-                f" (they make {shape}, but the other layers have {others.pop()}; "
-                'if torch.chunk did cut them so, put blocks = "chunk" in the rules)'
+                f" (they make {shape}, but the other layers have {others.pop()}; {_IF_MEANT})"
             )
 
 

@@ -151,3 +151,13 @@ def test_the_tokenizer_travels_with_the_config_and_is_never_mixed(world, shared_
     assert ["merges.txt is not the same" in str(each.message) for each in recwarn] == [True] * (
         world.rank == 0
     )
+    once(write, shared_path / "other/model.safetensors", {})
+    once((shared_path / "other/spiece.model").write_text, "mine")
+    hp.reshard(src, shared_path / "other")
+    assert set(once(others, shared_path / "other")) == {
+        "config.json",
+        "generation_config.json",
+        "spiece.model",
+    }
+    hp.reshard(src, shared_path / "lone/weights.safetensors")
+    assert set(once(others, shared_path / "lone")) == {"config.json"}

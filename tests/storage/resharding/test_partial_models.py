@@ -24,7 +24,6 @@ CONFIG = BARE | {"model_type": "llama", "hidden_size": 7, "head_dim": 3}
         ),
         (CONFIG, {"tp": 3, "dp": 1}, None),
         (BARE | {"model_type": "qwen2"}, {"tp": 4}, "no whole head size"),
-        (CONFIG, {"pp": 2}, "has 2 layers, but no source has layer 1(.|\n)*--src-mesh"),
     ],
 )
 def test_a_lone_shard_is_not_joined(shared_path, once, rules, config, mesh, message):
@@ -34,6 +33,9 @@ def test_a_lone_shard_is_not_joined(shared_path, once, rules, config, mesh, mess
     for dst in ("joined", "joined.safetensors"):
         with pytest.raises(hp.Error, match=message or "A head has size 1 if"):
             hp.reshard(src, shared_path / dst, rules=rules)
+    if "head_dim" in config:  # Repeating the config's count overrides nothing.
+        with pytest.raises(hp.LayoutError, match="one tensor shard"):
+            hp.reshard(src, shared_path / "joined", rules=rules, heads=12)
     assert once(contents, shared_path) == before
 
 
@@ -47,14 +49,45 @@ def test_a_shard_changes_its_format_with_a_warning_or_with_its_own_heads(world, 
     src = str(once(save_model, shared_path, TENSORS, CONFIG, {"tp": 2})).format(tp=1)
     hp.reshard(src, shared_path / "one.h5")
     assert ["one tensor shard" in str(each.message) for each in recwarn] == [True] * (world.rank == 0)
+    with pytest.raises(hp.LayoutError, match="one tensor shard"):
+        hp.reshard(shared_path / "one.h5", shared_path / "model.safetensors")
     hp.reshard(shared_path / "one.h5", shared_path / "back", rules="llama", heads=6, kv_heads=1)
     assert_same_tensors(read(shared_path / "back/model.safetensors"), read(src))
 
 
-def test_one_stage_is_cut_further_with_a_warning(world, shared_path, once, recwarn):
+@pytest.mark.parametrize(
+    ("dst", "mesh"), [("{tp}.safetensors", {"tp": 2}), ("stage", None), ("stage.safetensors", None)]
+)
+def test_one_stage_is_converted_with_a_warning(world, shared_path, once, recwarn, dst, mesh):
     src = str(once(save_model, shared_path, TENSORS, CONFIG, {"pp": 2})).format(pp=1)
-    hp.reshard(src, shared_path / "{tp}.safetensors", dst_mesh={"tp": 2})
+    summary = hp.reshard(src, shared_path / "out" / dst, dst_mesh=mesh)
+    assert {each.name for each in summary.tensors} == set(read(src))
     assert ["no source has layer 0" in str(each.message) for each in recwarn] == [True] * (world.rank == 0)
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "pruned_heads"])
+def test_a_compressed_models_shapes_are_not_held_to_its_config(shared_path, once, key):
+    halves = {name: a[:18] for name, a in TENSORS.items() if "q_proj" in name}
+    src = once(save_model, shared_path, TENSORS | halves, CONFIG | {key: {"0": [1]}})
+    hp.reshard(src, shared_path / "out")
+    assert_same_tensors(read(shared_path / "out/model.safetensors"), TENSORS | halves)
+
+
+def test_a_head_that_lost_rows_is_not_taken_for_torch_chunks(shared_path, once):
+    rows = {"model.embed_tokens.weight": [16] * 4, "lm_head.weight": [16, 16, 16, 13]}
+    for at in range(4):
+        once(write, shared_path / f"{at}.safetensors", filled({n: (rows[n][at], 3) for n in rows}, "f4"))
+    with pytest.raises(hp.CorruptionError, match="another tensor's vocab_size is 64"):
+        hp.reshard(shared_path / "{tp}.safetensors", shared_path / "out", src_mesh={"tp": 4}, rules="llama")
+
+
+def test_values_beside_the_model_are_replicated(shared_path, once):
+    loose = filled({"rng_state": (5,), "cuda_rng.0": (2,), "best_k_models./a/loss=0.51.ckpt": ()}, "u1")
+    once(write, src := once(save_model, shared_path, TENSORS, CONFIG), TENSORS | loose)
+    hp.reshard(src, shared_path / "{pp}", dst_mesh={"pp": 2})
+    for at in range(2):
+        found = read(shared_path / f"{at}/model.safetensors")
+        assert_same_tensors({name: found[name] for name in loose}, loose)
 
 
 @pytest.mark.parametrize("config", ["{", '{"model_type": "bert"}', json.dumps(CONFIG | {"head_dim": "3"})])
@@ -99,7 +132,7 @@ def test_a_missing_expert_is_an_error(shared_path, once, shapes, stated, message
     config = {"model_type": "mixtral", "num_local_experts": stated}
     once((shared_path / "in/config.json").write_text, json.dumps(config))
     with pytest.raises(hp.StorageError, match=message):
-        hp.reshard(shared_path / "in", shared_path / dst, dst_mesh=mesh)
+        hp.reshard(shared_path / "in", shared_path / dst, dst_mesh=mesh, rules="mixtral")
 
 
 @pytest.mark.parametrize("shapes", [experts([range(4)] * 2), {"layers.0.mlp.experts.down_proj": (4, 3, 5)}])

@@ -248,6 +248,7 @@ GROUPINGS = {
     "one": lambda every: [every],
     "by weight decay": lambda every: [[each for each in every if each.ndim == ndim] for ndim in (1, 2)],
     "reversed": lambda every: [every[::-1]],
+    "all but the embedding": lambda every: [every[1:]],
     "by layer": lambda every: [every[:12], every[12:]],
     "partly frozen": lambda every: [every[12:]],
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -95,6 +96,7 @@ def read_distributed(folder: str) -> TorchCheckpoint:
     with translate_library_errors(path, path):
         listed = _read_table(unpickle(io.BytesIO(data), _GLOBALS, allowance, path)[0], path, allowance)
     versions = _require_whole(listed.ends, present)
+    _require_archives(listed)
     tensors = {name: ChunkedTensor(name, *described) for name, described in listed.tensors.items()}
     attrs = _read_values(listed.values, tensors, path)
     newer = [each for each, its in versions.items() if its.modified > own.modified + _NANOSECONDS_OF_SKEW]
@@ -188,6 +190,22 @@ def _require_whole(ends: dict[str, int], present: dict[str, FileVersion]) -> dic
                 "Copy it again or, if a save was interrupted, use an earlier checkpoint."
             )
     return versions
+
+
+def _require_archives(listed: _ItemTable) -> None:
+    """Raise if the chunks are stored as safetensors, which .metadata doesn't record. One chunk tells."""
+    for _, path, span in itertools.islice((each for *_, own in listed.tensors.values() for each in own), 1):
+        assert isinstance(span, range)
+        with translate_os_errors("read", path), open(path, "rb") as file:
+            file.seek(span.start)
+            starts = file.read(10)
+            file.seek(0)
+            is_safetensors = file.read(10).endswith(b'\0\0{"') and not starts.startswith(b"PK")
+        if is_safetensors:
+            raise UnsupportedError(
+                f"{path} was written with serialization_format=SAFETENSORS.\n"
+                "Save without that option, or with HuggingFaceStorageWriter."
+            )
 
 
 def _read_values(values: dict[str, _Item], tensors: dict[str, ChunkedTensor], where: str) -> dict[str, Any]:

@@ -47,7 +47,7 @@ STATE_DICT_GLOBALS = TENSOR_GLOBALS.union(
     _MAPPINGS,
     _COLLECTIONS,
     _BYTES,
-    ["builtins.complex", "numpy.dtype", "numpy.ndarray", "torch.device"],
+    ["builtins.complex", "numpy.dtype", "numpy.ndarray", "torch.device", "torch.torch_version.TorchVersion"],
 )
 
 
@@ -115,6 +115,8 @@ class StateDict:
                 return self._mapping(pairs, depth)
             case name, [inner] if name in _MAPPINGS or name in _COLLECTIONS:
                 return self._plain(inner, depth)
+            case "torch.torch_version.TorchVersion", [str(version)]:
+                return self._plain(version, depth)
             case "builtins.set", []:
                 return self._plain(pickled.items, depth)
             case "builtins.complex", [_, _]:
