@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from ..dtypes import Array, DType
 from ..layout.shapes import Shape
@@ -172,7 +171,7 @@ def is_writable(block: Block) -> bool:
     if block.flags.c_contiguous:
         return True
     # CuPy has no read-only arrays. Where elements share memory, as after a broadcast, writes would race.
-    low, high = address_range(block)
+    low, high = _address_range(block)
     return bool(high - low >= block.nbytes)
 
 
@@ -181,7 +180,7 @@ def may_overlap(a: Block, b: Block) -> bool:
         return bool(np.may_share_memory(a, b))
     if device_of(a) != device_of(b) or a.size == 0 or b.size == 0:
         return False
-    (a_low, a_high), (b_low, b_high) = address_range(a), address_range(b)
+    (a_low, a_high), (b_low, b_high) = _address_range(a), _address_range(b)
     return a_low < b_high and b_low < a_high
 
 
@@ -225,9 +224,6 @@ def synchronize(device: str) -> None:
         open_device(device).synchronize()
 
 
-def address_range(block: Block) -> tuple[int, int]:
-    """Return the address of a non-empty block's lowest byte, and the address after its highest."""
-    if isinstance(block, np.ndarray):
-        return byte_bounds(block)
+def _address_range(block: Block) -> tuple[int, int]:
     address = block.address if isinstance(block, DeviceTensor) else cuda.raw_array_of(block).address
     return bounds(Strided(address, block.shape, block.strides, block.dtype.itemsize))

@@ -6,8 +6,10 @@ NumPy's DLPack has no bfloat16 or float8, so those cross as integers of their wi
 import sys
 from typing import Any
 
+import numpy as np
+
 from ..dtypes import DType, as_dtype, is_extended
-from ..errors import UnsupportedError, import_extra
+from ..errors import ArgumentError, UnsupportedError, import_extra
 from .backends import cuda
 from .interop import import_array
 
@@ -21,13 +23,33 @@ def dtype_of(tensor: Any) -> DType:
     return as_dtype(str(tensor.dtype).removeprefix("torch."))
 
 
-def is_marked(tensor: Any) -> bool:
-    """Return whether a view is only marked as conjugated or negated, which DLPack can't say."""
-    return bool(tensor.is_conj() or tensor.is_neg())
+def is_virtual(tensor: Any) -> bool:
+    """Return whether a tensor's memory doesn't hold its values.
+
+    PyTorch only marks a tensor as conjugated, as negated or, for some gradients, as all zeros.
+    """
+    return bool(tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def can_be_written(tensor: Any) -> bool:
+    """Return whether each element has memory of its own, which holds its value."""
+    is_expanded = any(
+        not step and extent > 1 for step, extent in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+    return not (is_virtual(tensor) or (is_expanded and tensor.numel()))
+
+
+def materialized(tensor: Any) -> Any:
+    """Return a copy in memory of its own. A clone of a tensor that is marked as zeros would have none."""
+    return (
+        sys.modules["torch"]
+        .empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        .copy_(tensor.detach())
+    )
 
 
 def array_of(tensor: Any) -> Any:
-    """Return a view of a tensor's values, which autograd knows nothing of, or a copy if it `is_marked`."""
+    """Return a view of a tensor's values, which autograd knows nothing of, or a copy if it `is_virtual`."""
     torch, kind = sys.modules["torch"], type(tensor)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise UnsupportedError(
@@ -40,14 +62,18 @@ def array_of(tensor: Any) -> Any:
             f"{'nested' if tensor.is_nested else tensor.layout}, on {tensor.device}.\n"
             "Convert it with to_dense() or cpu()."
         )
-    dtype, plain = dtype_of(tensor), tensor.detach().resolve_conj().resolve_neg()
+    dtype, plain = dtype_of(tensor), materialized(tensor) if is_virtual(tensor) else tensor.detach()
+    if plain.numel() and not plain.untyped_storage().nbytes():
+        raise ArgumentError(
+            "This torch tensor's memory has been freed, as FSDP frees a parameter's between uses."
+        )
     if is_extended(dtype):
         plain = plain.view(getattr(torch, _integers(dtype)))
     if tensor.is_cuda:
         array = cuda.as_array(plain)
     else:
         array = import_array(plain)
-        if is_marked(tensor) or tensor.requires_grad:  # A write would be lost, or autograd would miss it.
+        if tensor.requires_grad or not can_be_written(tensor):  # Autograd would miss a write to the first.
             array.flags.writeable = False
         elif not array.flags.writeable:  # Older releases can't say through DLPack that memory is writable.
             array = plain.numpy()
@@ -55,8 +81,13 @@ def array_of(tensor: Any) -> Any:
 
 
 def tensor_of(array: Any) -> Any:
-    """Return a torch tensor that views a writable array without negative strides."""
+    """Return a torch tensor that views an array or, if PyTorch has no such views, a copy of it."""
     torch, dtype = import_extra("torch", "torch", "A torch tensor"), array.dtype
+    if not isinstance(getattr(torch, dtype.name, None), torch.dtype):
+        raise UnsupportedError(f"PyTorch has no dtype like {dtype}. Convert the array first.")
+    is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
+    if is_read_only or not dtype.isnative or any(step < 0 or step % dtype.itemsize for step in array.strides):
+        array = array.astype(dtype := dtype.newbyteorder("="), order="C")
     if not is_extended(dtype):
         return torch.from_dlpack(array)
     return torch.from_dlpack(array.view(_integers(dtype))).view(getattr(torch, dtype.name))

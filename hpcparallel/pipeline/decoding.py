@@ -67,6 +67,8 @@ class ValueWalker:
                 ordered = OrderedDict(self._new({"dict": pairs}, place))
                 vars(ordered).update(self._decode(attributes, f"{place}/#attributes"))
                 return ordered
+            case {"dict": list(pairs), "counter": True}:
+                return Counter(self._new({"dict": pairs}, place))
             case {"library": "torch", **array}:
                 return self._torch_tensor(self._new(array, place))
             case {"dict": list(pairs)}:

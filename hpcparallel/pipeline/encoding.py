@@ -2,7 +2,7 @@
 
 import json
 import urllib.parse
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,6 +38,7 @@ class Encoded:
         self._tensor_trees: dict[int, dict[str, Any]] = {}
         self._places: dict[int, list[str]] = defaultdict(list)
         self._blocks: dict[str, Any] = {}
+        self._torch_views: dict[object, str] = {}
         if unnamed := [name for name in state if type(name) is not str]:
             raise PipelineError(f"The names in a state are strings, unlike {unnamed[0]!r}.")
         for name in sorted(state):
@@ -90,7 +91,7 @@ class Encoded:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        if kind in (list, dict, OrderedDict, Generator) or blocks.is_block(value):
+        if kind in (list, dict, OrderedDict, Counter, Generator) or blocks.is_block(value):
             self._places[id(value)].append(path)
             if kind is np.ndarray:
                 self._blocks[self._places[id(value)][0]] = value
@@ -104,6 +105,8 @@ class Encoded:
                 **self._encode_dict(value, path),
                 "ordered": self._encode(vars(value), f"{path}/#attributes"),
             }
+        if kind is Counter:  # MultiStepLR keeps its milestones in one.
+            return {**self._encode_dict(value, path), "counter": True}
         if is_torch_tensor(value):
             return self._encode_torch(value, path)
         if kind is Generator:
@@ -147,7 +150,9 @@ class Encoded:
                 "a Parameter, or a torch tensor that needs a gradient, would not come back as it was.\n"
                 "Keep the model's state_dict(), or the tensor's detach()."
             )
-        self._blocks[self._places[id(tensor)][0]] = block = blocks.as_block(tensor)
+        # A state_dict has tied weights twice. Loading it ties them again, so that needs no warning.
+        block, view = blocks.as_block(tensor), (tensor.data_ptr(), tensor.shape, tensor.stride())
+        self._blocks[self._torch_views.setdefault(view, path)] = block
         return {**self._encode_array(block, path), "library": "torch"}
 
     def _encode_generator(self, generator: Generator) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import functools
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ import numpy as np
 from .. import probes
 from ..comm import check_collective, guard_collective
 from ..device import blocks
+from ..device.torch_tensors import array_of, is_torch_tensor
 from ..errors import ArgumentError, UnsupportedError
 from .docstrings import complete_docstring
 from .methods import ArrayMethods
@@ -89,6 +91,11 @@ class Operation:
 
     def _call_checked(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         taken, out = self.signature.parameters, None
+        if "torch" in sys.modules:  # Its tensors have a dtype and a shape, but not NumPy's.
+            arguments = [array_of(each) if is_torch_tensor(each) else each for each in arguments]
+            options = {
+                key: array_of(each) if is_torch_tensor(each) else each for key, each in options.items()
+            }
         if len(arguments) > self._most_positional:
             arguments, options = self._named_as_in_numpy(arguments, options)
         if options and "kwargs" not in taken:

@@ -17,7 +17,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _EVERY_RANK_GOES_BACK = (
     "Every rank's backward pass must go through the same calls of hp.torch, so each rank's loss must depend "
     "on their results, even on one without elements. Pass such a result on to the next call, or add its "
-    "sum() to the loss."
+    "sum() to the loss. Where ranks run different operations, use loss.backward() and not autograd.grad, "
+    "and checkpoint with use_reentrant=True."
 )
 
 
@@ -37,7 +38,8 @@ def differentiable(operator: ShardOperator, x: torch.Tensor, backward_of: int = 
             agreement.update(forward_call=backward_of)
         anchor = torch.empty(0, requires_grad=True)
     context.differentiable_calls += 1
-    result: torch.Tensor = _Exchange.apply(operator, context.differentiable_calls, x, anchor)  # type: ignore[no-untyped-call]
+    number = context.recoveries << 40 | context.differentiable_calls  # A graph may outlive a recovery.
+    result: torch.Tensor = _Exchange.apply(operator, number, x, anchor)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -54,7 +56,7 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor, None]:
-        return None, None, _go_back(ctx.operator.transposed(), gradient, ctx.number), None
+        return None, None, _go_back(ctx.operator.transposed(), gradient.to_dense(), ctx.number), None
 
 
 @functools.partial(entry_point, name=lambda transposed, *_: transposed.call.removeprefix("hp."))

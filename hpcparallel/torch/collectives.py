@@ -13,7 +13,7 @@ from ..layout import Blocks, Layout, plan
 from ..layout.shapes import as_dimension
 from .autograd import differentiable, entry_point
 from .operators import PlanOperator
-from .shards import absent, as_tensor, described_by, widened
+from .shards import absent, described_by, require_tensor, widened
 
 
 @entry_point
@@ -80,7 +80,7 @@ def reduce_scatter(
     """
     context, call = as_group(group).context, "hp.torch.reduce_scatter"
     with guard_collective(context, call):
-        axis = as_dimension(axis, as_tensor(x, call).ndim)
+        axis = as_dimension(axis, require_tensor(x, call).ndim)
         target = cut_along(context.size, axis, Blocks("x", sizes=sizes).sizes)
     return _reduce(context, call, x, op, target)
 
@@ -106,7 +106,7 @@ def allgather(x: torch.Tensor, axis: int = 0, *, group: Group | None = None) -> 
     """
     context, call = as_group(group).context, "hp.torch.allgather"
     with guard_collective(context, call):
-        x = x if as_tensor(x, call).ndim else x.reshape(1)
+        x = x if require_tensor(x, call).ndim else x.reshape(1)
         moved = plan_gather(context, call, tuple(x.shape), dtype_of(x), axis, None)
     return differentiable(PlanOperator(context, call, moved), x)
 
@@ -137,13 +137,13 @@ def broadcast(x: torch.Tensor | None = None, root: int = 0, *, group: Group | No
         shape, dtype, device = described_by(root, x, context, call)
         moved = plan(shape, whole_on((root,)), whole_on(range(context.size)))
         if context.rank != root:
-            x = absent(x if x is None else as_tensor(x, call), (0,) * max(1, len(shape)), dtype, device)
-    return differentiable(PlanOperator(context, call, moved), as_tensor(x, call))
+            x = absent(x if x is None else require_tensor(x, call), (0,) * max(1, len(shape)), dtype, device)
+    return differentiable(PlanOperator(context, call, moved), require_tensor(x, call))
 
 
 def _reduce(context: CommContext, call: str, x: torch.Tensor, op: str, target: Layout) -> torch.Tensor:
     with guard_collective(context, call):
-        reduction(op, dtype_of(as_tensor(x, call)))
+        reduction(op, dtype_of(require_tensor(x, call)))
         if op not in ("sum", "mean") and x.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f'{call} has no gradient for op="{op}". Pass x.detach().')
         if op == "mean" and not (x.is_floating_point() or x.is_complex()):

@@ -11,10 +11,8 @@ import xxhash
 from ..comm import CommContext, Group, allreduce_ints, as_group, check_collective, guard_collective
 from ..comm.collectives import addends_of, whole_on
 from ..comm.exchange.prepared import PreparedMove, in_step
-from ..comm.exchange.reductions import reduction
 from ..comm.runtime.agreement import agree_on_detail, fingerprint
-from ..device import blocks
-from ..device.torch_tensors import array_of, is_marked
+from ..device.torch_tensors import array_of, can_be_written, materialized
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import plan
 from ..layout.planner.move import DEFAULT_MAX_BUFFER
@@ -57,7 +55,8 @@ def allreduce_gradients(
     """
     context = as_group(group).context
     with guard_collective(context, _CALL):
-        reduction(op, np.dtype(np.float32))
+        if op not in ("sum", "mean"):
+            raise ArgumentError(f'op must be "sum" or "mean", not {op!r}.')
         parameters = _used_anywhere(context, _parameters(model))
     with check_collective(context, _CALL) as agreement, torch.no_grad():
         gradients = _gradients(parameters)
@@ -68,15 +67,20 @@ def allreduce_gradients(
 
 def _parameters(model: object) -> list[torch.Tensor]:
     if isinstance(model, torch.nn.Module):
-        return list(model.parameters())
+        return [each for each in model.parameters() if not torch.nn.parameter.is_lazy(each)]
     given: list[Any] = (
         list(model) if isinstance(model, Iterable) and not isinstance(model, torch.Tensor) else [model]
     )
     for each in given:
         if not isinstance(each, torch.Tensor):
             raise UnsupportedError(f"{_CALL} takes a module or its parameters, not a {type(each).__name__}.")
-    if not given:
-        raise ArgumentError(f"{_CALL} got no parameters. A generator such as parameters() serves only once.")
+    if not any(
+        isinstance(each, torch.nn.Parameter) or each.requires_grad or each.grad is not None for each in given
+    ):
+        raise ArgumentError(
+            f"{_CALL} got no parameters.\nPass those, not their gradients or a state_dict's values. "
+            "A generator such as parameters() serves only once."
+        )
     return list({id(each): each for each in given}.values())
 
 
@@ -91,20 +95,28 @@ def _used_anywhere(context: CommContext, parameters: list[torch.Tensor]) -> list
 
 
 def _gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the gradients, and first give a new one to each parameter whose own can't be written."""
-    spans = []
+    """Return the gradients, each in memory that a sum can be written to."""
+    gradients: dict[int, torch.Tensor] = {}
     for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
-        if (block := array_of(gradient := parameter.grad)).size:
-            spans.append((*blocks.address_range(block), parameter, gradient))
-    reach = 0
-    for low, high, parameter, gradient in sorted(spans, key=lambda span: span[0]):
-        # Autograd gives two parameters one gradient if views of them are added. It would be summed twice.
-        if low < reach or high - low < gradient.nbytes or is_marked(gradient):
-            parameter.grad = gradient.clone()
-        reach = max(reach, high)
-    return [each.grad.detach() for each in parameters if each.grad is not None]
+        if (gradient := parameter.grad) is None:
+            gradient = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+        array_of(gradient)  # This refuses a sparse one, or a DTensor.
+        if id(gradient) in gradients or not can_be_written(gradient):
+            gradient = materialized(gradient)
+        elif _has_an_alias(gradient):
+            gradient.data = gradient.detach().clone()
+        parameter.grad = gradients[id(gradient)] = gradient
+    return [gradient.detach() for gradient in gradients.values()]
+
+
+def _has_an_alias(gradient: torch.Tensor) -> bool:
+    """Return whether the sum would reach another tensor that the user doesn't know to share the memory.
+
+    Autograd gives one block to two parameters if views of them are added. A view is the user's own doing, as
+    with gradients that are parts of one buffer.
+    """
+    storage = gradient.untyped_storage()  # It counts as one user, and the gradient as another.
+    return gradient._base is None and torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def _prepare(context: CommContext, gradients: list[torch.Tensor], op: str) -> PreparedMove:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..comm import Group, as_group, guard_collective
+from ..errors import UnsupportedError
 from ..layout import Layout, plan
 from ..layout.shapes import ShapeLike, as_shape
 from ..tensor.boundaries import Boundary, Halo, absent_cells, boundary_modes, halo_widths, without_cells
@@ -108,6 +109,8 @@ def pad_halo(
         widths, modes = halo_widths(halo, len(shape)), boundary_modes(boundary, len(shape))
         region = context.check_layout(layout).place(shape).region_of(context.rank)
         require_contiguous_where_padded(layout.resolved(), widths)
+        if getattr(cval, "requires_grad", False):
+            raise UnsupportedError(f"{call} gives cval no gradient. Pass a number.")
         x = shard_in(layout, shape, x, context, call)
     if layout.partial:
         x = differentiable(PlanOperator(context, call, plan(shape, layout, layout.resolved())), x)

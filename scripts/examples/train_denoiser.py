@@ -61,10 +61,8 @@ def start(state):
 def train(state):
     model.load_state_dict(state["model"])  # After a restart, these come from the checkpoint.
     optimizer.load_state_dict(state["optimizer"])
-    clean, noisy = (torch.from_dlpack(state[name].local) for name in ("clean", "noisy"))
-    loss = (model(noisy) - clean).square().sum() / state[
-        "clean"
-    ].size  # The ranks' losses add up to the mean.
+    clean, noisy = hp.torch.as_tensor(state["clean"]), hp.torch.as_tensor(state["noisy"])
+    loss = (model(noisy) - clean).square().sum() / args.size**2  # The ranks' losses add up to the mean.
     optimizer.zero_grad()
     loss.backward()
     hp.torch.allreduce_gradients(model)

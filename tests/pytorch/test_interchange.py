@@ -71,8 +71,28 @@ def test_views_that_pytorch_only_marks_keep_their_values(torch, world):
     z = torch.tensor([1 + 2j, 3 - 4j], requires_grad=True)
     assert world.broadcast(z.conj()).tolist() == [1 - 2j, 3 + 4j]
     assert world.broadcast(z.conj().imag).tolist() == [-2, 4]
-    for tensor in (z, z.detach().conj()):
+    for tensor in (z, z.detach().conj(), torch.ones(1).expand(2)):
         assert not hp.from_local(tensor, hp.Layout(world.mesh("x"), "x")).local.flags.writeable
+
+
+def test_as_tensor_is_the_way_back(torch, world):
+    tensor, array = every_bfloat16(torch)
+    t = hp.distribute(array, hp.Layout(world.mesh("x"), "x"))
+    own = hp.torch.as_tensor(t)
+    assert (own.dtype, own.data_ptr()) == (torch.bfloat16, t.local.ctypes.data)
+    assert torch.equal(own.view(torch.int16), tensor[t.index].view(torch.int16))
+    values = np.arange(4)
+    for odd in (values[::-1], values.astype(">i4"), np.broadcast_to(values, (2, 4)), values[1]):
+        assert hp.torch.as_tensor(odd).tolist() == odd.tolist()
+    with pytest.raises(hp.UnsupportedError, match="no dtype like datetime64"):
+        hp.torch.as_tensor(values.astype("M8[s]"))
+
+
+def test_numpys_functions_take_torch_indices(torch, world):
+    whole, index = np.arange(6).reshape(3, 2), torch.tensor([[2, 0]])
+    t = hp.distribute(whole, hp.Layout(world.mesh("x"), "x"))
+    for function in (np.take, np.take_along_axis):
+        assert_same_bits(function(t, index, axis=0).gather(), function(whole, index.numpy(), axis=0))
 
 
 def test_collectives_still_return_what_numpy_would(torch, world):

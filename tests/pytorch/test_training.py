@@ -109,6 +109,8 @@ def test_one_calls_gradient_is_never_taken_for_anothers(torch, world):
 def test_one_ranks_mistake_is_raised_on_all(torch, world):
     rows, cyclic = (hp.Layout(world.mesh("x"), cut) for cut in ("x", hp.Cyclic("x")))
     good, n = torch.ones(2), 2 * world.size
+    weight = torch.nn.Parameter(good)
+    (freed := torch.ones(2)).untyped_storage().resize_(0)
     redistribute, pad_halo = hp.torch.redistribute, hp.torch.pad_halo
     for call, bad, error, message in [
         (lambda x: redistribute(x, n, rows, cyclic), torch.ones(3), hp.LayoutError, r"shape \(3,\).*\(2,\)"),
@@ -126,9 +128,22 @@ def test_one_ranks_mistake_is_raised_on_all(torch, world):
         (hp.torch.allreduce, torch.ones(3), hp.MismatchError, r"shape=\(3,\)"),
         (hp.torch.allgather, torch.ones(2, 2), hp.MismatchError, "shape"),
         (lambda x: hp.torch.reduce_scatter(x, sizes=[1] * n), good, hp.LayoutError, "sizes"),
-        (lambda x: hp.torch.allreduce_gradients([x]), torch.ones(3), hp.MismatchError, "shapes"),
-        (lambda x: hp.torch.allreduce_gradients([x]), "weight", hp.UnsupportedError, "not a str"),
+        (
+            lambda x: hp.torch.allreduce_gradients([torch.nn.Parameter(x)]),
+            torch.ones(3),
+            hp.MismatchError,
+            "shapes",
+        ),
+        (lambda x: hp.torch.allreduce_gradients([weight, x]), "weight", hp.UnsupportedError, "not a str"),
         (lambda x: hp.torch.allreduce_gradients(iter([])), None, hp.ArgumentError, "no parameters"),
+        (lambda x: hp.torch.allreduce_gradients([x]), good, hp.ArgumentError, "not their gradients"),
+        (hp.torch.allreduce, freed, hp.ArgumentError, "freed"),
+        (
+            lambda x: pad_halo(good, n, rows, 1, cval=torch.nn.Parameter(x[0])),
+            good,
+            hp.UnsupportedError,
+            "cval",
+        ),
         (lambda x: hp.torch.allreduce_gradients([x], "avg"), good, hp.ArgumentError, "'avg'"),
     ]:
         with pytest.raises(error, match=message):
@@ -165,12 +180,52 @@ def test_allreduce_gradients_works_in_place_in_few_calls(torch, world, op, monke
 
 
 @pytest.mark.mpi
-def test_two_gradients_in_the_same_memory_are_each_summed_once(torch, world):
+@pytest.mark.parametrize("calls", [["ab"], ["a", "b"], ["a"]])
+def test_two_gradients_in_the_same_memory_are_each_summed_once(torch, world, calls):
     a, b = (torch.ones(400, 400, requires_grad=True) for _ in range(2))
     (a.view(-1) + b.view(-1)).backward(torch.ones(400 * 400))
     assert a.grad.data_ptr() == b.grad.data_ptr()
-    hp.torch.allreduce_gradients([a, b])
-    assert a.grad.unique().tolist() == b.grad.unique().tolist() == [world.size]
+    for names in calls:
+        hp.torch.allreduce_gradients([{"a": a, "b": b}[name] for name in names])
+    assert a.grad.unique().tolist() == [world.size]
+    assert b.grad.unique().tolist() == [1 if calls == ["a"] else world.size]
+
+
+@pytest.mark.mpi
+def test_gradients_stay_in_their_memory(torch, world):
+    layer, flat = torch.nn.Linear(400, 400), torch.ones(5)
+    layer(torch.ones(400)).sum().backward()
+    parts = [torch.zeros(n, requires_grad=True) for n in (2, 3)]
+    parts[0].grad, parts[1].grad = flat.split([2, 3])
+    addresses = [each.grad.data_ptr() for each in layer.parameters()]
+    for _ in range(2):
+        hp.torch.allreduce_gradients([*layer.parameters(), *parts])
+    assert [each.grad.data_ptr() for each in layer.parameters()] == addresses
+    assert flat.unique().tolist() == layer.weight.grad.unique().tolist() == [world.size**2]
+
+
+@pytest.mark.mpi
+def test_gradients_that_have_no_memory_or_are_sparse(torch, world):
+    x = torch.ones(4, requires_grad=True)
+    (slope,) = torch.autograd.grad(hp.torch.allreduce(x).abs().sum(), x, create_graph=True)
+    assert torch.autograd.grad(slope.square().sum(), x)[0].tolist() == [0] * 4
+    x.sgn().sum().backward()
+    assert world.allreduce(x.grad).tolist() == [0] * 4
+    hp.torch.allreduce_gradients([x])
+    table = hp.torch.allgather(x[None])
+    torch.nn.functional.embedding(torch.tensor([world.rank]), table, sparse=True).sum().backward()
+    assert x.grad.tolist() == [1] * 4
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_call_after_a_recovery_is_not_taken_for_one_before(torch, world):
+    group, x = world.subgroup(range(world.size)), torch.ones(1, requires_grad=True)
+    before = hp.torch.allreduce(x, group=group)
+    group.recover()
+    after = hp.torch.allreduce(x, group=group)
+    with pytest.raises(hp.MismatchError, match="forward_call"):
+        (before if world.rank else after).backward()
+    group.close()
 
 
 @pytest.mark.mpi
@@ -179,7 +234,7 @@ def test_gradients_that_some_ranks_lack(torch, world):
     model[0].bias.requires_grad_(False)
     sum(layer(torch.ones(2)) for layer in model[: 1 + (world.rank == 0)]).backward()
     model[0].weight.grad = torch.ones(()).expand(1, 2)
-    hp.torch.allreduce_gradients(model)
+    hp.torch.allreduce_gradients(torch.nn.Sequential(model, torch.nn.LazyLinear(1)))
     found = [each.grad if each.grad is None else each.grad.tolist() for each in model.parameters()]
     assert found == [[[world.size] * 2], None, [[1, 1]], [1], None, None]
     table = torch.nn.Embedding(4, 2, sparse=True)
@@ -217,6 +272,7 @@ def test_a_pipeline_keeps_state_dicts(torch, world, shared_path):
         return {
             "model": model.state_dict(),
             "optimizer": optimizer.state_dict(),
+            "schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 3, 5]).state_dict(),
             "seed": torch.get_rng_state(),
         }
 
@@ -229,6 +285,7 @@ def test_a_pipeline_keeps_state_dicts(torch, world, shared_path):
     resumed, expected = run("kept", None), state_dicts()
     assert type(resumed["model"]) is OrderedDict
     assert resumed["model"]._metadata == expected["model"]._metadata
+    assert repr(resumed.pop("schedule")) == repr(expected.pop("schedule"))
     assert resumed["optimizer"].pop("param_groups") == expected["optimizer"].pop("param_groups")
     torch.testing.assert_close(dict(resumed), expected, rtol=0, atol=0, check_stride=True)
     with pytest.raises(hp.PipelineError, match="state_dict"):
