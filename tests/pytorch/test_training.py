@@ -159,7 +159,7 @@ def test_allreduce_gradients_works_in_place_in_few_calls(torch, world, op, monke
 
     monkeypatch.setattr(gradients, "BUCKET_BYTES", 4000)
     monkeypatch.setattr(gradients, "MIN_LONE_BYTES", 1000)
-    shapes = [(), (0, 3), (3, 5), (4, 3, 2, 2), (300, 401), (20, 4, 3, 3)] + [(100,)] * 30
+    shapes = [(), (0, 3), (3, 5), (4, 3, 2, 2), (300, 401), (200, 40, 3, 3)] + [(100,)] * 30
     kinds = [(shape, torch.float32) for shape in shapes] + [((7,), torch.bfloat16), ((999,), torch.bfloat16)]
 
     def gradient(rank, shape, dtype):

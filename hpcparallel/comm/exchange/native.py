@@ -331,9 +331,12 @@ class _NativeRun:
             (wide := take(len(operand) * widening)).view(how.working)[...] = operand.view(how.dtype)
             operand = wide
         result = take(nbytes * (widening or 1)) if widening or out.padded > out.nbytes else landing
+        # All ranks must pass MPI_IN_PLACE or none, so one that stages its block passes it too.
+        if (is_in_place := self.source is self.target) and not np.may_share_memory(operand, result):
+            result[...] = operand
         with how.in_mpi() as (datatype, op):
             call = self.comm.Ireduce_scatter_block if scatters else self.comm.Iallreduce
-            sent = MPI.IN_PLACE if np.may_share_memory(operand, result) else [operand, datatype]
+            sent = MPI.IN_PLACE if is_in_place else [operand, datatype]
             yield self.post(call, sent, [result, datatype], op).Test, ()
         start = 0 if scatters or self.plan.call is Call.Allreduce else out.offsets[self.comm.rank]
         own = result.view(how.working)[start // how.dtype.itemsize :][: into.nbytes // how.dtype.itemsize]

@@ -59,9 +59,10 @@ class PreparedMove(Route):
         `op` combines the addends of a pending sum.
 
         Both blocks have one dtype and device, and any strides, except that a reshape needs them row-major.
-        For an Allreduce, they may be the same block.
+        For an Allreduce, they may be the same block, if they are on all ranks.
         """
-        held, wanted, context = blocks.memory_of(source), blocks.memory_of(target), self.context
+        held, context = blocks.memory_of(source), self.context
+        wanted = held if target is source else blocks.memory_of(target)
         forms = source.shape, held.strides, target.shape, wanted.strides
         key = move, forms, source.dtype, max_buffer, op, not self.board
         if (transport := context.prepared.get(key)) is None:
