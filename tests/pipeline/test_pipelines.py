@@ -308,7 +308,7 @@ def endless():
         (lambda: 3, "returned a int"),
         (lambda: {1: 2}, "names in a state are strings"),
         (lambda: {"v": {1, 2}}, r"state\['v'\]: a set"),
-        (lambda: {"v": collections.Counter()}, "a Counter"),
+        (lambda: {"v": collections.defaultdict(int)}, "a defaultdict"),
         (lambda: {"v": np.ma.array([1])}, "a MaskedArray"),
         (lambda: {"v": np.array([None])}, "never pickles"),
         (endless, "contains itself"),
