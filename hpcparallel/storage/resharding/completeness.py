@@ -43,7 +43,9 @@ class ModelCensus:
             if "heads" in role.rule.heads and dim is not None and dim < len(tensor.shape) and not is_packed:
                 by_rule[role.rule].append((tensor.name, tensor.shape[dim]))
         with contextlib.suppress(ArgumentError):  # Where no head is cut, the config is optional.
-            for rule, extents in by_rule.items() if by_rule and not self._config.is_compressed else ():
+            if not by_rule or self._config.is_compressed:
+                return None
+            for rule, extents in by_rule.items():
                 count = sum(self._config.heads(kind, self._rules) for kind in rule.heads)
                 size, origin = self._config.head_size(self._rules, of_the_whole=True) or (0, "")
                 name, extent = extents[0]

@@ -96,22 +96,23 @@ class ModelPlan:
 
     def _require_whole(self, held: Mapping[str, HeldTensor], tensors: list[TensorPlan]) -> None:
         """Refuse a tensor shard that would pass for the model. Users convert other parts on purpose."""
-        before, refusal, lack = self.before, None, None
-        if isinstance(ruled := before if isinstance(before, RuleScheme) else self.after, RuleScheme):
+        before, lack = self.before, None
+        ruled = before if isinstance(before, RuleScheme) else self.after
+        if isinstance(ruled, RuleScheme):
             census = ModelCensus(tensors, ruled.matcher.roles(held), ruled.rules, self._config)
-            refusal = census.short_heads() or census.missing_expert() or census.misshapen_state()
+            if fault := census.short_heads() or census.missing_expert() or census.misshapen_state():
+                raise fault
             in_stages = isinstance(before, RuleScheme) and before.has_stages
-            lack = None if refusal else census.missing_layer(in_stages)
-            refusal = refusal or (lack if in_stages else None)
+            if (lack := census.missing_layer(in_stages)) and in_stages:
+                raise lack
         elif isinstance(before, Unsharded):
             with contextlib.suppress(ArgumentError):  # Without a mesh, any config will do, or none.
                 rules = self._config.pick_rules()
                 roles = RuleMatcher(rules, self._parameters).known_roles(held)
                 census = ModelCensus(tensors, roles, rules, self._config)
-                refusal = census.short_heads() if self._poses_as_whole() else None
-                lack = census.short_heads() or census.missing_expert() or census.missing_layer(False)
-        if refusal:
-            raise refusal
+                if (lack := census.short_heads()) and self._poses_as_whole():
+                    raise lack
+                lack = lack or census.missing_expert() or census.missing_layer(False)
         if lack:
             self._warn(f"Only a part of the model is converted. {str(lack).splitlines()[0]}")
 

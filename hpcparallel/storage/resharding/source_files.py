@@ -113,9 +113,8 @@ class SourceFiles:
 
         A folder whose files describe their own chunks counts as one file.
         """
-        gives_way = isinstance(file_format := format_of(place), DistributedFormat) and has_converted_files(
-            place
-        )
+        file_format = format_of(place)
+        gives_way = isinstance(file_format, DistributedFormat) and has_converted_files(place)
         if isinstance(file_format, PyTorchFormat) and not gives_way:
             return {place: set()}
         model = model_files(place)
@@ -135,7 +134,8 @@ class SourceFiles:
         self._files.append(path)
         self.paths += versions
         self._versions += versions.values()
-        self.cautions += filter(None, [] if index.is_partial else [index.caution])
+        if index.caution and not index.is_partial:
+            self.cautions.append(index.caution)
         self._digest.update(index.digest.encode())
         self._keep(index.attrs)
         for whole_name, shape, dtype, attrs, offset, opener in index.tensors:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import os
 import re
 from collections import defaultdict
@@ -194,18 +193,19 @@ def _require_whole(ends: dict[str, int], present: dict[str, FileVersion]) -> dic
 
 def _require_archives(listed: _ItemTable) -> None:
     """Raise if the chunks are stored as safetensors, which .metadata doesn't record. One chunk tells."""
-    for _, path, span in itertools.islice((each for *_, own in listed.tensors.values() for each in own), 1):
-        assert isinstance(span, range)
-        with translate_os_errors("read", path), open(path, "rb") as file:
-            file.seek(span.start)
-            starts = file.read(10)
-            file.seek(0)
-            is_safetensors = file.read(10).endswith(b'\0\0{"') and not starts.startswith(b"PK")
-        if is_safetensors:
-            raise UnsupportedError(
-                f"{path} was written with serialization_format=SAFETENSORS.\n"
-                "Save without that option, or with HuggingFaceStorageWriter."
-            )
+    first = next((chunk for *_, chunks in listed.tensors.values() for chunk in chunks), None)
+    if first is None:
+        return
+    assert isinstance(first.stored, range)
+    with translate_os_errors("read", first.path), open(first.path, "rb") as file:
+        has_a_header = file.read(10).endswith(b'\0\0{"')
+        file.seek(first.stored.start)
+        is_an_archive = file.read(2) == b"PK"
+    if has_a_header and not is_an_archive:
+        raise UnsupportedError(
+            f"{first.path} was written with serialization_format=SAFETENSORS.\n"
+            "Save without that option, or with HuggingFaceStorageWriter."
+        )
 
 
 def _read_values(values: dict[str, _Item], tensors: dict[str, ChunkedTensor], where: str) -> dict[str, Any]:
